@@ -1,0 +1,7 @@
+"""Fused attention for JAX on NVIDIA Hopper GPUs."""
+
+from jax_hopper.ops.attention.api import attention
+from jax_hopper.toolchain.errors import ToolchainError
+
+__all__ = ["ToolchainError", "attention"]
+__version__ = "0.1.0"

@@ -1,0 +1,109 @@
+"""What every implementation of attention is given, once the public arguments have been checked."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """All that is known while tracing."""
+
+    # Query i sees key j only if -behind <= j - i <= ahead. None leaves that side open.
+    behind: int | None
+    ahead: int | None
+    fixed_scale: float | None  # None if the scale is among the inputs.
+    softcap: float | None
+    dropout_rate: float
+    precision: Any
+    reproducible: bool
+    implementation: str | None
+
+
+class Inputs(NamedTuple):
+    """The arrays. All have the same number of batch axes, then those in `AXES`. An axis of size 1 is broadcast."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    bias: jax.Array | None = None
+    sinks: jax.Array | None = None
+    scale: jax.Array | None = None
+    mask: jax.Array | None = None
+    key_start: jax.Array | None = None
+    key_stop: jax.Array | None = None
+    query_length: jax.Array | None = None
+    key_length: jax.Array | None = None
+    query_segments: jax.Array | None = None
+    key_segments: jax.Array | None = None
+    # Random words, from which `DROPOUT_MIX` makes one for each pair.
+    query_noise: jax.Array | None = None
+    key_noise: jax.Array | None = None
+
+    def given(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(x.shape[: x.ndim - len(AXES[name])] for name, x in self.given().items()))
+
+
+AXES = {
+    "query": ("queries", "heads", "size"),
+    "key": ("keys", "heads", "size"),
+    "value": ("keys", "heads", "value_size"),
+    "bias": ("heads", "queries", "keys"),
+    "sinks": ("heads",),
+    "scale": (),
+    "mask": ("heads", "queries", "keys"),
+    "key_start": ("queries",),
+    "key_stop": ("queries",),
+    "query_length": (),
+    "key_length": (),
+    "query_segments": ("queries",),
+    "key_segments": ("keys",),
+    "query_noise": ("heads", "queries"),
+    "key_noise": ("keys",),
+}
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+
+# A pair's word is `x = (query_noise ^ key_noise) * first; (x ^ x >> 16) * second`. Every implementation drops the same.
+DROPOUT_MIX = (0x7FEB352D, 0x846CA68B)
+
+
+def dropout_threshold(rate: float) -> int:
+    """Pairs whose word is below it are dropped."""
+    return min(round(rate * 2**32), 2**32 - 1)
+
+
+def dropout_gain(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+class Outputs(NamedTuple):
+    output: jax.Array
+    residual: jax.Array
+    # The residual as [*batch, N, T], in two parts so that the backward pass is exact for huge scores. They mean
+    # something only to the implementation that made them.
+    log_sums: jax.Array
+    shifts: jax.Array
+
+
+class Saved(NamedTuple):
+    """What the backward pass keeps of the outputs."""
+
+    output: jax.Array
+    log_sums: jax.Array
+    shifts: jax.Array
+
+
+class Cotangents(NamedTuple):
+    output: jax.Array
+    residual: jax.Array | None
+
+
+# The type of each gradient that is asked for. One that lacks an axis, or has size 1 in it, is summed over that axis.
+type Wanted = Mapping[str, jax.ShapeDtypeStruct]

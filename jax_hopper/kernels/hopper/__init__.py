@@ -1,0 +1,1 @@
+"""Gluon parts that every Hopper kernel shares."""

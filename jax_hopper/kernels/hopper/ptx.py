@@ -1,0 +1,96 @@
+"""The few instructions that Gluon lacks, or only offers behind a barrier for the whole warpgroup."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def arrive_as_warp(barrier: gl.shared_memory_descriptor, condition: gl.tensor = True) -> None:
+    """One arrival for each warp, which waits for no other warp."""
+    gl.inline_asm(
+        "{ .reg .pred leader; bar.warp.sync -1; elect.sync _|leader, -1; and.pred leader, leader, $1;"
+        " @leader mbarrier.arrive.shared::cta.b64 _, [$0]; }",
+        "r,b",
+        [barrier, gl.to_tensor(condition)],
+    )
+
+
+@gluon.jit
+def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
+    gl.inline_asm(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni again; }",
+        "r,r",
+        [barrier, phase],
+    )
+
+
+@gluon.jit
+def store_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr, value: gl.tensor) -> None:
+    gl.inline_asm(f"st.shared.b32 [$0+{4 * INDEX}], $1;", "r,r", [words, gl.to_tensor(value).to(gl.int32)])
+
+
+@gluon.jit
+def load_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm(f"ld.shared.b32 $0, [$1+{4 * INDEX}];", "=r,r", [words], gl.int32)
+
+
+@gluon.jit
+def take_ticket(counter: gl.tensor) -> gl.tensor:
+    """Adds one to a word in global memory, and gives its old value to the whole warp."""
+    return gl.inline_asm(
+        "{ .reg .pred leader; .reg .b32 old; mov.b32 old, %laneid; setp.eq.b32 leader, old, 0;"
+        " @leader atom.relaxed.gpu.global.add.s32 old, [$1], 1; shfl.sync.idx.b32 $0, old, 0, 31, -1; }",
+        "=r,l",
+        [counter],
+        gl.int32,
+    )
+
+
+@gluon.constexpr_function
+def _vote(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str, ...], ...]) -> str:
+    first, *others = inputs[0]
+    gathered = "".join(f" or.pred any, any, {flag};" for flag in others)
+    return f"{{ .reg .pred any; mov.pred any, {first};{gathered} vote.sync.any.pred {outputs[0][0]}, any, -1; }}"
+
+
+@gluon.jit
+def any_in_warp(flags: gl.tensor) -> gl.tensor:
+    """Differs between warps, so a branch on it must hold no barrier, no `wgmma` and no use of shared memory."""
+    return gl.inline_asm(_vote, ("=b", "b"), [flags], gl.int1)
+
+
+@gluon.jit
+def log2(x: gl.tensor) -> gl.tensor:
+    """One instruction, good to 2**-22, where `gl.log2` takes thirty."""
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def round_pair(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Words that each hold two float32 numbers, rounded to 16 bits."""
+    CODE: gl.constexpr = f"cvt.rn.{'bf16x2' if gl.bfloat16 == DTYPE else 'f16x2'}.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def widen_pair(words: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The reverse of `round_pair`."""
+    if gl.bfloat16 == DTYPE:
+        CODE: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    else:
+        CODE: gl.constexpr = (
+            "{ .reg .f16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+        )
+    return gl.inline_asm_elementwise(CODE, "=&r,=&r,r", [words], (gl.float32, gl.float32), is_pure=False, pack=1)
+
+
+@gluon.jit
+def opaque_zero(count: gl.tensor) -> gl.tensor:
+    """Zero for any count under 2**31, but what is computed from it cannot be hoisted out of the loop that counts."""
+    return gl.inline_asm("shr.u32 $0, $1, 31;", "=r,r", [count], gl.int32, is_pure=True)
+
+
+@gluon.jit
+def low_bits(count: gl.tensor) -> gl.tensor:
+    """Words with their lowest `count` bits set, for any count from 0 up."""
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, is_pure=True, pack=1)

@@ -1,0 +1,48 @@
+"""Which tile a persistent block computes next."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jax_hopper.kernels.hopper import ptx
+
+
+@gluon.aggregate
+class Schedule:
+    """Hands out `length` tiles for each of `problems` independent problems, to whichever block is free.
+
+    Problems go in cohorts whose operands fit in L2 together. A cohort's tiles go in order of rank, so that a kernel
+    which gives its longest tiles the lowest ranks ends on short ones.
+    """
+
+    counter: gl.tensor  # Points to a zero.
+    problems: gl.tensor
+    length: gl.tensor
+    cohort: gl.tensor
+
+    @gluon.jit
+    def first(self) -> gl.tensor:
+        return gl.program_id(0)
+
+    @gluon.jit
+    def next(self) -> gl.tensor:
+        return gl.num_programs(0) + ptx.take_ticket(self.counter)
+
+    @gluon.jit
+    def holds(self, ticket: gl.tensor) -> gl.tensor:
+        return ticket < self.problems * self.length
+
+    @gluon.jit
+    def locate(self, ticket: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+        """The problem and the rank."""
+        # Counting from the end puts the incomplete cohort first, where its long tiles cannot straggle.
+        remaining = self.problems * self.length - 1 - ticket
+        cohorts_after, place = divide(remaining, self.cohort * self.length)
+        ranks_after, member = divide(place, gl.minimum(self.cohort, self.problems - cohorts_after * self.cohort))
+        return self.problems - 1 - (cohorts_after * self.cohort + member), self.length - 1 - ranks_after
+
+
+@gluon.jit
+def divide(dividend: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Quotient and remainder of numbers that are not negative, which takes fewer instructions."""
+    quotient = (dividend.to(gl.uint32) // divisor.to(gl.uint32)).to(gl.int32)
+    return quotient, dividend - quotient * divisor

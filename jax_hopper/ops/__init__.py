@@ -1,0 +1,1 @@
+"""JAX code: what a call means, and how it behaves under transforms."""

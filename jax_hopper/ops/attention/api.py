@@ -1,0 +1,127 @@
+"""The public call."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.ops.attention import arguments, checks, choice, fused, xla
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    return_residual: bool = False,
+    implementation: str | None = None,
+    query_offset: ArrayLike = 0,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    key_ranges: tuple[ArrayLike, ArrayLike] | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    reproducible: bool = False,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    broadcast_dropout: bool = True,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: Any = None,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
+    attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+) -> Any:
+    """Scaled dot-product attention. It stands in for `jax.nn.dot_product_attention` and for Flax's `attention_fn`.
+
+    A score is `softcap * tanh(scale * q·k / softcap) + bias`. Masks follow, all of which must allow a pair, and then
+    a float32 softmax. A query that sees no key gives zeros, zero gradients and a residual of `-inf`.
+
+    Args:
+        query: `[*batch, T, N, D]`, with any number of batch axes.
+        key: `[*batch, S, K, D]`. Query head `n` reads key head `n // (N // K)`.
+        value: `[*batch, S, K, Dv]`.
+        bias: Floats that broadcast to `[*batch, N, T, S]`.
+        mask: Bools or numbers that broadcast to `[*batch, N, T, S]`. Non-zero means "attend".
+        scale: `D ** -0.5` by default. It may be traced, and then has a gradient.
+        is_causal: Query `i` sees keys `j <= i + query_offset`.
+        local_window_size: `w` or `(left, right)`: `-left <= j - (i + query_offset) <= right`. None is no bound.
+        query_seq_lengths: `[*batch]` integers. What lies past a length, NaN included, reaches no result.
+        key_value_seq_lengths: Likewise, for keys and values.
+        return_residual: Also return the natural log-sum-exp, `[*batch, T, N]`, float32 and differentiable.
+        implementation: None for a kernel wherever one can run, else XLA. `"triton"` for the best kernel or an error.
+            `"hopper"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode and second
+            derivatives.
+        query_offset: The first query's position among the keys: an integer, or `[*batch]` integers.
+        segment_ids: `[*batch, T]` integers, or a pair for queries and keys. Equal ids attend; negative ones are padding.
+        key_ranges: `(start, stop)`, each broadcast to `[*batch, T]`. Query `i` sees `start <= j < stop`.
+        softcap: A positive bound on the scores before the bias.
+        sinks: `[N]` logits that join the softmax's denominator only.
+        reproducible: Gradients are the same bit for bit from run to run. Outputs always are.
+        dropout_rng: The PRNG key for dropout.
+        dropout_rate: The share of weights to drop.
+        broadcast_dropout: Share one `[T, S]` pattern among the batch and the heads.
+        deterministic: Turns dropout off.
+        dtype: Query, key and value are cast to it, or else promoted to one dtype. The output has that dtype.
+        precision: For float32 inputs, as in `jax.lax.dot_general`.
+        module: A Flax module in which to sow the attention weights, which XLA computes.
+        force_fp32_for_softmax: Changes nothing, since the softmax is never narrower.
+        qk_attn_weights_einsum: Flax's hook for the first product. It sends the call through XLA.
+        attn_weights_value_einsum: Likewise, for the second.
+
+    Returns:
+        The output, `[*batch, T, N, Dv]`, or the output and the residual.
+
+    Raises:
+        ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
+        ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
+    """
+    del force_fp32_for_softmax
+    if not isinstance(implementation, str | None) or implementation not in choice.KERNELS:
+        raise ValueError(f"implementation must be one of {list(choice.KERNELS)}, got {implementation!r}.")
+    with_residual = checks.flag("return_residual", return_residual)
+    fields, sizes = arguments.operands(query, key, value, dtype)
+    fields |= arguments.band(sizes, is_causal, local_window_size, query_offset, key_ranges)
+    fields |= arguments.padding(sizes, query_seq_lengths, key_value_seq_lengths, segment_ids, mask)
+    fields |= arguments.scores(sizes, scale, softcap, bias, sinks)
+    fields |= arguments.dropout(sizes, dropout_rng, dropout_rate, broadcast_dropout, deterministic)
+    fields["precision"] = arguments.precision(precision, fields["query"].dtype)
+    fields |= {"reproducible": checks.flag("reproducible", reproducible), "implementation": implementation}
+    options = Options(**{field.name: fields.pop(field.name) for field in dataclasses.fields(Options)})
+    inputs = Inputs(**fields)
+
+    einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
+    hooked = einsums != xla.Einsums()
+    if hooked and implementation != "xla":
+        reason = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
+        if implementation is not None:
+            raise ValueError(f"implementation={implementation!r} cannot run: {reason}")
+        if jax.default_backend() == "gpu":
+            choice.warn_of_fallback(reason)
+    if module is not None:
+        _sow(module, xla.softmax(options, inputs, einsums)[0].astype(inputs.query.dtype))
+    if hooked or implementation == "xla":
+        output, residual, *_ = xla.forward(options, inputs, einsums)
+        return (output, residual) if with_residual else output
+    results = fused.attend(options, with_residual, inputs)
+    return results if with_residual else results[0]
+
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    # Whoever holds an nnx module has imported nnx, so Flax need not be a dependency.
+    nnx = sys.modules.get("flax.nnx")
+    is_nnx = nnx is not None and isinstance(module, nnx.Module)
+    if not hasattr(module, "sow"):
+        raise TypeError(f"module must be a Flax module, got {type(module).__name__}.")
+    module.sow(nnx.Intermediate if nnx and is_nnx else "intermediates", "attention_weights", weights)

@@ -1,0 +1,187 @@
+"""Turns the public arguments, group by group, into the fields of `Inputs` and `Options`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_hopper.ops.attention import checks
+
+type Fields = dict[str, Any]
+
+_DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    batch: tuple[int, ...]
+    heads: int
+    queries: int
+    keys: int
+    size: int
+
+    def per_score(self, name: str, array: jax.Array) -> jax.Array:
+        return checks.broadcastable(
+            name, array, (*self.batch, self.heads, self.queries, self.keys), "[*batch, N, T, S]"
+        )
+
+    def shared(self, array: jax.Array) -> jax.Array:
+        """Adds the batch axes to an array that is the same for the whole batch."""
+        return array.reshape((1,) * len(self.batch) + array.shape)
+
+
+def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Sizes]:
+    given = {"query": query, "key": key, "value": value}
+    arrays = {name: checks.floats(name, array) for name, array in given.items()}
+    shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+    q, k, v = (array.shape for array in arrays.values())
+    if len(q) < 3 or len(k) != len(q) or k[:-3] != q[:-3] or k[-1] != q[-1] or v[:-1] != k[:-1]:
+        raise ValueError(
+            f"Expected query [*batch, T, N, D], key [*batch, S, K, D] and value [*batch, S, K, Dv], got {shapes}."
+        )
+    if q[-2] % k[-2] if k[-2] else q[-2]:
+        raise ValueError(f"The {q[-2]} heads of query must be a multiple of the {k[-2]} heads of key, got {shapes}.")
+    if q[-1] == 0:
+        raise ValueError(f"The head size of query and key must be at least 1, got {shapes}.")
+    common = jnp.result_type(*arrays.values()) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    if common not in _DTYPES:
+        source = "query, key and value" if dtype is None else "dtype"
+        raise TypeError(f"{source} must be one of {', '.join(map(str, _DTYPES))}, got {common}.")
+    return {name: array.astype(common) for name, array in arrays.items()}, Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1])
+
+
+def band(sizes: Sizes, is_causal: Any, window: Any, offset: Any, ranges: Any) -> Fields:
+    """Bounds that are known while tracing become `behind` and `ahead`, and the others a range for each query."""
+    left, right = _window(window)
+    if checks.flag("is_causal", is_causal):
+        right = 0
+    starts, stops = [], []
+    if checks.is_static(offset):
+        shift = checks.whole_number("query_offset", offset)
+        fields: Fields = {
+            "behind": None if left is None else left - shift,
+            "ahead": None if right is None else right + shift,
+        }
+    else:
+        fields = {"behind": None, "ahead": None}
+        shifts = checks.broadcastable("query_offset", checks.positions("query_offset", offset), sizes.batch, "[*batch]")
+        own_key = shifts[..., None] + sizes.shared(jnp.arange(sizes.queries, dtype=jnp.int32))
+        starts += [] if left is None else [own_key - left]
+        stops += [] if right is None else [own_key + (right + 1)]
+    if ranges is not None:
+        for bounds, given in zip((starts, stops), checks.pair("key_ranges", ranges, "(start, stop)"), strict=True):
+            bound = checks.positions("key_ranges", given)
+            bounds.append(checks.broadcastable("key_ranges", bound, (*sizes.batch, sizes.queries), "[*batch, T]"))
+    for name, bounds, tighter in (("key_start", starts, jnp.maximum), ("key_stop", stops, jnp.minimum)):
+        if bounds:
+            fields[name] = tighter(*bounds) if len(bounds) == 2 else bounds[0]
+    return fields
+
+
+def _window(window: Any) -> tuple[int | None, int | None]:
+    sides = (
+        checks.pair("local_window_size", window, "(left, right)") if isinstance(window, tuple | list) else [window] * 2
+    )
+    left, right = (None if side is None else checks.whole_number("local_window_size", side) for side in sides)
+    if (left or 0) < 0 or (right or 0) < 0:
+        raise ValueError(f"local_window_size must not be negative, got {window}. None leaves a side open.")
+    return left, right
+
+
+def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any, mask: Any) -> Fields:
+    fields = {}
+    for field, name, given in (
+        ("query_length", "query_seq_lengths", query_lengths),
+        ("key_length", "key_value_seq_lengths", key_lengths),
+    ):
+        if given is not None:
+            fields[field] = checks.shaped(name, checks.positions(name, given), sizes.batch, "[*batch]")
+    if segment_ids is not None:
+        is_pair = isinstance(segment_ids, tuple | list) and all(np.ndim(ids) > len(sizes.batch) for ids in segment_ids)
+        if not is_pair and sizes.queries != sizes.keys:
+            raise ValueError(
+                f"segment_ids must be a pair (for queries, for keys) when T and S differ, got one array for "
+                f"T={sizes.queries} and S={sizes.keys}."
+            )
+        both = checks.pair("segment_ids", segment_ids, "(for queries, for keys)") if is_pair else [segment_ids] * 2
+        sides = (("query_segments", sizes.queries, "[*batch, T]"), ("key_segments", sizes.keys, "[*batch, S]"))
+        for (field, length, meaning), given in zip(sides, both, strict=True):
+            ids = checks.shaped("segment_ids", checks.integers("segment_ids", given), (*sizes.batch, length), meaning)
+            fields[field] = ids
+        fields["query_segments"], fields["key_segments"] = _as_int32(fields["query_segments"], fields["key_segments"])
+    if mask is not None:
+        kinds = (jnp.bool_, jnp.integer, jnp.floating)
+        fields["mask"] = jax.lax.stop_gradient(
+            sizes.per_score("mask", checks.array("mask", mask, kinds, "bools or numbers"))
+        )
+    return fields
+
+
+def _as_int32(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Ids too wide for int32 are replaced by their rank, since a cast would merge some and turn others to padding."""
+    if all(np.can_cast(ids.dtype, np.int32) for ids in (query_ids, key_ids)):
+        return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
+    widest = jax.dtypes.canonicalize_dtype(np.uint64)
+    known = jnp.sort(jnp.concatenate([ids.astype(widest).ravel() for ids in (query_ids, key_ids)]))
+    query_ranks, key_ranks = (
+        jnp.where(ids < 0, -1, jnp.searchsorted(known, ids.astype(widest)).astype(jnp.int32))
+        for ids in (query_ids, key_ids)
+    )
+    return query_ranks, key_ranks
+
+
+def scores(sizes: Sizes, scale: Any, softcap: Any, bias: Any, sinks: Any) -> Fields:
+    fields: Fields = {"fixed_scale": None, "softcap": None}
+    if scale is None or checks.is_static(scale):
+        fields["fixed_scale"] = sizes.size**-0.5 if scale is None else checks.number("scale", scale)
+    else:
+        traced = checks.array("scale", scale, (jnp.floating, jnp.integer), "real numbers")
+        traced = traced.astype(traced.dtype if traced.dtype == np.float64 else jnp.float32)
+        fields["scale"] = sizes.shared(checks.shaped("scale", traced, (), "[]"))
+    if softcap is not None:
+        fields["softcap"] = checks.number("softcap", softcap)
+        if fields["softcap"] <= 0:
+            raise ValueError(f"softcap must be positive, got {softcap}. None turns it off.")
+    if bias is not None:
+        fields["bias"] = sizes.per_score("bias", checks.floats("bias", bias))
+    if sinks is not None:
+        fields["sinks"] = sizes.shared(checks.shaped("sinks", checks.floats("sinks", sinks), (sizes.heads,), "[N]"))
+    return fields
+
+
+def dropout(sizes: Sizes, rng: Any, rate: Any, broadcast: Any, deterministic: Any) -> Fields:
+    rate = checks.number("dropout_rate", rate)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout_rate must lie between 0 and 1, got {rate}.")
+    if rate == 0 or (deterministic is not None and checks.flag("deterministic", deterministic)):
+        return {"dropout_rate": 0.0}
+    if rng is None:
+        raise ValueError(f"dropout_rate={rate} needs a dropout_rng, or deterministic=True.")
+    try:
+        for_queries, for_keys = jax.random.split(rng)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"dropout_rng must be one PRNG key: {error}") from None
+    patterns = (
+        (1,) * (len(sizes.batch) + 1) if checks.flag("broadcast_dropout", broadcast) else (*sizes.batch, sizes.heads)
+    )
+    return {
+        "dropout_rate": rate,
+        "query_noise": jax.random.bits(for_queries, (*patterns, sizes.queries), jnp.uint32),
+        "key_noise": sizes.shared(jax.random.bits(for_keys, (sizes.keys,), jnp.uint32)),
+    }
+
+
+def precision(given: Any, dtype: np.dtype) -> Any:
+    """Settled here, since `jax.default_matmul_precision` may have ended by the time that the call is lowered."""
+    chosen = (jax.config.jax_default_matmul_precision or "default") if given is None else given
+    try:
+        if isinstance(chosen, str) and chosen in jax.lax.DotAlgorithmPreset.__members__:
+            chosen = jax.lax.DotAlgorithmPreset[chosen]
+        elif not isinstance(chosen, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+            left, right = chosen if isinstance(chosen, tuple | list) else (chosen, chosen)
+            chosen = max(jax.lax.Precision(left), jax.lax.Precision(right), key=lambda level: level.value)
+    except ValueError:
+        raise ValueError(f"precision must be one that jax.lax.dot_general takes, got {given!r}.") from None
+    return chosen if dtype.itemsize > 2 else jax.lax.Precision.DEFAULT

@@ -1,0 +1,93 @@
+"""Checks of single arguments. Each error names the argument, what was given and what is expected."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Positions are clipped to this, so that sums of a few of them fit 32 bits.
+FARTHEST = 2**29
+
+
+def array(name: str, given: Any, kind: Any, expected: str) -> jax.Array:
+    try:
+        converted = jnp.asarray(given)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be an array of {expected}, got {type(given).__name__}.") from None
+    if not any(jnp.issubdtype(converted.dtype, allowed) for allowed in (kind if isinstance(kind, tuple) else (kind,))):
+        raise TypeError(f"{name} must be an array of {expected}, got dtype {converted.dtype}.")
+    return converted
+
+
+def floats(name: str, given: Any) -> jax.Array:
+    return array(name, given, jnp.floating, "floats")
+
+
+def integers(name: str, given: Any) -> jax.Array:
+    return array(name, given, jnp.integer, "integers")
+
+
+def positions(name: str, given: Any) -> jax.Array:
+    """As int32. Clipping keeps the meaning of a far bound such as `iinfo.max`, where a cast would wrap."""
+    converted = integers(name, given)
+    limits = jnp.iinfo(converted.dtype)
+    return jnp.clip(converted, max(limits.min, -FARTHEST), min(limits.max, FARTHEST)).astype(jnp.int32)
+
+
+def shaped(name: str, given: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    if given.shape != shape:
+        raise ValueError(f"{name} must have shape {meaning} = {shape}, got {given.shape}.")
+    return given
+
+
+def broadcastable(name: str, given: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    """Gives it the rank of `shape`, and expands nothing."""
+    padded = (1,) * (len(shape) - given.ndim) + given.shape
+    if len(padded) != len(shape) or any(size not in (1, full) for size, full in zip(padded, shape, strict=True)):
+        raise ValueError(f"{name} must broadcast to {meaning} = {shape}, got {given.shape}.")
+    return given.reshape(padded)
+
+
+def pair(name: str, given: Any, meaning: str) -> tuple[Any, Any]:
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise ValueError(f"{name} must be a pair {meaning}, got {_describe(given)}.")
+    return given[0], given[1]
+
+
+def is_static(given: Any) -> bool:
+    """Whether it is a number whose value is known while tracing."""
+    return isinstance(given, numbers.Number) or (isinstance(given, np.ndarray | np.generic) and given.ndim == 0)
+
+
+def flag(name: str, given: Any) -> bool:
+    if isinstance(given, jax.core.Tracer) or np.ndim(given) != 0 or given not in (True, False):
+        raise TypeError(f"{name} must be True or False while tracing, got {_describe(given)}.")
+    return bool(given)
+
+
+def whole_number(name: str, given: Any) -> int:
+    if not isinstance(given, bool | jax.core.Tracer):
+        try:
+            return max(-FARTHEST, min(operator.index(given), FARTHEST))
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer known while tracing, got {_describe(given)}.")
+
+
+def number(name: str, given: Any) -> float:
+    concrete = is_static(given) or (isinstance(given, jax.Array) and given.ndim == 0)
+    if not concrete or isinstance(given, bool | jax.core.Tracer) or np.iscomplexobj(given):
+        raise TypeError(f"{name} must be a real number known while tracing, got {_describe(given)}.")
+    if not math.isfinite(given):
+        raise ValueError(f"{name} must be finite, got {given}.")
+    return float(given)
+
+
+def _describe(given: Any) -> str:
+    if isinstance(given, jax.core.Tracer):
+        return f"a traced {jax.typeof(given).str_short()}"
+    return f"an array of shape {given.shape}" if getattr(given, "ndim", 0) else repr(given)

@@ -1,0 +1,39 @@
+"""A disposable store of bytes on disk. An entry that cannot be read or written costs only a recompile."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+VARIABLE = "JAX_HOPPER_CACHE_DIR"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path:
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jax_hopper")
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (directory() / key).read_bytes()
+    except OSError:
+        return None
+    value = entry[_CHECKSUM_BYTES:]
+    return value if entry[:_CHECKSUM_BYTES] == _checksum(key, value) else None
+
+
+def write(key: str, value: bytes) -> None:
+    with contextlib.suppress(OSError):
+        directory().mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so that another process never sees half an entry.
+        with tempfile.TemporaryDirectory(dir=directory()) as scratch:
+            draft = Path(scratch, key)
+            draft.write_bytes(_checksum(key, value) + value)
+            draft.replace(directory() / key)
+
+
+def _checksum(key: str, value: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + value).digest()
