@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import triton
@@ -13,7 +13,7 @@ from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.experimental import gluon
 
-from jax_hopper.toolchain import assembler, cache
+from jax_hopper.toolchain import assembler, cache, signature
 from jax_hopper.toolchain.errors import ToolchainError
 from jax_hopper.toolchain.target import Target
 
@@ -30,7 +30,7 @@ class Source:
 
     kernel: Any
     signature: Mapping[str, Any]
-    constants: Mapping[str, Any]
+    constants: Mapping[tuple[int, ...], Any]
     options: Mapping[str, Any]
 
 
@@ -82,10 +82,12 @@ def _compile(source: Source, target: Target) -> Binary:
     backend = triton.compiler.make_backend(gpu)
     fixed = {"arch": f"sm{target.capability}", "ptx_version": ptxas.ptx_version, "enable_fp_fusion": True}
     options = backend.parse_options({**source.options, **fixed})
+    # XLA aligns every buffer, and the launcher checks that it did.
     aligned = {
         path: backend.parse_attr("D")
-        for name, kind in source.signature.items()
-        for path in _pointers(kind, (source.kernel.arg_names.index(name),))
+        for name, kinds in source.signature.items()
+        for path, kind in signature.leaves(kinds, (source.kernel.arg_names.index(name),))
+        if kind.startswith("*")
     }
     parser = gluon.GluonASTSource if source.kernel.is_gluon() else triton.compiler.ASTSource
     tree = parser(source.kernel, dict(source.signature), dict(source.constants), aligned)
@@ -108,15 +110,6 @@ def _compile(source: Source, target: Target) -> Binary:
     cubin, report = ptxas.assemble(_without_source_locations(module), target)
     descriptors = facts["tensordesc_meta"] or []
     return Binary(cubin, facts["name"], facts["num_warps"], options.num_ctas, facts["shared"], descriptors, report)
-
-
-def _pointers(kind: Any, path: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Where an argument holds pointers. XLA aligns every buffer, and the launcher checks that it did."""
-    if isinstance(kind, tuple):
-        for index, element in enumerate(kind):
-            yield from _pointers(element, (*path, index))
-    elif kind.startswith("*"):
-        yield path
 
 
 def _without_source_locations(ptx: str) -> str:

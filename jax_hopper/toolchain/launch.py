@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax_triton import TensorDescriptor, triton_lib
 
-from jax_hopper.toolchain import compiler, payload
+from jax_hopper.toolchain import compiler, payload, signature
 from jax_hopper.toolchain.errors import ToolchainError
 from jax_hopper.toolchain.target import Target
 
@@ -30,12 +30,14 @@ def launch(
     outputs: Mapping[str, jax.ShapeDtypeStruct],
     updates: Sequence[str] = (),
     warps: int = 4,
+    stages: int = 1,
     **arguments: Any,
 ) -> dict[str, jax.Array]:
     """Runs `kernel` on a grid of one axis, the only one that may pass 65,535 blocks.
 
-    `outputs` describes the kernel's last run-time parameters, and `updates` names arguments that it writes in place.
-    Both come back by name. Pass sizes inside a tuple: jax-triton builds another cubin for a bare integer equal to 1.
+    An argument is an array, a descriptor, a number, None, a `constexpr`, or a tuple of these, named or not. `outputs`
+    describes the kernel's last run-time parameters, and `updates` names arguments whose first array it writes in
+    place. Both come back by name.
     """
     if not 0 < blocks <= _MAX_BLOCKS:
         raise ToolchainError(f"Kernel {kernel.__name__} was given {blocks} blocks; CUDA takes 1 to {_MAX_BLOCKS}.")
@@ -43,6 +45,7 @@ def launch(
     inputs = names[: len(names) - len(outputs)]
     if names[len(inputs) :] != list(outputs):
         raise TypeError(f"Outputs {list(outputs)} must be the last run-time parameters, in order, of {names}.")
+    passed = {name: signature.run_time_part(arguments[name]) for name in inputs}
 
     def call() -> Any:
         return jax_triton.triton_call(
@@ -51,21 +54,23 @@ def launch(
             grid=blocks,
             name=kernel.__name__,
             num_warps=warps,
+            num_stages=stages,
             compute_capability=target.capability,
-            **arguments,
+            **(arguments | passed),
         )
 
     (equation,) = jax.make_jaxpr(call)().eqns
-    leaves = [(name, leaf) for name in inputs for leaf in jax.tree.leaves(arguments[name])]
-    updated = [[name for name, _ in leaves].index(name) for name in updates]
+    owners, leaves = zip(*((name, leaf) for name in inputs for leaf in jax.tree.leaves(passed[name])), strict=True)
+    updated = [owners.index(name) for name in updates]
+    aliases = {index: len(outputs) + order for order, index in enumerate(updated)}
     params = {
         **equation.params,
-        "out_shapes": (*outputs.values(), *(jax.ShapeDtypeStruct.like(leaves[index][1]) for index in updated)),
-        "input_output_aliases": type(equation.params["input_output_aliases"])(
-            {index: len(outputs) + order for order, index in enumerate(updated)}
-        ),
+        "out_shapes": (*outputs.values(), *(jax.ShapeDtypeStruct.like(leaves[index]) for index in updated)),
+        "input_output_aliases": type(equation.params["input_output_aliases"])(aliases),
+        "outlines": tuple((name, signature.outline(arguments[name])) for name in inputs),
     }
-    results = _launch_p.bind(*(leaf for _, leaf in leaves if isinstance(leaf, jax.Array)), target=target, **params)
+    with jax.named_scope(kernel.__name__):
+        results = _launch_p.bind(*(leaf for leaf in leaves if isinstance(leaf, jax.Array)), target=target, **params)
     return dict(zip((*outputs, *updates), results, strict=True))
 
 
@@ -74,19 +79,23 @@ class _Compiler:
 
     binary: compiler.Binary
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, outlines: Mapping[str, Any]) -> None:
+        self.target, self.outlines = target, outlines
 
     def get(self, key: tuple[Any, ...]) -> tuple[Any, list[dict[str, Any]]]:
-        kernel, signature, _, constants, _, options = key
-        source = compiler.Source(kernel, dict(signature), dict(constants), dict(options))
-        self.binary = compiler.build(source, self.target)
+        kernel, passed_kinds, _, parameters, _, options = key
+        kinds = dict(passed_kinds)
+        constants = {(kernel.arg_names.index(name),): value for name, value in parameters}
+        for name, outline in self.outlines.items():
+            kinds[name] = signature.fill(outline, iter(kinds[name]))
+            constants |= signature.constants(outline, (kernel.arg_names.index(name),))
+        self.binary = compiler.build(compiler.Source(kernel, kinds, constants, dict(options)), self.target)
         return payload.describe(self.binary, self.target), self.binary.descriptors
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, target: Target, fn: Any, **params: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, target: Target, fn: Any, outlines: Any, **params: Any) -> Any:
     kernel = copy.copy(fn)
-    kernel._jT_kernel_cache = builds = _Compiler(target)
+    kernel._jT_kernel_cache = builds = _Compiler(target, dict(outlines))
     results = triton_lib.triton_kernel_call_lowering(triton_lib.make_cuda_target, ctx, *operands, fn=kernel, **params)
     payload.attach(results[0].owner, builds.binary)
     return results

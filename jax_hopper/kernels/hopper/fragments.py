@@ -40,6 +40,22 @@ def rows() -> gl.tensor:
 
 
 @gluon.jit
+def quad_members() -> gl.tensor:
+    return gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :]
+
+
+@gluon.jit
+def coordinates(row: gl.tensor, column: gl.tensor, COLUMNS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The rows and the columns of a tile whose corner is given, shaped to broadcast against it.
+
+    `column` is a multiple of `COLUMNS`. Rounding it shows that to the compiler, which then widens loads.
+    """
+    LAYOUT: gl.constexpr = layout(COLUMNS)
+    down = gl.convert_layout(row + rows(), gl.SliceLayout(1, LAYOUT), assert_trivial=True)
+    return down[:, None], ((column & -COLUMNS) + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT)))[None, :]
+
+
+@gluon.jit
 def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.zeros([ROWS, COLUMNS], gl.float32, layout(COLUMNS))
 
@@ -98,7 +114,7 @@ def thread_sum(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _bits_before(column: gl.tensor) -> gl.tensor:
     """One bit for each of the thread's own columns, set if it comes before `column`."""
-    ahead = gl.maximum(column[:, None] - 2 * gl.arange(0, 4, gl.SliceLayout(0, QUADS))[None, :], 0)
+    ahead = gl.maximum(column[:, None] - 2 * quad_members(), 0)
     return ptx.low_bits(2 * (ahead >> 3) + gl.minimum(ahead & 7, 2))
 
 
@@ -115,14 +131,16 @@ def _select_by_bit(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str
 
 
 @gluon.jit
-def keep_columns(x: gl.tensor, start: gl.tensor, stop: gl.tensor) -> gl.tensor:
-    """Keeps each row's columns from `start` up to `stop`, and sets the others to -inf.
+def columns_between(start: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    """For each row, a bit for each of the thread's own columns, up to the 128th of the tile."""
+    return _bits_before(stop) & ~_bits_before(start)
 
-    Tested in this order, a row's bits become predicates seven at a time, where indices take two comparisons each.
-    """
+
+@gluon.jit
+def keep(x: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    """Sets to -inf where the bit is clear. Tested in this order, bits become predicates seven at a time."""
     gl.static_assert(x.shape[1] <= 128)
-    kept = _bits_before(stop) & ~_bits_before(start)
-    return gl.inline_asm(_select_by_bit, ("=&f", "f", "r"), [x, kept], x.type, is_pure=True)
+    return gl.inline_asm(_select_by_bit, ("=&f", "f", "r"), [x, bits], x.type, is_pure=True)
 
 
 @gluon.jit

@@ -6,14 +6,14 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from jax_hopper.kernels.hopper import ptx
 
-_NOTE_WORDS = gl.constexpr(4)
+_NOTE_WORDS = gl.constexpr(8)
 
 
 @gluon.aggregate
 class Ring:
     """Writers and readers each count the items that have passed: item `n` lives in slot `n % stages`.
 
-    A slot holds one tile of each buffer and a note of up to four integers, so that only the warp that plans the work
+    A slot holds one tile of each buffer and a note of up to eight integers, so that only the warp that plans the work
     needs to know what comes next. A writer calls `claim`, then `expect` or `publish`; a reader `wait`, then `release`.
     """
 

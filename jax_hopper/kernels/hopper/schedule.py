@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.hopper import ptx
+from jax_hopper.kernels.strided import divide
 
 
 @gluon.aggregate
@@ -39,10 +40,3 @@ class Schedule:
         cohorts_after, place = divide(remaining, self.cohort * self.length)
         ranks_after, member = divide(place, gl.minimum(self.cohort, self.problems - cohorts_after * self.cohort))
         return self.problems - 1 - (cohorts_after * self.cohort + member), self.length - 1 - ranks_after
-
-
-@gluon.jit
-def divide(dividend: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Quotient and remainder of numbers that are not negative, which takes fewer instructions."""
-    quotient = (dividend.to(gl.uint32) // divisor.to(gl.uint32)).to(gl.int32)
-    return quotient, dividend - quotient * divisor

@@ -61,10 +61,10 @@ def attention(
         key_value_seq_lengths: Likewise, for keys and values.
         return_residual: Also return the natural log-sum-exp, `[*batch, T, N]`, float32 and differentiable.
         implementation: None for a kernel wherever one can run, else XLA. `"triton"` for the best kernel or an error.
-            `"hopper"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode and second
-            derivatives.
+            `"hopper"` or `"portable"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode
+            and second derivatives.
         query_offset: The first query's position among the keys: an integer, or `[*batch]` integers.
-        segment_ids: `[*batch, T]` integers, or a pair for queries and keys. Equal ids attend; negative ones are padding.
+        segment_ids: `[*batch, T]` integers, or a pair for queries and keys. Equal ids attend; negative is padding.
         key_ranges: `(start, stop)`, each broadcast to `[*batch, T]`. Query `i` sees `start <= j < stop`.
         softcap: A positive bound on the scores before the bias.
         sinks: `[N]` logits that join the softmax's denominator only.

@@ -14,9 +14,10 @@ from jax_hopper.toolchain.errors import ToolchainError
 
 # For each value of `implementation`, the kernels to try, best first.
 KERNELS: dict[str | None, tuple[str, ...]] = {
-    None: ("hopper",),
-    "triton": ("hopper",),
+    None: ("hopper", "portable"),
+    "triton": ("hopper", "portable"),
     "hopper": ("hopper",),
+    "portable": ("portable",),
     "xla": (),
 }
 

@@ -2,75 +2,70 @@
 
 A block owns a tile of keys, and steps through every block of queries, of every head, that sees it. One warp plans and
 loads. Two warpgroups recompute the transposed weights and keep the tile's key and value gradients in registers. A third
-multiplies their score gradients by the keys, and adds the result to the query gradient in global memory.
+multiplies their gradient of the products by the keys, and adds the result to the query gradient.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention.hopper.operands import Dense, Operand
-from jax_hopper.kernels.attention.visibility import Band
+from jax_hopper.kernels.attention import scoring, visibility
+from jax_hopper.kernels.attention.hopper import pipes as at
+from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand
+from jax_hopper.kernels.attention.hopper.pipes import Pipes
+from jax_hopper.kernels.attention.hopper.query_sums import add_query_grads
+from jax_hopper.kernels.attention.hopper.scores import hide, product_count, start_product
+from jax_hopper.kernels.attention.scoring import Scoring
+from jax_hopper.kernels.attention.statistics import Statistics
+from jax_hopper.kernels.attention.visibility import Visibility
 from jax_hopper.kernels.hopper import fragments
-from jax_hopper.kernels.hopper.ring import Ring, allocate_tiles
-from jax_hopper.kernels.hopper.schedule import Schedule, divide
-
-# The buffers of the three rings.
-_KEYS, _VALUES = gl.constexpr(0), gl.constexpr(1)
-_QUERIES, _OUTPUT_GRADS, _OFFSETS, _SHIFTS, _DELTAS = (gl.constexpr(buffer) for buffer in range(5))
-_SCORE_GRADS, _WEIGHTS = gl.constexpr(0), gl.constexpr(1)
-
-
-@gluon.aggregate
-class Pipes:
-    tiles: Ring  # Notes: the number of steps, or 0 at the end; the batch; the head; the first key.
-    steps: Ring  # Notes: the first query; whether the block needs care; its place among all padded queries.
-    grads: Ring  # Note: that place.
+from jax_hopper.kernels.hopper.schedule import Schedule
+from jax_hopper.kernels.strided import divide
 
 
 @gluon.jit
 def _plan(
     pipes: Pipes,
-    operands: gl.tuple,
-    statistics: gl.tuple,
-    band: Band,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    output_grad: Operand,
+    statistics: Statistics,
+    view: Visibility,
     schedule: Schedule,
     heads: gl.tensor,
-    any_shift: gl.tensor,
 ) -> None:
-    query, key, value, output_grad = operands
     KEYS: gl.constexpr = key.descriptor.block_shape[2]
     QUERIES: gl.constexpr = query.descriptor.block_shape[2]
-    query_heads = query.descriptor.shape[1]
-    heads_per_tile = divide(query_heads, heads)[0]
-    padded_length = gl.cdiv(band.columns, QUERIES) * QUERIES
-    shifted = gl.load(any_shift) != 0
-    step = gl.to_tensor(0)
-    item = gl.to_tensor(0)
+    share = divide(statistics.heads, heads)[0]
+    any_shift = gl.load(schedule.counter + 1) != 0
+    step, item = gl.to_tensor(0), gl.to_tensor(0)
     ticket = schedule.first()
     while schedule.holds(ticket):
-        problem, rank = schedule.locate(ticket)
+        problem, tile = schedule.locate(ticket)
         batch, head = divide(problem, heads)
-        row = rank * KEYS
-        first, blocks = band.blocks(row, KEYS, QUERIES)
-        keys, values = key.at(batch, head), value.at(batch, head)
-        pipes.tiles.claim(item, (blocks * heads_per_tile, batch, head, row))
+        steps = 0
+        for query_head in range(head * share, (head + 1) * share):
+            steps += visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)[1]
+        keys, values = Head.of(key, batch, head), Head.of(value, batch, head)
+        pipes.tiles.claim(item, (steps, batch, head, tile * KEYS))
         barrier = pipes.tiles.expect(item)
-        keys.load(row, barrier, pipes.tiles.tile(item, _KEYS))
-        values.load(row, barrier, pipes.tiles.tile(item, _VALUES))
+        keys.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.KEYS))
+        values.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.VALUES))
         # Keys past the end read as zeros, whose weights could overflow.
-        always_careful = shifted | (row + KEYS > band.rows)
-        for query_head in range(head * heads_per_tile, (head + 1) * heads_per_tile):
-            queries, output_grads = query.at(batch, query_head), output_grad.at(batch, query_head)
-            for block in range(first, first + blocks):
-                column = block * QUERIES
-                place = (batch * query_heads + query_head) * padded_length + column
-                pipes.steps.claim(step, (column, always_careful | ~band.sees_all(row, KEYS, column, QUERIES), place))
+        always_careful = any_shift | ((tile + 1) * KEYS > view.rows)
+        for query_head in range(head * share, (head + 1) * share):
+            queries, output_grads = Head.of(query, batch, query_head), Head.of(output_grad, batch, query_head)
+            cursor, blocks = visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)
+            for block in range(blocks):
+                column, is_edge = visibility.visit(view, cursor, block, tile, KEYS, QUERIES)
+                place = (batch * statistics.heads + query_head) * statistics.padded_length + column
+                pipes.steps.claim(step, (place, column, query_head, always_careful | is_edge))
                 barrier = pipes.steps.expect(step)
-                queries.load(column, barrier, pipes.steps.tile(step, _QUERIES))
-                output_grads.load(column, barrier, pipes.steps.tile(step, _OUTPUT_GRADS))
+                queries.load(column, barrier, pipes.steps.tile(step, at.QUERIES))
+                output_grads.load(column, barrier, pipes.steps.tile(step, at.OUTPUT_GRADS))
                 for index in gl.static_range(3):
-                    tma.async_load(statistics[index], [place], barrier, pipes.steps.tile(step, _OFFSETS + index))
+                    tma.async_load(statistics[index], [place], barrier, pipes.steps.tile(step, at.OFFSETS + index))
                 step += 1
         item += 1
         ticket = schedule.next()
@@ -79,233 +74,234 @@ def _plan(
 
 
 @gluon.aggregate
-class Share:
-    """What falls to one of the two warpgroups.
+class Accumulator:
+    """One of the two warpgroups that hold the key and value gradients.
 
     With 128 keys, each takes half of them, and multiplies its weights straight from registers. With 64, because a
     wide head leaves no registers for more, each scores half of the queries and accumulates half of the columns.
     """
 
+    pipes: Pipes
+    view: gl.tuple
+    rule: gl.tuple
+    key_grads: Dense
+    value_grads: Dense
+    tiles: gl.constexpr
+    shares_grads: gl.constexpr  # Whether any other warpgroup reads the gradient of the products.
     group: gl.constexpr
-    splits_keys: gl.constexpr
 
     @gluon.jit
     def _half(
-        self, tile: gl.shared_memory_descriptor, AXIS: gl.constexpr, SPLIT: gl.constexpr
+        self, tile: gl.shared_memory_descriptor, AXIS: gl.constexpr, IS_KEYS: gl.constexpr
     ) -> gl.shared_memory_descriptor:
-        if SPLIT:
+        """This warpgroup's part of an axis, which is all of it unless that kind of axis is the one that is split."""
+        if self.tiles.splits_keys == IS_KEYS:
             return tile.slice(self.group * tile.shape[AXIS] // 2, tile.shape[AXIS] // 2, AXIS)
         else:
             return tile
 
     @gluon.jit
-    def keys(self, tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-        return self._half(tile, 0, self.splits_keys)
+    def own_keys(
+        self, item: gl.tensor, step: gl.tensor
+    ) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
+        keys = self._half(self.pipes.tiles.lasting_tile(item, step, at.KEYS), 0, True)
+        return keys, self._half(self.pipes.tiles.lasting_tile(item, step, at.VALUES), 0, True)
 
     @gluon.jit
-    def queries(self, tile: gl.shared_memory_descriptor, AXIS: gl.constexpr = 0) -> gl.shared_memory_descriptor:
-        return self._half(tile, AXIS, not self.splits_keys)
+    def _own_queries(self, step: gl.tensor, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
+        return self._half(self.pipes.steps.tile(step, BUFFER), 0, False)
 
     @gluon.jit
-    def columns(self, tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-        return self._half(tile, 1, not self.splits_keys)
+    def _per_query(self, step: gl.tensor, BUFFER: gl.constexpr, like: gl.tensor) -> gl.tensor:
+        return self._own_queries(step, BUFFER).load(gl.SliceLayout(0, like.type.layout))[None, :]
+
+    @gluon.jit
+    def _corner(self, item: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+        """The batch, query head, first key and first query. Reading them anew is cheaper than keeping registers."""
+        row, column = self.pipes.tiles.note(item, at.FIRST_KEY), self.pipes.steps.note(step, at.FIRST_QUERY)
+        if self.tiles.splits_keys:
+            row += self.group * fragments.ROWS
+        else:
+            column += self.group * self.tiles.queries // 2
+        return self.pipes.tiles.note(item, at.BATCH), self.pipes.steps.note(step, at.QUERY_HEAD), row, column
+
+    @gluon.jit
+    def _weigh(
+        self, item: gl.tensor, step: gl.tensor, keys: gl.tensor, values: gl.tensor
+    ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+        """The weights after dropout; what multiplies their gradient's excess, negated where dropped; that gradient.
+
+        The last is only started, and only if the tiles are `eager`.
+        """
+        queries = self._own_queries(step, at.QUERIES)
+        needs_care = self.pipes.steps.note(step, at.NEEDS_CARE)
+        products = start_product(keys, queries, self.key_grads.size)
+        weight_grads = ()
+        if self.tiles.eager:
+            weight_grads = start_product(values, self._own_queries(step, at.OUTPUT_GRADS), self.value_grads.size)
+        batch, bias = 0, 0.0
+        if self.rule.traced_scale is not None or self.rule.bias is not None or self.rule.dropout is not None:
+            batch, head, row, column = self._corner(item, step)
+            rows, columns = fragments.coordinates(row, column, queries.shape[0])
+            bias = scoring.load_bias(self.rule, batch, head, columns, rows)
+        products = warpgroup_mma_wait(product_count(self.value_grads.size) * self.tiles.eager, deps=[products])
+        scores, slope = scoring.scores(self.rule, batch, products, bias)
+        if needs_care:
+            scores = hide(self.view, *self._corner(item, step), scores - self._per_query(step, at.SHIFTS, scores))
+        weights = gl.exp2(gl.fma(scores, self.rule.exponent_unit, -self._per_query(step, at.OFFSETS, scores)))
+        factors = weights if self.rule.softcap is None else weights * slope
+        if self.rule.dropout is not None:
+            survives = scoring.survives(self.rule.dropout, batch, head, columns, rows)
+            weights, factors = gl.where(survives, weights, 0.0), gl.where(survives, factors, -factors)
+        return weights, factors, weight_grads
+
+    @gluon.jit
+    def _product_grads(self, step: gl.tensor, factors: gl.tensor, weight_grads: gl.tensor) -> gl.tensor:
+        if self.rule.dropout is not None:
+            factors, weight_grads = gl.abs(factors), gl.where(factors > 0, weight_grads * self.rule.dropout.gain, 0.0)
+        return factors * (weight_grads - self._per_query(step, at.DELTAS, factors))
+
+    @gluon.jit
+    def _share(self, step: gl.tensor, packed: gl.tuple) -> None:
+        grads = self.pipes.grads
+        grads.claim(step, (self.pipes.steps.note(step, at.PLACE),) if self.group == 0 else ())
+        for buffer in gl.static_range(len(packed)):
+            own = self._half(self._half(grads.tile(step, buffer), 0, True), 1, False)
+            own.store(fragments.unpack(packed[buffer], own.dtype))
+        fence_async_shared()
+        grads.publish(step)
+
+    @gluon.jit
+    def step(
+        self, item: gl.tensor, step: gl.tensor, own: gl.tuple, sums: gl.tuple, has_begun: gl.tensor
+    ) -> tuple[gl.tensor, gl.tensor]:
+        pipes = self.pipes
+        keys, values = own
+        key_sum, value_sum = sums
+        queries = self._half(pipes.steps.tile(step, at.QUERIES), 1, False)
+        output_grads = self._half(pipes.steps.tile(step, at.OUTPUT_GRADS), 1, False)
+        DTYPE: gl.constexpr = queries.dtype
+        pipes.steps.wait(step)
+        weights, factors, weight_grads = self._weigh(item, step, keys, values)
+        if self.tiles.eager:
+            weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
+            product_grads = fragments.pack(self._product_grads(step, factors, weight_grads), DTYPE)
+            weights = fragments.pack(weights, DTYPE)
+        else:
+            # Rounding the weights first leaves the registers in which to compute their gradient.
+            weights = fragments.pack(weights, DTYPE)
+            factors = (
+                weights if self.rule.softcap is None and self.rule.dropout is None else fragments.pack(factors, DTYPE)
+            )
+            weight_grads = start_product(values, output_grads, self.value_grads.size)
+        if self.tiles.splits_keys:
+            left_weights = fragments.as_left_operand(weights, output_grads)
+            value_sum = warpgroup_mma(left_weights, output_grads, value_sum, use_acc=has_begun, is_async=True)
+            if not self.tiles.eager:
+                weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
+                product_grads = self._product_grads(step, fragments.widen(factors, DTYPE), weight_grads)
+                product_grads = fragments.pack(product_grads, DTYPE)
+            left_grads = fragments.as_left_operand(product_grads, queries)
+            key_sum = warpgroup_mma(left_grads, queries, key_sum, use_acc=has_begun, is_async=True)
+            if self.shares_grads:
+                self._share(step, (product_grads,))
+            key_sum, value_sum, _, _ = warpgroup_mma_wait(0, deps=[key_sum, value_sum, left_weights, left_grads])
+        else:
+            self._share(step, (product_grads, weights))
+            pipes.grads.wait(step)
+            all_weights, all_grads = pipes.grads.tile(step, at.WEIGHTS), pipes.grads.tile(step, at.PRODUCT_GRADS)
+            value_sum = warpgroup_mma(all_weights, output_grads, value_sum, use_acc=has_begun, is_async=True)
+            key_sum = warpgroup_mma(all_grads, queries, key_sum, use_acc=has_begun, is_async=True)
+            key_sum, value_sum = warpgroup_mma_wait(0, deps=[key_sum, value_sum])
+            pipes.grads.release(step)
+        pipes.steps.release(step)
+        return key_sum, value_sum
+
+    @gluon.jit
+    def finish(self, item: gl.tensor, key_sum: gl.tensor, value_sum: gl.tensor) -> None:
+        tiles = self.pipes.tiles
+        batch, head, row = tiles.note(item, at.BATCH), tiles.note(item, at.HEAD), tiles.note(item, at.FIRST_KEY)
+        tiles.release(item)
+        ROW_HALF: gl.constexpr = self.group if self.tiles.splits_keys else 0
+        COLUMN_HALF: gl.constexpr = self.group - ROW_HALF
+        row += ROW_HALF * fragments.ROWS
+        if self.rule.dropout is not None:
+            value_sum *= self.rule.dropout.gain
+        self.value_grads.store(batch, row, head, COLUMN_HALF * value_sum.shape[1], value_sum)
+        self.key_grads.store(
+            batch, row, head, COLUMN_HALF * key_sum.shape[1], key_sum * scoring.scale_of(self.rule, batch)
+        )
 
 
 @gluon.jit
-def _per_query(pipes: Pipes, share: Share, step: gl.tensor, BUFFER: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    return share.queries(pipes.steps.tile(step, BUFFER)).load(gl.SliceLayout(0, like.type.layout))[None, :]
-
-
-@gluon.jit
-def _against_queries(pipes: Pipes, share: Share, step: gl.tensor, BUFFER: gl.constexpr, left: gl.tensor) -> gl.tensor:
-    right = share.queries(pipes.steps.tile(step, BUFFER))
-    return warpgroup_mma(left, right.permute((1, 0)), fragments.zeros(right.shape[0]), use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _weights(
-    pipes: Pipes,
-    share: Share,
-    band: Band,
-    scale: gl.tensor,
-    step: gl.tensor,
-    row: gl.tensor,
-    needs_care: gl.tensor,
-    scores: gl.tensor,
-) -> gl.tensor:
-    if needs_care:
-        column = pipes.steps.note(step, 0) + (0 if share.splits_keys else share.group * scores.shape[1])
-        scores = band.hide(scores - _per_query(pipes, share, step, _SHIFTS, scores), row, column)
-    return gl.exp2(gl.fma(scores, scale, -_per_query(pipes, share, step, _OFFSETS, scores)))
-
-
-@gluon.jit
-def _accumulate(
-    pipes: Pipes, share: Share, band: Band, scales: gl.tuple, key_grads: Dense, value_grads: Dense, TILES: gl.constexpr
-) -> None:
-    DTYPE: gl.constexpr = pipes.tiles.buffers[_KEYS].dtype
-    COLUMNS: gl.constexpr = key_grads.size if share.splits_keys else key_grads.size // 2
-    exponent_scale, scale = scales
-    key_grad, value_grad = fragments.zeros(COLUMNS), fragments.zeros(COLUMNS)
-    step = gl.to_tensor(0)
-    item = gl.to_tensor(0)
-    pipes.tiles.wait(item)
-    steps = pipes.tiles.note(item, 0)
+def _accumulate(accumulator: Accumulator) -> None:
+    TILES: gl.constexpr = accumulator.tiles
+    PARTS: gl.constexpr = 1 if TILES.splits_keys else 2
+    tiles = accumulator.pipes.tiles
+    sums = fragments.zeros(TILES.key_width // PARTS), fragments.zeros(TILES.value_width // PARTS)
+    step, item = gl.to_tensor(0), gl.to_tensor(0)
+    tiles.wait(item)
+    steps = tiles.note(item, at.STEPS)
     while steps > 0:
-        row = pipes.tiles.note(item, 3) + (share.group * fragments.ROWS if share.splits_keys else 0)
         if TILES.keys_in_registers:
-            keys = share.keys(pipes.tiles.tile(item, _KEYS)).load(gl.DotOperandLayout(0, fragments.layout(64), 2))
-            values = share.keys(pipes.tiles.tile(item, _VALUES)).load(gl.DotOperandLayout(0, fragments.layout(64), 2))
+            LEFT: gl.constexpr = gl.DotOperandLayout(0, fragments.layout(TILES.queries), 2)
+            keys, values = accumulator.own_keys(item, step)
+            held = keys.load(LEFT), values.load(LEFT)
         gl.assume(steps > 0)
         for done in range(steps):
-            queries = share.columns(pipes.steps.tile(step, _QUERIES))
-            output_grads = share.columns(pipes.steps.tile(step, _OUTPUT_GRADS))
-            if not TILES.keys_in_registers:
-                keys = share.keys(pipes.tiles.lasting_tile(item, step, _KEYS))
-                values = share.keys(pipes.tiles.lasting_tile(item, step, _VALUES))
-            pipes.steps.wait(step)
-            needs_care = pipes.steps.note(step, 1)
-            scores = _against_queries(pipes, share, step, _QUERIES, keys)
-            if not TILES.eager:
-                scores = warpgroup_mma_wait(0, deps=[scores])
-                weights = fragments.pack(
-                    _weights(pipes, share, band, exponent_scale, step, row, needs_care, scores), DTYPE
-                )
-                left_weights = fragments.as_left_operand(weights, output_grads)
-                weight_grads = _against_queries(pipes, share, step, _OUTPUT_GRADS, values)
-                value_sum = warpgroup_mma(left_weights, output_grads, value_grad, use_acc=done > 0, is_async=True)
-                weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
-                score_grads = fragments.pack(
-                    fragments.widen(weights, DTYPE) * (weight_grads - _per_query(pipes, share, step, _DELTAS, scores)),
-                    DTYPE,
-                )
-            else:
-                weight_grads = _against_queries(pipes, share, step, _OUTPUT_GRADS, values)
-                scores = warpgroup_mma_wait(1, deps=[scores])
-                weights = _weights(pipes, share, band, exponent_scale, step, row, needs_care, scores)
-                weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
-                score_grads = fragments.pack(
-                    weights * (weight_grads - _per_query(pipes, share, step, _DELTAS, scores)), DTYPE
-                )
-                weights = fragments.pack(weights, DTYPE)
-                if share.splits_keys:
-                    left_weights = fragments.as_left_operand(weights, output_grads)
-                    value_sum = warpgroup_mma(left_weights, output_grads, value_grad, use_acc=done > 0, is_async=True)
-            if share.splits_keys:
-                left_grads = fragments.as_left_operand(score_grads, queries)
-                key_sum = warpgroup_mma(left_grads, queries, key_grad, use_acc=done > 0, is_async=True)
-            pipes.grads.claim(step, (pipes.steps.note(step, 2),) if share.group == 0 else ())
-            share.queries(share.keys(pipes.grads.tile(step, _SCORE_GRADS)), 1).store(
-                fragments.unpack(score_grads, DTYPE)
-            )
-            if not share.splits_keys:
-                share.queries(pipes.grads.tile(step, _WEIGHTS), 1).store(fragments.unpack(weights, DTYPE))
-            fence_async_shared()
-            pipes.grads.publish(step)
-            if share.splits_keys:
-                value_grad, key_grad, left_weights, left_grads = warpgroup_mma_wait(
-                    0, deps=[value_sum, key_sum, left_weights, left_grads]
-                )
-            else:
-                pipes.grads.wait(step)
-                value_sum = warpgroup_mma(
-                    pipes.grads.tile(step, _WEIGHTS), output_grads, value_grad, use_acc=done > 0, is_async=True
-                )
-                key_sum = warpgroup_mma(
-                    pipes.grads.tile(step, _SCORE_GRADS), queries, key_grad, use_acc=done > 0, is_async=True
-                )
-                value_grad, key_grad = warpgroup_mma_wait(0, deps=[value_sum, key_sum])
-                pipes.grads.release(step)
-            pipes.steps.release(step)
+            own = held if TILES.keys_in_registers else accumulator.own_keys(item, step)
+            sums = accumulator.step(item, step, own, sums, done > 0)
             step += 1
-        batch, head = pipes.tiles.note(item, 1), pipes.tiles.note(item, 2)
-        pipes.tiles.release(item)
-        COLUMN: gl.constexpr = 0 if share.splits_keys else share.group * COLUMNS
-        value_grads.store(batch, row, head, COLUMN, value_grad)
-        key_grads.store(batch, row, head, COLUMN, key_grad * scale)
+        accumulator.finish(item, *sums)
         item += 1
-        pipes.tiles.wait(item)
-        steps = pipes.tiles.note(item, 0)
+        tiles.wait(item)
+        steps = tiles.note(item, at.STEPS)
 
 
 @gluon.jit
-def _add_query_grads(pipes: Pipes, sums: gl.tensor) -> None:
-    COLUMNS: gl.constexpr = 64
-    SIZE: gl.constexpr = pipes.tiles.buffers[_KEYS].shape[2]
-    QUERIES: gl.constexpr = pipes.grads.buffers[_SCORE_GRADS].shape[2]
-    ROWS: gl.constexpr = fragments.ROWS
-    step = gl.to_tensor(0)
-    item = gl.to_tensor(0)
-    pipes.tiles.wait(item)
-    steps = pipes.tiles.note(item, 0)
-    while steps > 0:
-        for done in range(steps):
-            pipes.grads.wait(step)
-            first = sums + pipes.grads.note(step, 0).to(gl.int64) * SIZE
-            for row in gl.static_range(0, QUERIES, ROWS):
-                for column in gl.static_range(0, SIZE, COLUMNS):
-                    if row + column > 0:
-                        pipes.grads.wait(step)
-                    part = warpgroup_mma(
-                        pipes.grads.tile(step, _SCORE_GRADS).slice(row, ROWS, 1).permute((1, 0)),
-                        pipes.tiles.lasting_tile(item, step, _KEYS).slice(column, COLUMNS, 1),
-                        fragments.zeros(COLUMNS),
-                        use_acc=False,
-                    )
-                    if row + ROWS == QUERIES and column + COLUMNS == SIZE:
-                        pipes.grads.release(step)
-                        pipes.tiles.release(item, done == steps - 1)
-                    places = row * SIZE + column * ROWS + gl.arange(0, ROWS * COLUMNS, fragments.THREAD_ORDER)
-                    gl.atomic_add(first + places, fragments.in_thread_order(part), sem="relaxed")
-            step += 1
-        item += 1
-        pipes.tiles.wait(item)
-        steps = pipes.tiles.note(item, 0)
-
-
-@gluon.jit
-def attention_backward(
-    query: gl.tuple,
-    key: gl.tuple,
-    value: gl.tuple,
-    output_grad: gl.tuple,
-    statistics: gl.tuple,
-    band: gl.tuple,
-    scales: gl.tuple,
+def hopper_attention_backward(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    output_grad: Operand,
+    statistics: Statistics,
+    view: Visibility,
+    rule: Scoring,
     schedule: gl.tuple,
-    heads: gl.tuple,
+    heads: gl.tensor,
     query_sums: gl.tensor,
     key_grad: gl.tensor,
     value_grad: gl.tensor,
     TILES: gl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = query[0].dtype
-    SIZE: gl.constexpr = query[0].block_shape[3]
-    SPLITS_KEYS: gl.constexpr = TILES.keys > fragments.ROWS
-    tiles = ()
-    steps = ()
-    grads = ()
-    for _ in gl.static_range(2):
-        tiles += (allocate_tiles(DTYPE, TILES.key_stages, TILES.keys, SIZE),)
-        steps += (allocate_tiles(DTYPE, TILES.query_stages, TILES.queries, SIZE),)
-    for _ in gl.static_range(3):
-        steps += (gl.allocate_shared_memory(gl.float32, [TILES.query_stages, TILES.queries], statistics[0].layout),)
-    for _ in gl.static_range(1 if SPLITS_KEYS else 2):
-        grads += (allocate_tiles(DTYPE, TILES.grad_stages, TILES.keys, TILES.queries),)
-    pipes = Pipes(Ring.over(tiles, 12), Ring.over(steps, 8), Ring.over(grads, 4 if SPLITS_KEYS else 12, 8))
-    visible = Band(*band).transposed()
+    """The gradients have `heads` heads, each summing a share of the query heads. `query_sums` may be None."""
+    SUMS_QUERIES: gl.constexpr = query_sums is not None
+    pipes = Pipes.allocate(query.descriptor.dtype, TILES, statistics.offsets.layout, 4 * SUMS_QUERIES)
     key_grads, value_grads = (
-        Dense(key_grad, visible.rows, heads[0], SIZE),
-        Dense(value_grad, visible.rows, heads[0], SIZE),
+        Dense(key_grad, view.rows, heads, key.size),
+        Dense(value_grad, view.rows, heads, value.size),
     )
-    operands = (Operand(*query), Operand(*key), Operand(*value), Operand(*output_grad))
-    gl.warp_specialize(
-        [
-            (_accumulate, (pipes, Share(0, SPLITS_KEYS), visible, scales, key_grads, value_grads, TILES)),
-            (_accumulate, (pipes, Share(1, SPLITS_KEYS), visible, scales, key_grads, value_grads, TILES)),
-            (_add_query_grads, (pipes, query_sums)),
-            (_plan, (pipes, operands, statistics, visible, Schedule(*schedule), heads[0], schedule[0] + 1)),
-        ],
-        [4, 4, 1],
-        TILES.worker_registers,
-    )
+    first = Accumulator(pipes, view, rule, key_grads, value_grads, TILES, SUMS_QUERIES, 0)
+    second = Accumulator(pipes, view, rule, key_grads, value_grads, TILES, SUMS_QUERIES, 1)
+    order = Schedule(*schedule)
+    if SUMS_QUERIES:
+        gl.warp_specialize(
+            [
+                (_accumulate, (first,)),
+                (_accumulate, (second,)),
+                (add_query_grads, (pipes, query_sums, key.size)),
+                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+            ],
+            [4, 4, 1],
+            [208, 64, 32],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_accumulate, (first,)),
+                (_accumulate, (second,)),
+                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+            ],
+            [4, 1],
+            [232, 40],
+        )

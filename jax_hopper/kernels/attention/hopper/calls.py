@@ -9,17 +9,16 @@ import jax.numpy as jnp
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention.hopper import tiles
-from jax_hopper.kernels.attention.hopper.backward import attention_backward
-from jax_hopper.kernels.attention.hopper.backward_passes import attention_backward_finish, attention_backward_prepare
-from jax_hopper.kernels.attention.hopper.forward import attention_forward
-from jax_hopper.kernels.attention.hopper.operands import describe
+from jax_hopper.kernels.attention import blocks, results, scoring, sharing, statistics, visibility
+from jax_hopper.kernels.attention.hopper import operands, query_sums, tiles
+from jax_hopper.kernels.attention.hopper.backward import hopper_attention_backward
+from jax_hopper.kernels.attention.hopper.forward import hopper_attention_forward
+from jax_hopper.kernels.attention.portable.calls import Passes
 from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
+from jax_hopper.kernels.hopper.fragments import ROWS
 from jax_hopper.toolchain.launch import TensorDescriptor, launch
 from jax_hopper.toolchain.target import Target
 
-_ROWS = 64
-_LOG2E = math.log2(math.e)
 # Each half of the L2 cache keeps its own copy of what its multiprocessors read, and outputs pass through it too.
 _L2_BUDGET = 12 << 20
 
@@ -29,117 +28,126 @@ def why_not_on(target: Target) -> str | None:
 
 
 def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
-    query, value = types["query"], types["value"]
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"takes bfloat16 and float16, got {query.dtype}"
-    if query.shape[-1] not in (64, 128, 256) or value.shape[-1] != query.shape[-1]:
-        return f"takes one head size of 64, 128 or 256, got {query.shape[-1]} and {value.shape[-1]}"
-    if extra := [name for name in Inputs._fields[3:] if name in types]:
-        return f"does not take {extra[0]}"
-    if options.softcap is not None or options.reproducible or not 1e-30 < (options.fixed_scale or 0) < 1e30:
-        return "does not take softcap, reproducible, or a scale that is not positive"
+    dtype, sizes = types["query"].dtype, (types["query"].shape[-1], types["value"].shape[-1])
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"takes bfloat16 and float16, got {dtype}"
+    if any(size % 8 or size > 256 for size in sizes):
+        return f"takes head sizes that are multiples of 8 up to 256, got {sizes[0]} and {sizes[1]}"
     return None
 
 
-def _band(options: Options, queries: int, keys: int) -> tuple[int, int, int, int]:
-    behind = queries if options.behind is None else max(-keys, min(options.behind, queries))
-    ahead = keys if options.ahead is None else max(-queries, min(options.ahead, keys))
-    return queries, keys, behind, ahead
+def _schedule(
+    counter: jax.Array, problems: int, length: int, cohort: int, view: visibility.Visibility
+) -> tuple[Any, ...]:
+    """The fields of a `Schedule`. Tiles of equal length need no cohorts, and share more of L2 without."""
+    return counter, problems, length, 1 if visibility.is_even(view) else max(1, min(cohort, problems))
+
+
+def _forward_tiles(options: Options, inputs: Inputs) -> tiles.Forward:
+    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+    behind, ahead = blocks.reach(options, queries, keys)
+    span = min(queries // 2 + ahead + 1, keys) - max(queries // 2 - behind, 0)
+    is_plain = set(inputs.given()) <= {"query", "key", "value", "sinks"} and options.softcap is None
+    loads_per_score = inputs.bias is not None or inputs.query_noise is not None
+    return tiles.forward(
+        (inputs.query.shape[-1], inputs.value.shape[-1]), min(queries, span), is_plain, loads_per_score
+    )
 
 
 def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
-    query, key, value, batch, scale = inputs.query, inputs.key, inputs.value, inputs.batch, options.fixed_scale
-    length, heads, size = query.shape[-3:]
-    key_length, key_heads = key.shape[-3:-1]
-    band = _band(options, length, key_length)
-    even = options.behind is None and options.ahead is None
-    shape = tiles.forward(size, length, key_length if even else min(key_length // 2, band[2] + band[3]))
+    batch, shape = inputs.batch, _forward_tiles(options, inputs)
+    (length, heads, size), (key_length, key_heads, value_size) = inputs.query.shape[-3:], inputs.value.shape[-3:]
+    view = visibility.describe(target, options, inputs, batch, (shape.queries, shape.keys), transposed=False)
     problems, count = math.prod(batch) * heads, cdiv(length, shape.queries)
-    cohort = 1 if even else max(1, _L2_BUDGET // (4 * key_length * size)) * (heads // key_heads)
+    cohort = max(1, _L2_BUDGET // (2 * key_length * (size + value_size))) * (heads // key_heads)
+    output = jax.lax.empty((*batch, length, heads, value_size), inputs.query.dtype)
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
-    output = jax.lax.empty((*batch, length, heads, size), query.dtype)
-    results = launch(
-        attention_forward,
+    written = launch(
+        hopper_attention_forward,
         target,
         blocks=min(problems * count, target.multiprocessors),
-        query=describe(query, batch, heads, _ROWS),
-        key=describe(key, batch, heads, shape.keys),
-        value=describe(value, batch, heads, shape.keys),
-        output=describe(output, batch, heads, _ROWS, min(size, 128))[0],
-        band=band,
-        scale=(scale * _LOG2E,),
-        schedule=(jnp.zeros(1, jnp.int32), problems, count, min(cohort, problems)),
+        # A NaN in a hidden query or key is masked with its score. Only values need their tails cleared.
+        query=operands.describe(inputs.query, batch, heads, (ROWS.value, shape.key_width)),
+        key=operands.describe(inputs.key, batch, heads, (shape.keys, shape.key_width)),
+        value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length),
+        output=operands.descriptor(output, ROWS.value, shape.output_width),
+        view=view,
+        rule=scoring.describe(options, inputs, batch),
+        schedule=_schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, view),
         outputs={"log_sums": per_query, "shifts": per_query},
         updates=("output", "schedule"),
         TILES=shape,
     )
-    residual = (results["log_sums"] + results["shifts"] * scale).swapaxes(-1, -2)
-    return Outputs(results["output"], residual, results["log_sums"], results["shifts"])
+    return results.outputs(options, inputs, Saved(*(written[name] for name in Saved._fields)))
 
 
 def backward(
     target: Target, options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: Wanted
 ) -> dict[str, jax.Array]:
-    query, key, value, scale = inputs.query, inputs.key, inputs.value, options.fixed_scale
-    batch = wanted["query"].shape[:-3]
-    length, heads, size = query.shape[-3:]
-    key_length, key_heads = key.shape[-3:-1]
-
-    def whole(array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
-
-    shape = tiles.backward(size)
-    padded_length = cdiv(length, shape.queries) * shape.queries
-    places = math.prod(batch) * heads * padded_length
-    sizes = (length, heads, padded_length)
-    per_query = jax.ShapeDtypeStruct((places,), jnp.float32)
-    residual_grad = () if cotangents.residual is None else (cotangents.residual.swapaxes(-1, -2),)
-    sums = jax.ShapeDtypeStruct((places, size), jnp.float32)
-    prepared = launch(
-        attention_backward_prepare,
-        target,
-        blocks=places // _ROWS,
-        output=whole(saved.output),
-        output_grad=whole(cotangents.output),
-        saved=tuple(map(whole, (saved.log_sums, saved.shifts, *residual_grad))),
-        sizes=sizes,
-        control=jnp.zeros(2, jnp.int32),
-        outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "query_sums": sums},
-        updates=("control",),
-        SIZE=size,
+    """Atomic additions come in no fixed order, so a `reproducible` query gradient takes a second pass."""
+    batch, size = wanted["query"].shape[:-3], inputs.query.shape[-1]
+    prepared = statistics.prepare(
+        target, saved, cotangents, batch, 0 if options.reproducible else query_sums.columns(size)
     )
-    problems, count = math.prod(batch) * key_heads, cdiv(key_length, shape.keys)
-    even = options.behind is None and options.ahead is None
-    cohort = 1 if even else max(1, _L2_BUDGET // (8 * length * size * (heads // key_heads)))
+    computed = _one_pass(target, options, inputs, cotangents.output, prepared, wanted)
+    if options.reproducible or inputs.bias is not None:
+        passes = Passes(target, options, inputs, cotangents, prepared.statistics, wanted)
+        if options.reproducible:
+            computed["query"] = passes.query_grad()
+        if inputs.bias is not None:
+            computed["bias"] = passes.bias_grad()
+    return results.gradients(options, inputs, prepared.statistics, wanted, computed)
+
+
+def _one_pass(
+    target: Target,
+    options: Options,
+    inputs: Inputs,
+    output_grad: jax.Array,
+    prepared: statistics.Prepared,
+    wanted: Wanted,
+) -> dict[str, jax.Array]:
+    batch = wanted["query"].shape[:-3]
+    (length, heads, size), (key_length, _, value_size) = inputs.query.shape[-3:], inputs.value.shape[-3:]
+    rule = scoring.describe(options, inputs, batch)
+    shape = tiles.backward((size, value_size), any(x is not None for x in (rule.softcap, rule.bias, rule.dropout)))
+    view = visibility.describe(target, options, inputs, batch, (shape.queries, shape.keys), transposed=True)
+    count = cdiv(key_length, shape.keys)
+    partial = sharing.KeyGradients(target, heads, math.prod(batch) * count, wanted)
+    problems = math.prod(batch) * partial.heads
+    cohort = _L2_BUDGET // (length * (6 * size + 2 * value_size) * (heads // partial.heads))
     flat = gl.NVMMASharedLayout(0, 32, rank=1)
-    statistics = (prepared[name] for name in ("offsets", "shifts", "deltas"))
-    like_key = jax.ShapeDtypeStruct((*batch, *key.shape[-3:]), key.dtype)
-    results = launch(
-        attention_backward,
+    per_query = (TensorDescriptor.from_array(array, [shape.queries], flat) for array in prepared.statistics[:3])
+    written = launch(
+        hopper_attention_backward,
         target,
         blocks=min(problems * count, target.multiprocessors),
-        query=describe(query, batch, heads, shape.queries),
-        key=describe(key, batch, key_heads, shape.keys),
-        value=describe(value, batch, key_heads, shape.keys),
-        output_grad=describe(cotangents.output, batch, heads, shape.queries),
-        statistics=tuple(TensorDescriptor.from_array(x, [shape.queries], flat) for x in statistics),
-        band=_band(options, length, key_length),
-        scales=(scale * _LOG2E, scale),
-        schedule=(prepared["control"], problems, count, min(cohort, problems)),
-        heads=(key_heads,),
-        query_sums=prepared["query_sums"],
-        outputs={"key_grad": like_key, "value_grad": like_key},
-        updates=("query_sums", "schedule"),
+        query=operands.describe(inputs.query, batch, heads, (shape.queries, shape.key_width), inputs.query_length),
+        key=operands.describe(inputs.key, batch, partial.heads, (shape.keys, shape.key_width), inputs.key_length),
+        value=operands.describe(inputs.value, batch, partial.heads, (shape.keys, shape.value_width), inputs.key_length),
+        output_grad=operands.describe(
+            output_grad, batch, heads, (shape.queries, shape.value_width), inputs.query_length
+        ),
+        statistics=statistics.Statistics(*per_query, *prepared.statistics[3:]),
+        view=view,
+        rule=rule,
+        schedule=_schedule(prepared.control, problems, count, cohort, view),
+        heads=partial.heads,
+        query_sums=None if options.reproducible else prepared.zeros,
+        outputs=partial.types(),
+        updates=("schedule",) if options.reproducible else ("schedule", "query_sums"),
         TILES=shape,
     )
-    finished = launch(
-        attention_backward_finish,
-        target,
-        blocks=places // _ROWS,
-        query_sums=results["query_sums"],
-        sizes=sizes,
-        scale=(scale,),
-        outputs={"query_grad": wanted["query"]},
-        SIZE=size,
-    )
-    return {"query": finished["query_grad"], "key": results["key_grad"], "value": results["value_grad"]}
+    computed = partial.summed(written)
+    if not options.reproducible:
+        computed["query"] = launch(
+            query_sums.hopper_attention_backward_finish,
+            target,
+            blocks=written["query_sums"].shape[0] // ROWS.value,
+            sums=written["query_sums"],
+            sizes=(length, heads, prepared.statistics.padded_length),
+            scale=1.0 if options.fixed_scale is None else options.fixed_scale,
+            outputs={"query_grad": results.query_grad_type(inputs, wanted)},
+            SIZE=size,
+        )["query_grad"]
+    return computed

@@ -8,31 +8,37 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from jax_hopper.kernels.attention import scoring, visibility
 from jax_hopper.kernels.attention.hopper.operands import Head, Operand
+from jax_hopper.kernels.attention.hopper.scores import hide, start_product
 from jax_hopper.kernels.attention.hopper.softmax import Softmax
-from jax_hopper.kernels.attention.visibility import Band
+from jax_hopper.kernels.attention.positions import look_up
+from jax_hopper.kernels.attention.scoring import Scoring
+from jax_hopper.kernels.attention.visibility import Visibility
 from jax_hopper.kernels.hopper import fragments
 from jax_hopper.kernels.hopper.ring import Ring, allocate_tiles
-from jax_hopper.kernels.hopper.schedule import Schedule, divide
+from jax_hopper.kernels.hopper.schedule import Schedule
 from jax_hopper.kernels.hopper.turns import Turns
+from jax_hopper.kernels.strided import divide
+
+
+@gluon.aggregate
+class Pipes:
+    queries: Ring  # A slot for each warpgroup. Notes: a `Tile`, and the bits of its sink.
+    keys: Ring  # Notes: the block's first key, and whether it is an edge.
+    values: Ring  # One step behind the keys.
+    groups: gl.constexpr
+    size: gl.constexpr  # Of a query or key, which may not fill its tile.
 
 
 @gluon.aggregate
 class Tile:
-    """The note that comes with a warpgroup's queries. No steps means no tile."""
+    """A warpgroup's share of one. No steps means no tile."""
 
     batch: gl.tensor
     head: gl.tensor
     row: gl.tensor
     steps: gl.tensor
-
-
-@gluon.aggregate
-class Pipes:
-    queries: Ring
-    keys: Ring  # Notes: the block's first key, and whether it needs a mask.
-    values: Ring  # One step behind the keys.
-    groups: gl.constexpr
 
 
 @gluon.aggregate
@@ -60,8 +66,9 @@ class Results:
         heads, length = self.output.shape[1], self.output.shape[2]
         rows = tile.row + fragments.rows()
         places = (tile.batch.to(gl.int64) * heads + tile.head) * length + rows
-        gl.store(self.log_sums + places, log_sum, mask=(rows < length) & (tile.steps > 0))
-        gl.store(self.shifts + places, shift, mask=(rows < length) & (tile.steps > 0))
+        exists = (rows < length) & (tile.steps > 0)
+        gl.store(self.log_sums + places, log_sum, exists)
+        gl.store(self.shifts + places, shift, exists)
 
 
 @gluon.jit
@@ -71,136 +78,128 @@ def _load(ring: Ring, item: gl.tensor, source: Head, row: gl.tensor, note: gl.tu
 
 
 @gluon.jit
-def _load_values(values: Ring, step: gl.tensor, source: Head, column: gl.tensor) -> None:
-    values.claim(step)
-    if step == 0:
-        values.publish(step)
-    else:
-        source.load(column, values.expect(step), values.tile(step))
+def _skip(ring: Ring, item: gl.tensor, note: gl.tuple = ()) -> None:
+    """Publishes a slot as it is, for a product whose result is not used."""
+    ring.claim(item, note)
+    ring.publish(item)
 
 
 @gluon.jit
-def _plan(pipes: Pipes, query: Operand, key: Operand, value: Operand, band: Band, schedule: Schedule) -> None:
-    GROUPS: gl.constexpr = pipes.groups
-    ROWS: gl.constexpr = GROUPS * fragments.ROWS
+def _plan(
+    pipes: Pipes, query: Operand, key: Operand, value: Operand, view: Visibility, rule: Scoring, schedule: Schedule
+) -> None:
+    ROWS: gl.constexpr = pipes.groups * fragments.ROWS
     KEYS: gl.constexpr = key.descriptor.block_shape[2]
-    step = gl.to_tensor(0)
-    item = gl.to_tensor(0)
-    column = gl.to_tensor(0)
-    values = Head(value.descriptor, step, step)
+    step, item, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    values = Head(value, step, step, step)
     ticket = schedule.first()
     while schedule.holds(ticket):
         problem, rank = schedule.locate(ticket)
         batch, head = divide(problem, query.descriptor.shape[1])
-        row = (schedule.length - 1 - rank) * ROWS
-        first, steps = band.blocks(row, ROWS, KEYS)
-        queries, keys, next_values = query.at(batch, head), key.at(batch, head), value.at(batch, head)
+        tile = schedule.length - 1 - rank
+        cursor, steps = visibility.plan(view, batch, head, tile, ROWS, KEYS)
+        queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
+        sink = () if rule.sinks is None else (look_up(rule.sinks, batch, head).to(gl.int32, bitcast=True),)
         for done in range(steps):
-            next_column = (first + steps - 1 - done) * KEYS
-            _load(pipes.keys, step, keys, next_column, (next_column, ~band.sees_all(row, ROWS, next_column, KEYS)))
-            _load_values(pipes.values, step, values, column)
+            # Nearest keys first: they tend to score highest, which spares later rescaling.
+            next_column, is_edge = visibility.visit(view, cursor, steps - 1 - done, tile, ROWS, KEYS)
+            _load(pipes.keys, step, keys, next_column, (next_column, is_edge))
+            if step == 0:
+                _skip(pipes.values, step)
+            else:
+                _load(pipes.values, step, values, column)
             if done == 0:
-                for group in gl.static_range(GROUPS):
-                    own_row = row + group * fragments.ROWS
-                    _load(pipes.queries, item + group, queries, own_row, (batch, head, own_row, steps))
+                for group in gl.static_range(pipes.groups):
+                    row = tile * ROWS + group * fragments.ROWS
+                    _load(pipes.queries, item + group, queries, row, (batch, head, row, steps) + sink)
             values, column = next_values, next_column
             step += 1
-        item += GROUPS
+        item += pipes.groups
         ticket = schedule.next()
-    # A last step, on whatever the slots hold, carries the last tile's final product.
-    pipes.keys.claim(step, (0, 0))
-    pipes.keys.publish(step)
-    _load_values(pipes.values, step, values, column)
-    for group in gl.static_range(GROUPS):
-        pipes.queries.claim(item + group, (0, 0, 0, 0))
-        pipes.queries.publish(item + group)
+    # One more step carries the last tile's last product.
+    _skip(pipes.keys, step, (0, 0))
+    _load(pipes.values, step, values, column)
+    for group in gl.static_range(pipes.groups):
+        _skip(pipes.queries, item + group, (0, 0, 0, 0))
+
+
+@gluon.aggregate
+class Attender:
+    pipes: Pipes
+    turns: Turns
+    view: gl.tuple
+    rule: gl.tuple
+
+    @gluon.jit
+    def step(
+        self, tile: Tile, item: gl.tensor, step: gl.tensor, place: gl.tuple, state: gl.tuple, FIRST: gl.constexpr
+    ) -> tuple[Softmax, gl.tensor, gl.tensor]:
+        """`state` is the softmax, the weights that wait for their values, and the output without those."""
+        pipes = self.pipes
+        output_has_begun, is_last = place
+        softmax, weights, output = state
+        keys, values = pipes.keys.tile(step), pipes.values.tile(step)
+        pipes.keys.wait(step)
+        column, is_edge = pipes.keys.note(step, 0), pipes.keys.note(step, 1)
+        bias = 0.0
+        if self.rule.bias is not None or self.rule.dropout is not None:
+            rows, columns = fragments.coordinates(tile.row, column, keys.shape[0])
+            bias = scoring.load_bias(self.rule, tile.batch, tile.head, rows, columns)
+
+        self.turns.wait()
+        products = start_product(pipes.queries.lasting_tile(item, step), keys, pipes.size)
+        pipes.values.wait(step)
+        left = fragments.as_left_operand(weights, values)
+        output = warpgroup_mma(left, values, output, use_acc=output_has_begun, is_async=True)
+        self.turns.pass_on()
+
+        products = warpgroup_mma_wait(1, deps=[products])
+        pipes.keys.release(step)
+        pipes.queries.release(item, is_last)
+        scores = scoring.scores(self.rule, tile.batch, products, bias)[0]
+        if is_edge:
+            scores = hide(self.view, tile.batch, tile.head, tile.row, column, scores)
+        softmax, next_weights, decayed, decay = softmax.absorb(scores, FIRST)
+        if self.rule.dropout is not None:
+            survives = scoring.survives(self.rule.dropout, tile.batch, tile.head, rows, columns)
+            next_weights = gl.where(survives, next_weights, 0.0)
+
+        output, left = warpgroup_mma_wait(0, deps=[output, left])
+        pipes.values.release(step)
+        weights = fragments.pack(next_weights, values.dtype)
+        if not FIRST:
+            if decayed:
+                output *= fragments.along_rows(decay, output)
+        return softmax, weights, output
 
 
 @gluon.jit
-def _step(
-    pipes: Pipes,
-    turns: Turns,
-    band: Band,
-    tile: Tile,
-    item: gl.tensor,
-    step: gl.tensor,
-    is_last: gl.tensor,
-    accumulates: gl.tensor,
-    softmax: Softmax,
-    weights: gl.tensor,
-    output: gl.tensor,
-    FIRST: gl.constexpr,
-) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    keys = pipes.keys.tile(step)
-    pipes.keys.wait(step)
-    column, needs_mask = pipes.keys.note(step, 0), pipes.keys.note(step, 1)
-    turns.wait()
-    scores = warpgroup_mma(
-        pipes.queries.lasting_tile(item, step),
-        keys.permute((1, 0)),
-        fragments.zeros(keys.shape[0]),
-        use_acc=False,
-        is_async=True,
-    )
-    pipes.values.wait(step)
-    values = pipes.values.tile(step)
-    left = fragments.as_left_operand(weights, values)
-    output = warpgroup_mma(left, values, output, use_acc=accumulates, is_async=True)
-    turns.pass_on()
-    scores = warpgroup_mma_wait(1, deps=[scores])
-    pipes.keys.release(step)
-    pipes.queries.release(item, is_last)
-    if needs_mask:
-        scores = band.hide(scores, tile.row, column)
-    softmax, next_weights, decayed, decay = softmax.absorb(scores, FIRST)
-    output, left = warpgroup_mma_wait(0, deps=[output, left])
-    pipes.values.release(step)
-    weights = fragments.pack(next_weights, keys.dtype)
-    if not FIRST:
-        if decayed:
-            output *= fragments.along_rows(decay, output)
-    return softmax, weights, output
-
-
-@gluon.jit
-def _attend(pipes: Pipes, results: Results, band: Band, scale: gl.tensor, turns: Turns) -> None:
-    KEYS: gl.constexpr = pipes.values.buffers[0].shape[1]
-    SIZE: gl.constexpr = pipes.values.buffers[0].shape[2]
-    step = gl.to_tensor(0)
-    item = gl.to_tensor(turns.group)
+def _attend(attender: Attender, results: Results) -> None:
+    queries, turns = attender.pipes.queries, attender.turns
+    VALUES: gl.constexpr = attender.pipes.values.buffers[0].shape
+    step, item = gl.to_tensor(0), gl.to_tensor(turns.group)
     tile = Tile(step, step, step, step)
     normaliser = gl.zeros([fragments.ROWS], gl.float32, fragments.PER_ROW)
-    weights = fragments.pack(fragments.zeros(KEYS), results.staging.dtype)
-    output = fragments.zeros(SIZE)
+    weights = fragments.pack(fragments.zeros(VALUES[1]), results.staging.dtype)
+    output = fragments.zeros(VALUES[2])
     turns.open()
     while (step == 0) | (tile.steps > 0):
-        finished_tile = tile
-        queries = pipes.queries
+        finished = tile
         queries.wait(item)
         tile = Tile(queries.note(item, 0), queries.note(item, 1), queries.note(item, 2), queries.note(item, 3))
-        softmax, weights, output = _step(
-            pipes,
-            turns,
-            band,
-            tile,
-            item,
-            step,
-            tile.steps == 1,
-            finished_tile.steps > 1,
-            Softmax.start(scale),
-            weights,
-            output,
-            True,
-        )
+        sink = float("-inf") if attender.rule.sinks is None else queries.note(item, 4).to(gl.float32, bitcast=True)
+        state = (Softmax.start(attender.rule.exponent_unit, sink), weights, output)
+        softmax, weights, output = attender.step(tile, item, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
-            results.write_output(finished_tile, turns.group, 0, output * fragments.along_rows(normaliser, output))
+            results.write_output(finished, turns.group, 0, output * fragments.along_rows(normaliser, output))
         step += 1
         for done in range(1, tile.steps):
-            softmax, weights, output = _step(
-                pipes, turns, band, tile, item, step, done == tile.steps - 1, done > 1, softmax, weights, output, False
-            )
+            place = (done > 1, done == tile.steps - 1)
+            softmax, weights, output = attender.step(tile, item, step, place, (softmax, weights, output), False)
             step += 1
         normaliser, log_sum = softmax.finish()
+        if attender.rule.dropout is not None:
+            normaliser *= attender.rule.dropout.gain
         results.write_statistics(tile, log_sum, softmax.shift())
         item += turns.groups
     turns.close()
@@ -208,13 +207,13 @@ def _attend(pipes: Pipes, results: Results, band: Band, scale: gl.tensor, turns:
 
 
 @gluon.jit
-def attention_forward(
-    query: gl.tuple,
-    key: gl.tuple,
-    value: gl.tuple,
+def hopper_attention_forward(
+    query: Operand,
+    key: Operand,
+    value: Operand,
     output: tma.tensor_descriptor,
-    band: gl.tuple,
-    scale: gl.tuple,
+    view: Visibility,
+    rule: Scoring,
     schedule: gl.tuple,
     log_sums: gl.tensor,
     shifts: gl.tensor,
@@ -222,33 +221,31 @@ def attention_forward(
 ) -> None:
     GROUPS: gl.constexpr = TILES.groups
     DTYPE: gl.constexpr = output.dtype
-    SIZE: gl.constexpr = query[0].block_shape[3]
     pipes = Pipes(
-        Ring.over((allocate_tiles(DTYPE, GROUPS * TILES.query_stages, fragments.ROWS, SIZE),), 4),
-        Ring.over((allocate_tiles(DTYPE, TILES.key_stages, TILES.keys, SIZE),), 4 * GROUPS),
-        Ring.over((allocate_tiles(DTYPE, TILES.key_stages, TILES.keys, SIZE),), 4 * GROUPS),
+        Ring.over((allocate_tiles(DTYPE, GROUPS * TILES.query_stages, fragments.ROWS, TILES.key_width),), 4),
+        Ring.over((allocate_tiles(DTYPE, TILES.key_stages, TILES.keys, TILES.key_width),), 4 * GROUPS),
+        Ring.over((allocate_tiles(DTYPE, TILES.key_stages, TILES.keys, TILES.value_width),), 4 * GROUPS),
         GROUPS,
+        query.size,
     )
     results = Results(output, allocate_tiles(DTYPE, GROUPS, fragments.ROWS, output.block_shape[3]), log_sums, shifts)
-    visible = Band(*band)
-    planned = (pipes, Operand(*query), Operand(*key), Operand(*value), visible, Schedule(*schedule))
+    first = (Attender(pipes, Turns(0, GROUPS), view, rule), results)
+    second = (Attender(pipes, Turns(1, GROUPS), view, rule), results)
+    order = Schedule(*schedule)
     if GROUPS == 2:
         gl.warp_specialize(
-            [
-                (_attend, (pipes, results, visible, scale[0], Turns(0, 2))),
-                (_attend, (pipes, results, visible, scale[0], Turns(1, 2))),
-                (_plan, planned),
-            ],
+            [(_attend, first), (_attend, second), (_plan, (pipes, query, key, value, view, rule, order))],
             [4, 1],
             [232, 40],
         )
     else:
+        third = (Attender(pipes, Turns(2, GROUPS), view, rule), results)
         gl.warp_specialize(
             [
-                (_attend, (pipes, results, visible, scale[0], Turns(0, 3))),
-                (_attend, (pipes, results, visible, scale[0], Turns(1, 3))),
-                (_attend, (pipes, results, visible, scale[0], Turns(2, 3))),
-                (_plan, planned),
+                (_attend, first),
+                (_attend, second),
+                (_attend, third),
+                (_plan, (pipes, query, key, value, view, rule, order)),
             ],
             [4, 4, 1],
             [160, 160, 32],

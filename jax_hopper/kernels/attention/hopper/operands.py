@@ -1,7 +1,7 @@
 """Arrays of shape [*batch, length, heads, size], as the host describes them and as a kernel addresses them."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,59 +9,88 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from jax_hopper.kernels.attention.positions import look_up, per_head
 from jax_hopper.kernels.hopper import fragments
-from jax_hopper.kernels.hopper.schedule import divide
+from jax_hopper.kernels.strided import BatchMap, Strided, batch_map, divide, own_batch
 from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
 
 
-def describe(array: jax.Array, batch: tuple[int, ...], heads: int, rows: int, columns: int = 0) -> tuple[Any, ...]:
-    """The arguments of an `Operand` that serves `batch` and `heads`, of which the array may have fewer.
+class Tail(NamedTuple):
+    """For each sequence, a copy of the one block that straddles its length, with zeros past that.
 
-    The descriptor has an axis for each of batch, head and position, so a tile that overhangs reads zeros and never
-    its neighbour.
+    Padding may hold NaN, which a weight of zero would not silence, and TMA clips only at the end of the array.
     """
-    own_axes = [axis for axis, size in enumerate(array.shape[:-3]) if size != 1]
-    start, stop = (own_axes[0], own_axes[-1] + 1) if own_axes else (0, 0)
-    # One division and one remainder find the batch index, unless a shared axis lies between two others.
-    array = jnp.broadcast_to(array, (*array.shape[:start], *batch[start:stop], *array.shape[stop:]))
+
+    descriptor: TensorDescriptor
+    starts: Strided
+
+
+class Operand(NamedTuple):
+    descriptor: TensorDescriptor
+    batch: BatchMap
+    head_repeats: int
+    size: gl.constexpr
+    tail: Tail | None
+
+
+def descriptor(array: jax.Array, rows: int, columns: int) -> TensorDescriptor:
+    """With an axis each for batch, head and position, a tile that overhangs reads zeros and never its neighbour."""
+    length, heads, size = array.shape[-3:]
+    shape = (math.prod(array.shape[:-3]), heads, length, size)
+    strides = (length * heads * size, size, heads * size, 1)
+    block = (1, 1, rows, columns)
+    return TensorDescriptor(
+        array, shape, strides, block, gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[array.dtype.name])
+    )
+
+
+def describe(
+    array: jax.Array, batch: tuple[int, ...], heads: int, tile: tuple[int, int], lengths: jax.Array | None = None
+) -> Operand:
+    """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows past `lengths` read zero."""
     length, own_heads, size = array.shape[-3:]
-    shape = (math.prod(array.shape[:-3]), own_heads, length, size)
-    strides = (length * own_heads * size, size, own_heads * size, 1)
-    block = (1, 1, rows, columns or size)
-    layout = gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[array.dtype.name])
-    return TensorDescriptor(array, shape, strides, block, layout), math.prod(batch[stop:]), heads // own_heads
+    tail = None
+    if lengths is not None:
+        lengths = jnp.broadcast_to(jnp.clip(lengths, 0, length), batch)
+        starts = lengths // tile[0] * tile[0]
+        rows = (starts[..., None] + jnp.arange(tile[0], dtype=jnp.int32))[..., None, None]
+        block = jnp.where(rows < lengths[..., None, None, None], jnp.take_along_axis(array, rows, -3, mode="clip"), 0)
+        tail = Tail(descriptor(block, *tile), per_head(starts, batch))
+    return Operand(
+        descriptor(array, *tile), batch_map(array.shape[:-3], batch), heads // own_heads, gl.constexpr(size), tail
+    )
 
 
 @gluon.aggregate
 class Head:
     """One head of one sequence."""
 
-    descriptor: tma.tensor_descriptor
+    operand: gl.tuple
     batch: gl.tensor
-    head: gl.tensor
+    own_batch: gl.tensor
+    own_head: gl.tensor
+
+    @gluon.jit
+    def of(operand: Operand, batch: gl.tensor, head: gl.tensor) -> "Head":
+        return Head(operand, batch, own_batch(operand.batch, batch), divide(head, operand.head_repeats)[0])
 
     @gluon.jit
     def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
-        tma.async_load(self.descriptor, [self.batch, self.head, row, 0], barrier, tile)
-
-
-@gluon.aggregate
-class Operand:
-    descriptor: tma.tensor_descriptor
-    batch_repeats: gl.tensor
-    head_repeats: gl.tensor
-
-    @gluon.jit
-    def at(self, batch: gl.tensor, head: gl.tensor) -> Head:
-        own_batch = divide(divide(batch, self.batch_repeats)[0], self.descriptor.shape[0])[1]
-        return Head(self.descriptor, own_batch, divide(head, self.head_repeats)[0])
+        if self.operand.tail is None:
+            tma.async_load(self.operand.descriptor, [self.own_batch, self.own_head, row, 0], barrier, tile)
+        else:
+            past = row - look_up(self.operand.tail.starts, self.batch)
+            if past < 0:
+                tma.async_load(self.operand.descriptor, [self.own_batch, self.own_head, row, 0], barrier, tile)
+            else:
+                tma.async_load(self.operand.tail.descriptor, [self.batch, self.own_head, past, 0], barrier, tile)
 
 
 @gluon.aggregate
 class Dense:
-    """An array that is reached through pointers, with 64-bit offsets."""
+    """An array that is written through pointers, with 64-bit offsets."""
 
     base: gl.tensor
     length: gl.tensor
@@ -69,12 +98,15 @@ class Dense:
     size: gl.constexpr
 
     @gluon.jit
-    def address(self, batch: gl.tensor, row: gl.tensor, head: gl.tensor) -> gl.tensor:
-        return self.base + ((batch.to(gl.int64) * self.length + row) * self.heads + head) * self.size
-
-    @gluon.jit
     def store(self, batch: gl.tensor, row: gl.tensor, head: gl.tensor, COLUMN: gl.constexpr, tile: gl.tensor) -> None:
         tile = fragments.for_wide_stores(tile.to(self.base.dtype.element_ty))
         rows = row + gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
         columns = COLUMN + gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
-        gl.store(self.address(batch, rows, head) + columns, tile, mask=rows < self.length)
+        inside = rows < self.length
+        if COLUMN + tile.shape[1] > self.size:
+            inside &= columns < self.size
+        gl.store(
+            self.base + ((batch.to(gl.int64) * self.length + rows) * self.heads + head) * self.size + columns,
+            tile,
+            inside,
+        )

@@ -1,14 +1,10 @@
 """The online softmax of a warpgroup's 64 rows."""
 
-import math
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from jax_hopper.kernels.attention.scoring import LN2
 from jax_hopper.kernels.hopper import fragments, ptx
-
-LN2 = gl.constexpr(math.log(2))
-LOG2E = gl.constexpr(math.log2(math.e))
 
 # A row keeps its reference score until a weight would pass 2**8, which spares most rescaling of the output.
 _HEADROOM = gl.constexpr(8.0)
@@ -32,10 +28,11 @@ class Softmax:
     totals: gl.tensor  # Each thread's share of the sum of weights.
 
     @gluon.jit
-    def start(scale: gl.tensor) -> "Softmax":
-        lowest = gl.full([fragments.ROWS], float("-inf"), gl.float32, fragments.PER_ROW)
-        totals = gl.zeros([fragments.ROWS, 4], gl.float32, fragments.QUADS)
-        return Softmax(scale, lowest, gl.zeros_like(lowest), lowest, totals)
+    def start(scale: gl.tensor, sink: gl.tensor) -> "Softmax":
+        """The sink is the first score, of weight one. At -inf that weight decays to zero in the first step."""
+        reference = gl.full([fragments.ROWS], sink, gl.float32, fragments.PER_ROW)
+        totals = gl.full([fragments.ROWS, 4], 0.25, gl.float32, fragments.QUADS)
+        return Softmax(scale, reference, gl.zeros_like(reference), reference, totals)
 
     @gluon.jit
     def shift(self) -> gl.tensor:

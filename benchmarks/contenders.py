@@ -1,0 +1,152 @@
+"""Each library's way to compute a workload."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_hopper
+from benchmarks.workloads import Workload
+
+OURS = "jax_hopper"
+
+# XLA holds every score in memory, so it is timed on a part that has no more than this, and its time scaled up.
+_MOST_XLA_SCORES = 2**30
+
+
+class Contender(NamedTuple):
+    workload: Workload
+    attend: Callable[..., jax.Array]  # Takes the primals and the extras, by name.
+    extras: Callable[[], dict[str, Any]] = dict  # Arrays with no gradient.
+    query_factor: float = 1.0  # For a peer that has no scale. It is applied before the clock starts.
+    counts: bool = True  # Towards the fastest peer.
+
+
+def ours(workload: Workload, implementation: str = "triton") -> Contender:
+    options: dict[str, Any] = {
+        "is_causal": workload.causal and not workload.causal_as_mask,
+        "local_window_size": _window(workload),
+        "softcap": workload.softcap,
+        "implementation": implementation,
+    }
+
+    def extras() -> dict[str, Any]:
+        return {"segment_ids": workload.segment_ids()} if workload.mean_document else _masks(workload)
+
+    return Contender(workload, lambda **arrays: jax_hopper.attention(**arrays, **options), extras)
+
+
+def peers(workload: Workload) -> Iterator[tuple[str, Contender]]:
+    plain = dataclasses.replace(workload, softcap=None, sinks=False)
+    has_mask = workload.causal_as_mask or workload.mean_document or workload.pair_bias
+    if workload.dtype != jnp.float32:
+        yield "cuDNN", _cudnn(plain)
+    if importlib.util.find_spec("flash_attn3_jax") and 64 < workload.size == workload.value_size <= 128:
+        if workload.mean_document:
+            yield "FA3 variable-length", _flash3_packed(workload)
+        elif not has_mask and workload == plain:
+            yield "FA3", _flash3(workload)
+    if workload.bar is None:
+        yield "Pallas", _pallas(workload)
+    else:
+        yield "XLA", _xla(_part_that_fits(workload))
+
+
+def _window(workload: Workload) -> tuple[int, int] | None:
+    return (workload.window - 1, 0) if workload.window else None
+
+
+def _masks(workload: Workload) -> dict[str, Any]:
+    if workload.pair_bias:
+        return {"mask": workload.key_mask()}
+    if workload.mean_document:
+        ids = jnp.asarray(workload.segment_ids())
+        return {"mask": ids[:, None, :, None] == ids[:, None, None, :]}
+    if workload.causal_as_mask:
+        return {"mask": jnp.tile(jnp.tri(workload.length, dtype=jnp.float32), (workload.batch, 1, 1, 1))}
+    return {}
+
+
+def _jax_nn(workload: Workload, implementation: Any) -> Contender:
+    def attend(mask: jax.Array | None = None, **arrays: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            **arrays,
+            mask=None if mask is None else mask.astype(bool),
+            is_causal=workload.causal and not workload.causal_as_mask,
+            local_window_size=_window(workload),
+            implementation=implementation,
+        )
+
+    return Contender(workload, attend, lambda: _masks(workload))
+
+
+def _cudnn(workload: Workload) -> Contender:
+    if workload.size == workload.value_size:
+        return _jax_nn(workload, "cudnn")
+
+    def attend(**arrays: jax.Array) -> jax.Array:
+        # `jax.nn` refuses a value size unlike the key size, though cuDNN takes it.
+        from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+        mask_type = MaskType.CAUSAL if workload.causal else MaskType.NO_MASK
+        return dot_product_attention(**arrays, scale=workload.size**-0.5, mask_type=mask_type)
+
+    return Contender(workload, attend)
+
+
+def _xla(workload: Workload) -> Contender:
+    if workload.softcap or workload.sinks or workload.size != workload.value_size:
+        return ours(workload, "xla")
+    return _jax_nn(workload, "xla")
+
+
+def _part_that_fits(workload: Workload) -> Workload:
+    while workload.batch * workload.heads * workload.length**2 > _MOST_XLA_SCORES:
+        if workload.batch > 1:
+            workload = dataclasses.replace(workload, batch=workload.batch // 2)
+        else:
+            workload = dataclasses.replace(workload, heads=workload.heads // 2, key_heads=workload.key_heads // 2)
+    return workload
+
+
+def _flash3(workload: Workload) -> Contender:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        from flash_attn3_jax import flash_mha
+
+        return flash_mha(query, key, value, is_causal=workload.causal, window_size=_window(workload) or (-1, -1))
+
+    return Contender(workload, attend)
+
+
+def _flash3_packed(workload: Workload) -> Contender:
+    """It needs the documents' bounds, which the others are not given, so it stands beside them."""
+    ids = workload.segment_ids()
+    starts = np.append(np.flatnonzero(np.diff(ids, prepend=-1)), ids.size).astype(np.int32)
+    longest = int(np.diff(starts).max())
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, starts: jax.Array) -> jax.Array:
+        from flash_attn3_jax import flash_mha_varlen
+
+        flat = (x.reshape(-1, *x.shape[2:]) for x in (query, key, value))
+        output = flash_mha_varlen(*flat, starts, max_seqlen_q=longest, max_seqlen_k=longest, is_causal=True)
+        return output.reshape(query.shape)
+
+    return Contender(workload, attend, lambda: {"starts": starts}, counts=False)
+
+
+def _pallas(workload: Workload) -> Contender:
+    """The Mosaic GPU kernel that ships with JAX, with one fixed choice of tiles."""
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        from jax.experimental.pallas.ops.gpu import attention_mgpu
+
+        backward = dict.fromkeys(("block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"), 64)
+        keys = 64 if workload.size > 128 else 128
+        config = attention_mgpu.TuningConfig(64, keys, 2, causal=workload.causal, compute_wgs_bwd=2, **backward)
+        return attention_mgpu.attention(query, key, value, config)
+
+    return Contender(workload, attend, query_factor=workload.size**-0.5)

@@ -1,0 +1,93 @@
+"""What is timed: a grid of plain attention, and layers of real models."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+TOKENS = 32768
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    length: int
+    heads: int
+    key_heads: int
+    size: int
+    value_size: int = 0
+    batch: int = 0
+    dtype: Any = jnp.bfloat16
+    causal: bool = False
+    window: int | None = None  # In keys, the query's own included.
+    softcap: float | None = None
+    sinks: bool = False
+    causal_as_mask: bool = False  # A float array of [B, 1, T, T], as Flax passes it.
+    mean_document: int | None = None
+    pair_bias: bool = False  # Shared by the batch, with a gradient, and with a mask over keys.
+    # Layers only: the ratio to reach, and whether it is against cuDNN leaving out the softcap or the sinks.
+    bar: float | None = None
+    against_plain_cudnn: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value_size", self.value_size or self.size)
+        object.__setattr__(self, "batch", self.batch or TOKENS // self.length)
+
+    def primals(self) -> dict[str, jax.Array]:
+        lead = (self.batch, self.length)
+        shapes = {
+            "query": (*lead, self.heads, self.size),
+            "key": (*lead, self.key_heads, self.size),
+            "value": (*lead, self.key_heads, self.value_size),
+        }
+        if self.pair_bias:
+            shapes["bias"] = (1, self.heads, self.length, self.length)
+        if self.sinks:
+            shapes["sinks"] = (self.heads,)
+        return {name: normal(seed, shape, self.dtype) for seed, (name, shape) in enumerate(shapes.items())}
+
+    def output_grad(self) -> jax.Array:
+        return normal(9, (self.batch, self.length, self.heads, self.value_size), self.dtype)
+
+    def segment_ids(self) -> np.ndarray:
+        assert self.mean_document
+        starts = np.random.default_rng(0).random((self.batch, self.length)) < 1 / self.mean_document
+        return np.cumsum(starts, axis=1, dtype=np.int32)
+
+    def key_mask(self) -> np.ndarray:
+        return np.random.default_rng(0).random((self.batch, 1, 1, self.length)) < 0.9
+
+    def forward_flops(self) -> float:
+        """Of the pairs that are seen. The backward pass counts as two and a half times this."""
+        positions = np.broadcast_to(np.arange(self.length), (self.batch, self.length))
+        if self.mean_document:
+            positions = positions - np.stack([np.searchsorted(ids, ids) for ids in self.segment_ids()])
+        seen = positions + 1 if self.causal else np.full_like(positions, self.length)
+        return 2.0 * self.heads * (self.size + self.value_size) * np.minimum(seen, self.window or self.length).sum()
+
+
+def normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    # Drawn flat, so that shapes of one size share a compiled generator.
+    return jax.random.normal(jax.random.key(seed), (int(np.prod(shape)),), dtype).reshape(shape)
+
+
+GRID = [
+    Workload(f"D={size} T={length}{' causal' * causal}", length, 2048 // size, 2048 // size, size, causal=causal)
+    for size, length, causal in itertools.product((64, 128, 256), (1024, 4096, 16384), (False, True))
+]
+GRID.insert(12, Workload("D=128 T=8192 causal 32/8 heads", 8192, 32, 8, 128, causal=True))
+
+LAYERS = [
+    Workload("Flax causal mask", 8192, 32, 32, 128, causal=True, causal_as_mask=True, bar=2.0),
+    Workload("Packed documents", 8192, 32, 8, 128, causal=True, mean_document=1024, bar=2.0),
+    Workload("Mistral", 16384, 32, 8, 128, causal=True, window=4096, bar=1.0),
+    Workload("Gemma 2", 8192, 16, 8, 256, causal=True, window=4096, softcap=50.0, bar=0.8, against_plain_cudnn=True),
+    Workload("gpt-oss", 8192, 64, 8, 64, causal=True, window=128, sinks=True, bar=1.0, against_plain_cudnn=True),
+    Workload("DeepSeek", 4096, 128, 128, 192, value_size=128, causal=True, bar=1.0),
+    Workload("AlphaFold 3", 768, 4, 4, 32, batch=768, pair_bias=True, bar=1.0),
+    Workload("ViT", 729, 16, 16, 72, batch=64, bar=0.9),
+    Workload("Flax default", 2048, 12, 12, 64, dtype=jnp.float32, causal=True, causal_as_mask=True, bar=1.5),
+]

@@ -1,0 +1,110 @@
+"""Sorts blocks of scores into hidden, open and edge blocks, for restrictions that are known only at run time."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from triton import cdiv
+
+from jax_hopper.kernels.attention import dense_mask
+from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.toolchain.target import Target
+
+_HIDDEN, _EDGE, _OPEN = dense_mask.HIDDEN.value, dense_mask.EDGE.value, dense_mask.OPEN.value
+_UNVISITED = 2**30
+
+
+def reach(options: Options, queries: int, keys: int) -> tuple[int, int]:
+    """`behind` and `ahead`, as numbers no larger than the sequences."""
+    behind = queries if options.behind is None else max(-keys, min(options.behind, queries))
+    ahead = keys if options.ahead is None else max(-queries, min(options.ahead, keys))
+    return behind, ahead
+
+
+def key_stops(inputs: Inputs) -> jax.Array | None:
+    """Where each query's keys end, lengths included: [*batch, T]."""
+    stops = [] if inputs.key_stop is None else [inputs.key_stop]
+    if inputs.key_length is not None:
+        stops.append(inputs.key_length[..., None])
+    if inputs.query_length is not None:
+        exists = jnp.arange(inputs.query.shape[-3], dtype=jnp.int32) < inputs.query_length[..., None]
+        stops.append(exists.astype(jnp.int32) * inputs.key.shape[-3])
+    return functools.reduce(jnp.minimum, stops) if stops else None
+
+
+def classify(target: Target, options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
+    """The summary of each tile of queries by keys: [*batch, heads, query blocks, key blocks], broadcastable.
+
+    A block may be called an edge needlessly. One that overhangs the last key is never open.
+    """
+    summaries = [_by_ranges(options, inputs, tile)[..., None, :, :]]
+    if inputs.query_segments is not None and inputs.key_segments is not None:
+        summaries.append(_by_segments(inputs.query_segments, inputs.key_segments, tile)[..., None, :, :])
+    if inputs.mask is not None:
+        summaries.append(_by_mask(dense_mask.pack(target, inputs.mask).summaries, tile, summaries[0].shape[-2:]))
+    return functools.reduce(jnp.minimum, summaries)
+
+
+def visiting_lists(summaries: jax.Array, ids: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Along the last axis, `2 * id + is_edge` for each block that is not hidden, in order; and how many there are.
+
+    The hidden blocks follow, as edges, so a kernel that must take one step can take it.
+    """
+    if ids is None:
+        ids = jnp.arange(summaries.shape[-1], dtype=jnp.int32)
+    hidden = (summaries == _HIDDEN).astype(jnp.int32)
+    entries = 2 * ids + (summaries != _OPEN).astype(jnp.int32) + hidden * _UNVISITED
+    return jnp.sort(entries, stable=False) % _UNVISITED, (1 - hidden).sum(-1, dtype=jnp.int32)
+
+
+def _summary(some: jax.Array, every: jax.Array) -> jax.Array:
+    return jnp.where(some, _EDGE + every.astype(jnp.int32) * (_OPEN - _EDGE), _HIDDEN)
+
+
+def _per_block(reduce: Callable[..., jax.Array], values: jax.Array, block: int) -> jax.Array:
+    """Reduces the last axis by blocks, the last of which may be short."""
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % block)], mode="edge")
+    return reduce(padded.reshape(*values.shape[:-1], -1, block), -1)
+
+
+def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
+    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+    behind, ahead = reach(options, queries, keys)
+    position = jnp.arange(queries, dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
+    start, stop = jnp.maximum(position - behind, 0), jnp.minimum(position + ahead + 1, keys)
+    if inputs.key_start is not None:
+        start = jnp.maximum(start, inputs.key_start)
+    if (stops := key_stops(inputs)) is not None:
+        stop = jnp.minimum(stop, stops)
+    start, stop = jnp.where(start < stop, start, keys), jnp.where(start < stop, stop, 0)
+    least_start, most_start, least_stop, most_stop = (
+        _per_block(reduce, bound, tile[0])[..., None] for bound in (start, stop) for reduce in (jnp.min, jnp.max)
+    )
+    first = jnp.arange(cdiv(keys, tile[1]), dtype=jnp.int32) * tile[1]
+    end = first + tile[1]
+    return _summary((least_start < end) & (first < most_stop), (most_start <= first) & (end <= least_stop))
+
+
+def _by_segments(query_ids: jax.Array, key_ids: jax.Array, tile: tuple[int, int]) -> jax.Array:
+    def extremes(ids: jax.Array, block: int, axis: int) -> list[jax.Array]:
+        """The least id that is not padding, the greatest, and whether all are equal."""
+        least = _per_block(jnp.min, jnp.where(ids < 0, jnp.iinfo(jnp.int32).max, ids), block)
+        most = _per_block(jnp.max, ids, block)
+        return [jnp.expand_dims(x, axis) for x in (least, most, _per_block(jnp.min, ids, block) == most)]
+
+    query_least, query_most, queries_alike = extremes(query_ids, tile[0], -1)
+    key_least, key_most, keys_alike = extremes(key_ids, tile[1], -2)
+    return _summary((query_least <= key_most) & (key_least <= query_most), queries_alike & keys_alike)
+
+
+def _by_mask(summaries: jax.Array, tile: tuple[int, int], counts: tuple[int, ...]) -> jax.Array:
+    unit = dense_mask.BLOCK.value
+    for block, count in reversed(list(zip(tile, counts, strict=True))):
+        if summaries.shape[-1] > 1 and block > unit:
+            least, most = (_per_block(reduce, summaries, block // unit) for reduce in (jnp.min, jnp.max))
+            summaries = _summary(most != _HIDDEN, least == _OPEN)
+        elif summaries.shape[-1] > 1:
+            summaries = jnp.repeat(summaries, unit // block, axis=-1)
+        summaries = summaries[..., :count].swapaxes(-1, -2)
+    return summaries

@@ -1,0 +1,108 @@
+"""A dense mask, read once and reduced to one bit for each pair and one summary for each block of 64 by 64.
+
+The kernel's only operand is the mask, so XLA runs it once for all the layers, and both directions, that share one.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.strided import Strided, address, divide, strided
+from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.target import Target
+
+BLOCK = tl.constexpr(64)
+
+# Summaries. The summary of several restrictions together is the least of theirs.
+HIDDEN, EDGE, OPEN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+_READABLE = (jnp.bool_, jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8, jnp.uint8, jnp.int32)
+
+
+class Packed(NamedTuple):
+    """Axes along which the mask is broadcast keep size 1."""
+
+    by_query: jax.Array  # [*batch, heads, 2 * blocks of keys, queries]
+    by_key: jax.Array  # [*batch, heads, 2 * blocks of queries, keys]
+    summaries: jax.Array  # [*batch, heads, blocks of queries, blocks of keys]
+
+
+def pack(target: Target, mask: jax.Array) -> Packed:
+    *leading, queries, keys = mask.shape
+    if mask.dtype not in _READABLE:
+        mask = mask != 0
+    # In pairs, since a tile of 128 reads two blocks.
+    query_blocks, key_blocks = (1 if size == 1 else 2 * triton.cdiv(size, 2 * BLOCK.value) for size in (queries, keys))
+    results = launch.launch(
+        attention_pack_mask,
+        target,
+        blocks=math.prod(leading) * query_blocks * key_blocks,
+        mask=strided(mask.reshape(-1, 1, queries, keys), (math.prod(leading),)),
+        lengths=(queries, keys // math.gcd(keys, 8)),
+        counts=(query_blocks, key_blocks),
+        outputs={
+            "by_query": jax.ShapeDtypeStruct((*leading, 2 * key_blocks, query_blocks * BLOCK.value), jnp.int32),
+            "by_key": jax.ShapeDtypeStruct((*leading, 2 * query_blocks, key_blocks * BLOCK.value), jnp.int32),
+            "summaries": jax.ShapeDtypeStruct((*leading, query_blocks, key_blocks), jnp.int32),
+        },
+    )
+    every_query, every_key = (slice(1 if size == 1 else None) for size in (queries, keys))
+    by_query, by_key = results["by_query"][..., every_key, every_query], results["by_key"][..., every_query, every_key]
+    return Packed(by_query, by_key, results["summaries"])
+
+
+@triton.jit
+def _place(column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The word and the bit. Each 16 bits are the columns that one thread holds of a `wgmma` accumulator."""
+    return column >> 2 & 1, (column & 2) * 8 + (column >> 3 & 7) * 2 + (column & 1)
+
+
+@triton.jit
+def _store_words(
+    words: tl.tensor, stride: tl.tensor, allowed: tl.tensor, columns: tl.tensor, AXIS: tl.constexpr
+) -> None:
+    word, bit = _place(columns)
+    for half in tl.static_range(2):
+        tl.store(
+            words + half * stride + tl.arange(0, BLOCK), tl.sum(allowed * tl.where(word == half, 1 << bit, 0), AXIS)
+        )
+
+
+@triton.jit
+def attention_pack_mask(
+    mask: Strided, lengths: tl.tuple, counts: tl.tuple, by_query: tl.tensor, by_key: tl.tensor, summaries: tl.tensor
+) -> None:
+    query_blocks, key_blocks = counts
+    rest, key_block = divide(tl.program_id(0), key_blocks)
+    problem, query_block = divide(rest, query_blocks)
+    queries = query_block * BLOCK + tl.arange(0, BLOCK)[:, None]
+    keys = key_block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    # Rows past the end repeat the last, which leaves the summary as it would be without them.
+    pointers = address(mask, problem, 0, tl.minimum(queries, lengths[0] - 1), keys)
+    if mask.has_columns:
+        entries = tl.load(pointers, keys < lengths[1] * mask.alignment, 0.0)
+    else:
+        entries = tl.load(pointers)
+    allowed = (entries.to(tl.float32) != 0).to(tl.int32) + tl.zeros([BLOCK, BLOCK], tl.int32)
+    first = problem.to(tl.int64) * query_blocks * key_blocks
+    query_words = by_query + (2 * (first + key_block * query_blocks) + query_block) * BLOCK
+    key_words = by_key + (2 * (first + query_block * key_blocks) + key_block) * BLOCK
+    _store_words(query_words, query_blocks * BLOCK, allowed, keys, 1)
+    _store_words(key_words, key_blocks * BLOCK, allowed, queries, 0)
+    count = tl.sum(allowed)
+    tl.store(summaries + tl.program_id(0), tl.where(count == 0, HIDDEN, tl.where(count == BLOCK * BLOCK, OPEN, EDGE)))
+
+
+@triton.jit
+def allows(
+    words: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, first: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """For rows that exist, and columns in the same block as `first`."""
+    word, bit = _place(columns)
+    low = tl.load(address(words, batch, head, first // BLOCK * 2, rows))
+    high = tl.load(address(words, batch, head, first // BLOCK * 2 + 1, rows))
+    return tl.where(word == 0, low, high) >> bit & 1 != 0

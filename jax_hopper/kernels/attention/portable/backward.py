@@ -1,0 +1,178 @@
+"""The backward kernels: one for queries, one for keys and values, one for the bias.
+
+Each recomputes the weights and alone writes its tile of a gradient, so all are reproducible, and one whose gradient
+is not used never runs.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention import scoring, visibility
+from jax_hopper.kernels.attention.portable import operands
+from jax_hopper.kernels.attention.portable.forward import query_tile
+from jax_hopper.kernels.attention.portable.operands import Operand, Tile
+from jax_hopper.kernels.attention.scoring import Scoring
+from jax_hopper.kernels.attention.statistics import Statistics
+from jax_hopper.kernels.attention.visibility import Visibility
+from jax_hopper.kernels.strided import divide
+
+
+class Call(NamedTuple):
+    query: Operand
+    key: Operand
+    value: Operand
+    output_grad: Operand
+    statistics: Statistics
+    view: Visibility
+    rule: Scoring
+
+
+@triton.jit
+def _load_pair(
+    left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexpr, PRECISION: tl.constexpr
+) -> tuple[Tile, Tile]:
+    batch, row, head, part = place
+    return (
+        operands.load(left, operands.at(left, batch, head), row, part, ROWS, PRECISION),
+        operands.load(right, operands.at(right, batch, head), row, part, ROWS, PRECISION),
+    )
+
+
+@triton.jit
+def _recompute(
+    call: Call, place: tl.tuple, is_edge: tl.tensor, own: tl.tuple, visited: tl.tuple, PRECISION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights after dropout but before its gain, the logits' gradient, and the softcap's slope.
+
+    `own` and `visited` are the tiles of rows and of columns: queries with output gradients, or keys with values.
+    """
+    batch, head, first_row, first_column = place
+    rows = first_row + tl.arange(0, own[0].part.shape[0])[:, None]
+    columns = first_column + tl.arange(0, visited[0].part.shape[0])[None, :]
+    if call.view.transposed:
+        queries, keys = columns, rows
+    else:
+        queries, keys = rows, columns
+    statistics = call.statistics
+    at = (batch * statistics.heads + head).to(tl.int64) * statistics.padded_length + queries
+    offsets, shifts, deltas = (
+        tl.load(statistics.offsets + at),
+        tl.load(statistics.shifts + at),
+        tl.load(statistics.deltas + at),
+    )
+    bias = scoring.load_bias(call.rule, batch, head, queries, keys)
+    products = operands.product(call.key, own[0], visited[0], PRECISION)
+    weight_grads = operands.product(call.value, own[1], visited[1], PRECISION)
+    scores, slope = scoring.scores(call.rule, batch, products, bias)
+    if is_edge:
+        scores = visibility.hide(call.view, batch, head, rows, first_column, columns, scores)
+    # The bound matters if a huge product comes out a last place higher than it did in the forward pass.
+    weights = tl.exp2(tl.minimum((scores - shifts) * call.rule.exponent_unit - offsets, 0.0))
+    kept = weights
+    if call.rule.dropout is not None:
+        survives = scoring.survives(call.rule.dropout, batch, head, queries, keys)
+        kept = tl.where(survives, weights, 0.0)
+        weight_grads = tl.where(survives, weight_grads * call.rule.dropout.gain, 0.0)
+    return kept, weights * (weight_grads - deltas), slope
+
+
+@triton.jit
+def portable_attention_query_grad(
+    call: Call,
+    query_grad: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PARTS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    batch, head, tile, part = query_tile(call.query, QUERIES, PARTS)
+    corner = (batch, tile * QUERIES, head, part)
+    own = _load_pair(call.query, call.output_grad, corner, QUERIES, PRECISION)
+    sums = tl.zeros([QUERIES, call.query.width], tl.float32)
+    cursor, steps = visibility.plan(call.view, batch, head, tile, QUERIES, KEYS)
+    for step in range(steps):
+        first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
+        visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS, PRECISION)
+        _, logit_grads, slope = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, own, visited, PRECISION)
+        product_grads = operands.rounded(logit_grads * slope, own[0].part.dtype, PRECISION)
+        sums = tl.dot(product_grads, visited[0].part, sums, input_precision=PRECISION)
+    if call.rule.fixed_scale is not None:
+        sums *= call.rule.fixed_scale
+    operands.store(query_grad, (call.query.length, call.query.heads), corner, sums, call.query.size)
+
+
+@triton.jit
+def portable_attention_key_value_grads(
+    call: Call,
+    heads: tl.tensor,
+    key_grad: tl.tensor,
+    value_grad: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PARTS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The gradients have `heads` heads, each the sum over an equal share of the query heads."""
+    part = tl.program_id(0) % PARTS
+    problem, tile = divide(tl.program_id(0) // PARTS, tl.cdiv(call.key.length, KEYS))
+    batch, head = divide(problem, heads)
+    share = call.query.heads // heads
+    own = _load_pair(call.key, call.value, (batch, tile * KEYS, head * share, part), KEYS, PRECISION)
+    key_sums = tl.zeros([KEYS, call.key.width], tl.float32)
+    value_sums = tl.zeros([KEYS, call.value.width], tl.float32)
+    for member in range(share):
+        query_head = head * share + member
+        cursor, steps = visibility.plan(call.view, batch, query_head, tile, KEYS, QUERIES)
+        for step in range(steps):
+            first, is_edge = visibility.visit(call.view, cursor, step, tile, KEYS, QUERIES)
+            visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES, PRECISION)
+            place = (batch, query_head, tile * KEYS, first)
+            weights, logit_grads, slope = _recompute(call, place, is_edge, own, visited, PRECISION)
+            weights = operands.rounded(weights, own[0].part.dtype, PRECISION)
+            value_sums = tl.dot(weights, visited[1].part, value_sums, input_precision=PRECISION)
+            product_grads = operands.rounded(logit_grads * slope, own[0].part.dtype, PRECISION)
+            key_sums = tl.dot(product_grads, visited[0].part, key_sums, input_precision=PRECISION)
+    if call.rule.dropout is not None:
+        value_sums *= call.rule.dropout.gain
+    key_sums *= scoring.scale_of(call.rule, batch)
+    sizes, corner = (call.key.length, heads), (batch, tile * KEYS, head, part)
+    operands.store(key_grad, sizes, corner, key_sums, call.key.size)
+    operands.store(value_grad, sizes, corner, value_sums, call.value.size)
+
+
+@triton.jit
+def portable_attention_bias_grad(
+    call: Call,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    list_length: tl.tensor,
+    bias_grad: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A block sums one tile over a list of `batch * heads + head`. It also sums an axis that the bias lacks."""
+    rows, columns = call.query.length, call.key.length
+    query_tiles, key_tiles = tl.cdiv(rows, QUERIES), tl.cdiv(columns, KEYS)
+    rest, key_tile = divide(tl.program_id(0), key_tiles)
+    matrix, query_tile = divide(rest, query_tiles)
+    sums = tl.zeros([QUERIES, KEYS], tl.float32)
+    cursor = lists + tl.program_id(0).to(tl.int64) * list_length
+    for step in range(tl.load(counts + tl.program_id(0))):
+        entry = tl.load(cursor + step)
+        batch, head = divide(entry >> 1, call.query.heads)
+        own = _load_pair(call.query, call.output_grad, (batch, query_tile * QUERIES, head, 0), QUERIES, PRECISION)
+        visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS, PRECISION)
+        place = (batch, head, query_tile * QUERIES, key_tile * KEYS)
+        sums += _recompute(call, place, entry & 1 != 0, own, visited, PRECISION)[1]
+    row, column = query_tile * QUERIES + tl.arange(0, QUERIES)[:, None], key_tile * KEYS + tl.arange(0, KEYS)[None, :]
+    if call.rule.bias.array.row_stride is None:
+        sums = tl.sum(sums, 0, keep_dims=True)
+        row, rows = query_tile + tl.zeros([1, 1], tl.int32), query_tiles
+    if not call.rule.bias.array.has_columns:
+        sums = tl.sum(sums, 1, keep_dims=True)
+        column, columns = key_tile + tl.zeros([1, 1], tl.int32), key_tiles
+    pointers = bias_grad + (matrix.to(tl.int64) * rows + row) * columns + column
+    tl.store(pointers, sums.to(bias_grad.dtype.element_ty), (row < rows) & (column < columns))

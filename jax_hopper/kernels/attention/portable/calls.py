@@ -1,0 +1,170 @@
+"""What the portable kernels take, and how they are launched."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from triton import cdiv
+
+from jax_hopper.kernels.attention import blocks, results, scoring, sharing, statistics, visibility
+from jax_hopper.kernels.attention.portable import backward as kernels
+from jax_hopper.kernels.attention.portable import operands, tiles
+from jax_hopper.kernels.attention.portable.forward import portable_attention_forward
+from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
+from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.target import Target
+
+_PRECISIONS = {jax.lax.Precision.DEFAULT: "tf32", jax.lax.Precision.HIGH: "tf32", jax.lax.Precision.HIGHEST: "tf32x3"}
+
+
+def why_not_on(target: Target) -> str | None:
+    return None if target.capability >= 80 else f"needs sm_80 or later, and this GPU is {target.name}"
+
+
+def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
+    if (dtype := types["query"].dtype) not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        return f"takes bfloat16, float16 and float32, got {dtype}"
+    if options.precision not in _PRECISIONS:
+        return f"takes a precision of default, high or highest, got {options.precision}"
+    return None
+
+
+def _settings(
+    kernel: tiles.Kernel, target: Target, options: Options, inputs: Inputs
+) -> tuple[tuple[int, int], dict[str, Any]]:
+    """The tile, as queries by keys, and the arguments of `launch` that follow from it."""
+    precision = _PRECISIONS[options.precision] if inputs.query.dtype == jnp.float32 else None
+    shape = tiles.choose(kernel, target, (operands.width(inputs.key), operands.width(inputs.value)), precision)
+    queries, keys = (shape.visited, shape.own) if kernel == "key_value" else (shape.own, shape.visited)
+    constants = {"QUERIES": queries, "KEYS": keys, "PRECISION": precision}
+    return (queries, keys), {"warps": shape.warps, "stages": shape.stages, **constants}
+
+
+def _operands(inputs: Inputs, batch: tuple[int, ...]) -> tuple[operands.Operand, operands.Operand, operands.Operand]:
+    heads = inputs.query.shape[-2]
+    return (
+        operands.describe(inputs.query, batch, heads, inputs.query_length),
+        operands.describe(inputs.key, batch, heads, inputs.key_length),
+        operands.describe(inputs.value, batch, heads, inputs.key_length),
+    )
+
+
+def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
+    batch, (length, heads, _) = inputs.batch, inputs.query.shape[-3:]
+    tile, settings = _settings("forward", target, options, inputs)
+    query, key, value = _operands(inputs, batch)
+    per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
+    output = jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), inputs.query.dtype)
+    saved = launch.launch(
+        portable_attention_forward,
+        target,
+        blocks=math.prod(batch) * heads * cdiv(length, tile[0]) * operands.parts(inputs.value),
+        PARTS=operands.parts(inputs.value),
+        query=query,
+        key=key,
+        value=value,
+        view=visibility.describe(target, options, inputs, batch, tile, transposed=False),
+        rule=scoring.describe(options, inputs, batch),
+        outputs={"output": output, "log_sums": per_query, "shifts": per_query},
+        **settings,
+    )
+    return results.outputs(options, inputs, Saved(**saved))
+
+
+def backward(
+    target: Target, options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: Wanted
+) -> dict[str, jax.Array]:
+    prepared = statistics.prepare(target, saved, cotangents, wanted["query"].shape[:-3]).statistics
+    passes = Passes(target, options, inputs, cotangents, prepared, wanted)
+    computed = {"query": passes.query_grad(), **passes.key_value_grads()}
+    if inputs.bias is not None:
+        computed["bias"] = passes.bias_grad()
+    return results.gradients(options, inputs, prepared, wanted, computed)
+
+
+class Passes:
+    """The backward kernels of one call. The Hopper implementation borrows those that it has no counterpart of."""
+
+    def __init__(
+        self,
+        target: Target,
+        options: Options,
+        inputs: Inputs,
+        cotangents: Cotangents,
+        prepared: statistics.Statistics,
+        wanted: Wanted,
+    ) -> None:
+        self.problem, self.target, self.inputs, self.wanted = (target, options, inputs), target, inputs, wanted
+        self.batch = wanted["query"].shape[:-3]
+        self.heads = inputs.query.shape[-2]
+        self.call = kernels.Call(
+            *_operands(inputs, self.batch),
+            operands.describe(cotangents.output, self.batch, self.heads, inputs.query_length),
+            prepared,
+            visibility.restrictions(*self.problem, self.batch),
+            scoring.describe(options, inputs, self.batch),
+        )
+
+    def query_grad(self) -> jax.Array:
+        tile, settings = _settings("query", *self.problem)
+        parts = operands.parts(self.inputs.query)
+        return launch.launch(
+            kernels.portable_attention_query_grad,
+            self.target,
+            blocks=math.prod(self.batch) * self.heads * cdiv(self.call.query.length, tile[0]) * parts,
+            PARTS=parts,
+            call=self.call._replace(view=visibility.describe(*self.problem, self.batch, tile, transposed=False)),
+            outputs={"query_grad": results.query_grad_type(self.inputs, self.wanted)},
+            **settings,
+        )["query_grad"]
+
+    def key_value_grads(self) -> dict[str, jax.Array]:
+        tile, settings = _settings("key_value", *self.problem)
+        parts = max(operands.parts(self.inputs.key), operands.parts(self.inputs.value))
+        per_head = math.prod(self.batch) * cdiv(self.call.key.length, tile[1]) * parts
+        partial = sharing.KeyGradients(self.target, self.heads, per_head, self.wanted)
+        grads = launch.launch(
+            kernels.portable_attention_key_value_grads,
+            self.target,
+            blocks=per_head * partial.heads,
+            call=self.call._replace(view=visibility.describe(*self.problem, self.batch, tile, transposed=True)),
+            heads=partial.heads,
+            PARTS=parts,
+            outputs=partial.types(),
+            **settings,
+        )
+        return partial.summed(grads)
+
+    def bias_grad(self) -> jax.Array:
+        tile, settings = _settings("bias", *self.problem)
+        wanted, problems = self.wanted["bias"], (*self.batch, self.heads)
+        summaries = blocks.classify(*self.problem, tile)
+        grid = summaries.shape[-2:]
+        summed = [axis for axis, size in enumerate(problems) if wanted.shape[axis] != size]
+        matrices = math.prod(wanted.shape[:-2])
+        parts = sharing.parts(self.target, matrices * math.prod(grid), math.prod(problems) // matrices)
+
+        def by_tile(array: jax.Array) -> jax.Array:
+            """[part, matrix, query tile, key tile, place in the list]"""
+            array = jnp.moveaxis(jnp.broadcast_to(array, problems + grid), summed, range(-len(summed), 0))
+            return jnp.moveaxis(array.reshape(matrices, *grid, parts, -1), 3, 0)
+
+        ids = jnp.arange(math.prod(problems), dtype=jnp.int32).reshape(*problems, 1, 1)
+        lists, counts = blocks.visiting_lists(by_tile(summaries), by_tile(ids))
+        matrix = tuple(count if size == 1 else size for size, count in zip(wanted.shape[-2:], grid, strict=True))
+        is_final = parts == 1 and matrix == wanted.shape[-2:] and wanted.dtype == self.call.rule.bias.array.base.dtype
+        shape = (parts, *wanted.shape[:-2], *matrix)
+        partial = launch.launch(
+            kernels.portable_attention_bias_grad,
+            self.target,
+            blocks=counts.size,
+            call=self.call,
+            lists=lists,
+            counts=counts,
+            list_length=lists.shape[-1],
+            outputs={"bias_grad": jax.ShapeDtypeStruct(shape, wanted.dtype if is_final else jnp.float32)},
+            **settings,
+        )["bias_grad"]
+        return partial.sum(0) if parts > 1 else partial[0]

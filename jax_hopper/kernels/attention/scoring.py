@@ -1,0 +1,154 @@
+"""How a product of query and key becomes a score, and which weights dropout keeps.
+
+A score is a logit divided by a positive `unit`, which the softmax folds into a multiplication that it makes anyway.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention import problem
+from jax_hopper.kernels.attention.positions import look_up, per_head, per_position
+from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.kernels.strided import Strided, address, strided
+
+LOG2E = tl.constexpr(math.log2(math.e))
+LN2 = tl.constexpr(math.log(2))
+_FIRST_MIX, _SECOND_MIX = map(tl.constexpr, problem.DROPOUT_MIX)
+
+# Whether 16-bit inputs use the GPU's own tanh, which is good to 2**-11. Triton's interpreter has none.
+_HAS_QUICK_TANH = not triton.knobs.runtime.interpret
+
+
+class Softcap(NamedTuple):
+    bound: float
+    inverse: float
+    quick: tl.constexpr
+
+
+class Bias(NamedTuple):
+    array: Strided
+    last_query: int
+    keys: int  # In units of its alignment.
+
+
+class Dropout(NamedTuple):
+    query_noise: Strided
+    key_noise: Strided
+    threshold: int  # Less 2**31, so that it fits int32.
+    gain: float
+
+
+class Scoring(NamedTuple):
+    exponent_unit: float  # The unit times log2(e).
+    fixed_scale: float | None
+    traced_scale: Strided | None
+    is_product: tl.constexpr  # The score is the product itself, and the scale is the unit.
+    softcap: Softcap | None
+    bias: Bias | None
+    sinks: Strided | None  # As scores.
+    dropout: Dropout | None
+
+
+def _is_product(options: Options, inputs: Inputs) -> bool:
+    return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
+
+
+def unit(options: Options, inputs: Inputs) -> float:
+    if options.fixed_scale is not None and _is_product(options, inputs):
+        return options.fixed_scale
+    return options.softcap if options.softcap is not None and inputs.bias is None else 1.0
+
+
+def describe(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Scoring:
+    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+    softcap = bias = dropout = sinks = None
+    if options.softcap is not None:
+        quick = _HAS_QUICK_TANH and inputs.query.dtype != jnp.float32
+        softcap = Softcap(options.softcap, 1 / options.softcap, tl.constexpr(quick))
+    if inputs.bias is not None:
+        readable = inputs.bias.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
+        values = strided(inputs.bias if readable else inputs.bias.astype(jnp.float32), batch)
+        bias = Bias(values, queries - 1, keys // values.alignment.value)
+    query_noise, key_noise = (
+        per_position(inputs.query_noise, queries, batch),
+        per_position(inputs.key_noise, keys, batch),
+    )
+    if query_noise is not None and key_noise is not None:
+        rate = options.dropout_rate
+        dropout = Dropout(query_noise, key_noise, problem.dropout_threshold(rate) - 2**31, problem.dropout_gain(rate))
+    if inputs.sinks is not None:
+        sinks = per_head(inputs.sinks.astype(jnp.float32) / unit(options, inputs), batch)
+    scale = None if inputs.scale is None else per_head(inputs.scale.astype(jnp.float32), batch)
+    is_product = tl.constexpr(_is_product(options, inputs))
+    return Scoring(
+        unit(options, inputs) * LOG2E.value, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout
+    )
+
+
+@triton.jit
+def scale_of(scoring: Scoring, batch: tl.tensor) -> tl.tensor:
+    if scoring.traced_scale is not None:
+        scale = look_up(scoring.traced_scale, batch)
+    else:
+        scale = scoring.fixed_scale
+    return scale
+
+
+@triton.jit
+def load_bias(scoring: Scoring, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Apart from `scores`, so that the load can run beside the product."""
+    values = 0.0
+    if scoring.bias is not None:
+        pointers = address(scoring.bias.array, batch, head, tl.minimum(queries, scoring.bias.last_query), keys)
+        if scoring.bias.array.has_columns:
+            values = tl.load(pointers, keys < scoring.bias.keys * scoring.bias.array.alignment, 0.0)
+        else:
+            values = tl.load(pointers)
+    return values
+
+
+@triton.jit
+def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+    if QUICK:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # Near zero the quotient cancels, and the Taylor series is as exact as float32.
+        square = x * x
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+        result = tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2E)) + 1.0))
+        result = tl.where(x == x, result, x)
+    return result
+
+
+@triton.jit
+def scores(scoring: Scoring, batch: tl.tensor, products: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the slope of the softcap at them.
+
+    Each is a single rounded operation, which no compiler can fuse with what follows in one kernel and not another.
+    """
+    slope = 1.0
+    if scoring.softcap is not None:
+        products = _tanh(products * (scale_of(scoring, batch) * scoring.softcap.inverse), scoring.softcap.quick)
+        slope = 1.0 - products * products
+        if scoring.bias is not None:
+            products = _multiply_add(products, scoring.softcap.bound, bias)
+    elif not scoring.is_product:
+        products = _multiply_add(products, scale_of(scoring, batch), bias)
+    return products, slope
+
+
+@triton.jit
+def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    return tl.fma(x, tl.broadcast(x, tl.cast(factor, tl.float32))[1], tl.broadcast(x, term.to(tl.float32))[1])
+
+
+@triton.jit
+def survives(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    words = (
+        look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)
+    ) * _FIRST_MIX
+    return (words ^ words >> 16) * _SECOND_MIX >= (dropout.threshold ^ -(2**31)).to(tl.uint32)

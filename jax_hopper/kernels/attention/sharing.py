@@ -1,0 +1,42 @@
+"""Shares a long sum among several blocks when there are too few tiles to fill the GPU. XLA adds up their parts."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_hopper.kernels.attention.problem import Wanted
+from jax_hopper.toolchain.target import Target
+
+# Tiles for each multiprocessor that let tiles of unequal length even out.
+_ENOUGH = 3
+
+
+def parts(target: Target, tiles: int, terms: int) -> int:
+    """The fewest equal parts of `terms` that give enough work, or as many as are worth adding up."""
+    divisors = [count for count in range(1, min(terms, 64) + 1) if terms % count == 0]
+    return next((count for count in divisors if count * tiles >= _ENOUGH * target.multiprocessors), divisors[-1])
+
+
+class KeyGradients:
+    """The gradients of key and value, which sum over each key head's query heads."""
+
+    def __init__(self, target: Target, query_heads: int, tiles_per_head: int, wanted: Wanted) -> None:
+        self._wanted = {name: wanted[name] for name in ("key", "value")}
+        key_heads = wanted["key"].shape[-2]
+        self._parts = parts(target, tiles_per_head * key_heads, query_heads // key_heads)
+        self.heads = key_heads * self._parts
+
+    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            f"{name}_grad": jax.ShapeDtypeStruct(
+                (*x.shape[:-2], self.heads, x.shape[-1]), x.dtype if self._parts == 1 else jnp.float32
+            )
+            for name, x in self._wanted.items()
+        }
+
+    def summed(self, grads: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        if self._parts == 1:
+            return {name: grads[f"{name}_grad"] for name in self._wanted}
+        return {
+            name: grads[f"{name}_grad"].reshape(*x.shape[:-1], self._parts, -1).sum(-2)
+            for name, x in self._wanted.items()
+        }

@@ -1,0 +1,121 @@
+"""The pass before any backward kernel, which gathers three numbers for each query."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention.problem import Cotangents, Saved
+from jax_hopper.kernels.attention.scoring import LOG2E
+from jax_hopper.kernels.strided import divide
+from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.target import Target
+
+PADDING = tl.constexpr(64)
+
+
+class Statistics(NamedTuple):
+    """Flat arrays by batch, head and query, with each head's queries padded to a multiple of `PADDING`.
+
+    A weight is `exp2((score - shift) * exponent_unit - offset)`, and a logit's gradient is its weight times the
+    excess of the weight's gradient over `delta`.
+    """
+
+    offsets: Any
+    shifts: Any
+    deltas: Any
+    heads: int
+    padded_length: int
+
+
+class Prepared(NamedTuple):
+    statistics: Statistics
+    control: jax.Array  # A zero for a schedule to count in, and whether any shift is not zero.
+    zeros: jax.Array  # `zero_columns` for each padded query, written here while memory is being swept anyway.
+
+
+def prepare(
+    target: Target, saved: Saved, cotangents: Cotangents, batch: tuple[int, ...], zero_columns: int = 0
+) -> Prepared:
+    def whole(array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
+
+    length, heads, size = saved.output.shape[-3:]
+    padded_length = triton.cdiv(length, PADDING.value) * PADDING.value
+    places = math.prod(batch) * heads * padded_length
+    per_query = jax.ShapeDtypeStruct((places,), jnp.float32)
+    zeros = jax.ShapeDtypeStruct((places, zero_columns) if zero_columns else (1,), jnp.float32)
+    results = launch.launch(
+        attention_backward_prepare,
+        target,
+        blocks=places // PADDING.value,
+        saved=Saved(*map(whole, saved)),
+        cotangents=Cotangents(*(None if x is None else whole(x) for x in cotangents)),
+        sizes=(length, heads, padded_length),
+        control=jnp.zeros(2, jnp.int32),
+        outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "zeros": zeros},
+        updates=("control",),
+        SIZE=size,
+        WIDTH=min(triton.next_power_of_2(size), 128),
+        ZERO_COLUMNS=zero_columns,
+    )
+    statistics = Statistics(results["offsets"], results["shifts"], results["deltas"], heads, padded_length)
+    return Prepared(statistics, results["control"], results["zeros"])
+
+
+@triton.jit
+def locate(heads: tl.tensor, padded_length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The batch, head, first query and padded place of a block of such a pass. Neighbours take neighbouring heads."""
+    rest, head = divide(tl.program_id(0), heads)
+    batch, block = divide(rest, padded_length // PADDING)
+    return (
+        batch,
+        head,
+        block * PADDING,
+        ((batch * heads + head).to(tl.int64) * (padded_length // PADDING) + block) * PADDING,
+    )
+
+
+@triton.jit
+def attention_backward_prepare(
+    saved: Saved,
+    cotangents: Cotangents,
+    sizes: tl.tuple,
+    control: tl.tensor,
+    offsets: tl.tensor,
+    shifts: tl.tensor,
+    deltas: tl.tensor,
+    zeros: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ZERO_COLUMNS: tl.constexpr,
+) -> None:
+    length, heads, padded_length = sizes
+    batch, head, first, place = locate(heads, padded_length)
+    rows = tl.arange(0, PADDING)
+    exists = first + rows < length
+    by_query = (batch.to(tl.int64) * length + first + rows) * heads + head
+    by_head = (batch * heads + head).to(tl.int64) * length + first + rows
+    log_sum = tl.load(saved.log_sums + by_head, exists, float("-inf"))
+    shift = tl.load(saved.shifts + by_head, exists, 0.0)
+    delta = tl.zeros([PADDING], tl.float32)
+    for column in tl.static_range(0, SIZE, WIDTH):
+        columns = column + tl.arange(0, WIDTH)[None, :]
+        at, inside = by_query[:, None] * SIZE + columns, exists[:, None] & (columns < SIZE)
+        output = tl.load(saved.output + at, inside, 0.0).to(tl.float32)
+        output_grad = tl.load(cotangents.output + at, inside, 0.0).to(tl.float32)
+        # Past a length the output is zero, and its gradient may be NaN.
+        delta += tl.sum(tl.where(output == 0, 0.0, output * output_grad), 1)
+    if cotangents.residual is not None:
+        delta -= tl.load(cotangents.residual + by_query, exists, 0.0)
+    # An infinite offset gives no weight to a query that sees nothing, or that is only padding.
+    sees_nothing = log_sum == float("-inf")
+    tl.store(offsets + place + rows, tl.where(sees_nothing, float("inf"), log_sum * LOG2E))
+    tl.store(deltas + place + rows, tl.where(sees_nothing, 0.0, delta))
+    tl.store(shifts + place + rows, shift)
+    tl.store(control + 1 + 0 * rows, 1, shift != 0)
+    for column in tl.static_range(0, ZERO_COLUMNS, 32):
+        tl.store(zeros + place * ZERO_COLUMNS + column * PADDING + tl.arange(0, PADDING * 32), 0.0)

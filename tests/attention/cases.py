@@ -1,0 +1,202 @@
+"""The calls that every implementation must get right. Each is built on demand."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from tests.attention.judge import random_call
+
+CASES = {}
+F16, F32 = np.float16, np.float32
+
+
+def add(name, **arguments):
+    CASES[name] = functools.partial(random_call, **arguments)
+
+
+def case(build):
+    CASES[build.__name__] = build
+    return build
+
+
+def normal(*shape, dtype=jnp.bfloat16):
+    return np.random.default_rng(1).standard_normal(shape, F32).astype(dtype)
+
+
+def coin(*shape):
+    return np.random.default_rng(2).random(shape) < 0.7
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def documents(*lengths):
+    """Ids out of order. Negative lengths are padding."""
+    return np.concatenate(
+        [np.full(abs(n), -1 if n < 0 else index * 7 % 11, np.int32) for index, n in enumerate(lengths)]
+    )
+
+
+def dropout(rate=0.25, **more):
+    return {"dropout_rate": rate, "dropout_rng": np.array([0, 7], np.uint32), **more}
+
+
+for size in (64, 128, 256):
+    add(f"size{size}", D=size, T=300)
+    add(f"size{size}_causal", D=size, T=300, is_causal=True, return_residual=True)
+    add(f"size{size}_float16_grouped", D=size, T=130, S=260, N=6, K=2, dtype=F16, is_causal=True)
+for size, value_size in ((8, 8), (32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (192, 192), (192, 128), (64, 256)):
+    add(f"sizes{size}_{value_size}", D=size, Dv=value_size, T=140, is_causal=True)
+for size, value_size in ((1, 1), (7, 3), (100, 20), (320, 320), (512, 512)):
+    add(f"sizes{size}_{value_size}", batch=(1,), D=size, Dv=value_size, T=70)
+for queries, keys in ((1, 1), (1, 1000), (63, 65), (65, 63), (127, 129), (129, 1), (192, 127), (1000, 192)):
+    add(f"lengths{queries}_{keys}", batch=(1,), T=queries, S=keys)
+    add(f"lengths{queries}_{keys}_causal", batch=(1,), T=queries, S=keys, D=128, is_causal=True)
+add("long_narrow", batch=(1,), N=1, T=1100, S=1300)
+add("long_narrow_causal", batch=(1,), N=1, T=2200, is_causal=True, sinks=normal(1))
+add("multi_query", N=7, K=1, D=128, T=150)
+add("no_batch_axis", batch=(), T=100, bias=normal(100, 100), key_value_seq_lengths=np.int32(70))
+add("three_batch_axes", batch=(2, 3, 2), T=70, N=1, bias=normal(2, 1, 2, 1, 70, 70), mask=coin(3, 1, 1, 70, 70))
+
+for scale in (0.3, 0.0, -0.2):
+    add(f"scale{scale}", scale=scale, is_causal=True)
+for scale in (0.2, 0.0, -0.1):
+    add(f"traced_scale{scale}", scale=np.array(scale, F32), is_causal=True, D=128)
+add("softcap", softcap=3.0, is_causal=True, scale=0.5)
+add("softcap_wide", softcap=50.0, D=256, N=4, K=2, is_causal=True, local_window_size=(99, 0))
+add("softcap_float16", softcap=30.0, D=128, dtype=F16)
+add("sinks", sinks=normal(4, dtype=F32) * 3, N=4, K=2, is_causal=True, local_window_size=(31, 0), return_residual=True)
+add(
+    "sinks_alone",
+    sinks=np.array([2.0, -np.inf, 300.0], F32),
+    N=3,
+    key_value_seq_lengths=ints(0, 5),
+    return_residual=True,
+)
+add("reproducible", reproducible=True, D=128, N=4, K=2, is_causal=True)
+add("reproducible_wide", reproducible=True, D=256, bias=normal(1, 2, 200, 200))
+
+for window in ((8, 0), (0, 8), 70, (None, 3), (200, None), (0, 0)):
+    add(f"window{window}", T=400, local_window_size=window, D=128, N=1)
+for offset in (150, -70, 10**12):
+    add(f"offset{offset}", T=150, S=300, is_causal=True, query_offset=offset)
+add("traced_offset", T=150, S=300, is_causal=True, local_window_size=100, query_offset=ints(150, -30))
+add("query_lengths", query_seq_lengths=ints(77, 200), D=128)
+add("key_lengths", key_value_seq_lengths=ints(128, 1000), D=128)
+add("length_zero", query_seq_lengths=ints(0, 200), key_value_seq_lengths=ints(200, 0), return_residual=True)
+add(
+    "documents", T=500, D=128, is_causal=True, segment_ids=np.stack([documents(300, 1, 150, -49), documents(-130, 370)])
+)
+add("scattered_segments", T=150, S=270, segment_ids=(normal(2, 150).astype(np.int32), normal(2, 270).astype(np.int32)))
+add("prefix", T=300, key_ranges=(0, np.maximum(np.arange(300) + 1, ints(140, 10)[:, None])))
+add("chunks", T=300, D=256, key_ranges=(np.arange(300) // 100 * 100, np.iinfo(np.int32).max), is_causal=True)
+add("empty_ranges", key_ranges=(ints(*range(200)), ints(*range(200, 0, -1))))
+
+for shape in ((2, 1, 1, 270), (1, 1, 150, 270), (270,), (2, 4, 150, 270), (4, 150, 1), (2, 1, 1, 1)):
+    add(f"mask{shape}", T=150, S=270, N=4, K=2, mask=coin(*shape))
+for size in (64, 128, 256):
+    add(f"flax_causal_mask{size}", T=400, D=size, N=1, mask=np.tri(400, dtype=F32)[None, None].repeat(2, 0))
+add("block_mask", T=512, D=128, K=1, mask=np.kron(coin(2, 4, 4), np.ones((128, 128))).astype(jnp.bfloat16))
+add("integer_mask", mask=coin(200, 200).astype(np.int16) * 256)
+add("hidden_row", batch=(1,), T=4, N=1, mask=np.array([[1, 0, 1, 1]], bool).T.repeat(4, 1), return_residual=True)
+
+add("bias_summed_over_batch", batch=(8,), T=128, N=4, D=32, bias=normal(1, 4, 128, 128, dtype=F32))
+for shape in ((2, 4, 150, 133), (2, 1, 150, 133), (4, 1, 133), (2, 1, 150, 1), (133,)):
+    # With a residual, even a bias that is constant along the keys has a gradient.
+    add(f"bias{shape}", T=150, S=133, N=4, K=2, bias=normal(*shape), is_causal=True, return_residual=True)
+add("bias_and_key_mask", batch=(6,), T=96, D=32, bias=normal(1, 2, 96, 96), mask=coin(6, 1, 1, 96))
+add("bias_of_minus_infinity", D=128, bias=np.where(coin(200, 200) & coin(200, 1), normal(200, 200, dtype=F32), -np.inf))
+
+add("dropout", **dropout(), is_causal=True)
+add("dropout_by_head", **dropout(0.5, broadcast_dropout=False), D=128, N=4, K=2, dtype=F16)
+
+for precision in (None, "highest"):
+    add(f"float32_{precision}", dtype=F32, precision=precision, T=300, mask=np.tri(300, dtype=F32))
+    add(
+        f"float32_{precision}_softcap", dtype=F32, precision=precision, D=128, softcap=20.0, bias=normal(200, dtype=F32)
+    )
+add("float32_widest", batch=(1,), N=1, dtype=F32, D=512, T=40, precision="highest")
+
+for size, dtype in ((64, jnp.bfloat16), (128, F16), (256, jnp.bfloat16), (48, F32)):
+    add(
+        f"everything{size}",
+        **dropout(broadcast_dropout=False),
+        **{"T": 260, "S": 330, "N": 4, "K": 2, "D": size, "dtype": dtype, "return_residual": True},
+        **{"is_causal": True, "local_window_size": 220, "query_offset": ints(70, 20), "key_ranges": (ints(3), 320)},
+        **{"query_seq_lengths": ints(250, 260), "key_value_seq_lengths": ints(330, 201), "mask": coin(2, 1, 260, 330)},
+        segment_ids=(np.stack([documents(100, 160)] * 2), np.stack([documents(150, 175, -5)] * 2)),
+        **{"bias": normal(4, 260, 330, dtype=F32), "sinks": normal(4, dtype=F32), "softcap": 8.0},
+        scale=np.array(0.11, F32),
+    )
+
+
+def _lowest_bias(dtype, keys):
+    bias = np.zeros((441, 441), F32)
+    bias[:, :keys] = np.finfo(F32).min
+    return random_call(batch=(1,), T=441, dtype=dtype, bias=bias)
+
+
+CASES["first_block_hidden_by_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, 128)
+CASES["first_block_hidden_by_bias_float32"] = functools.partial(_lowest_bias, F32, 128)
+CASES["all_keys_at_the_lowest_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, 441)
+
+
+def _huge(length):
+    call = random_call(batch=(1,), T=length, N=1)
+    call.arrays["query"][:] = call.arrays["key"][:] = 133120
+    return call
+
+
+CASES["huge_logits"] = functools.partial(_huge, 1)
+
+
+@case
+def huge_logits_one_hot():
+    call = random_call(T=300, D=128, is_causal=True)
+    call.arrays["query"] *= 2**15
+    call.arrays["key"] *= 2**15
+    return call
+
+
+def _shifted(shift, **arguments):
+    """Small integers, so that every logit is exact, plus a constant."""
+    call = random_call(scale=0.125, return_residual=True, **arguments)
+    for name, constant in (("query", 8), ("key", shift)):
+        call.arrays[name] = np.round(call.arrays[name].astype(F32)).astype(call.dtype)
+        call.arrays[name][..., 0] = constant
+    return call
+
+
+CASES["logits_below_any_stand_in_for_infinity"] = functools.partial(_shifted, -65536, is_causal=True)
+CASES["low_logits_in_a_ragged_last_block"] = functools.partial(_shifted, -128, T=70, S=192, D=128)
+
+
+@case
+def logits_that_keep_rising():
+    """In both directions, so that whichever way a kernel walks, its running maximum keeps moving."""
+    call = random_call(batch=(1,), T=130, S=1000, D=128)
+    call.arrays["query"][..., 0] = normal(130, 2) * 8
+    call.arrays["key"][..., 0] = np.arange(1000)[:, None] / 8
+    return call
+
+
+def _poisoned(query_lengths, key_lengths, **arguments):
+    call = random_call(query_seq_lengths=query_lengths, key_value_seq_lengths=key_lengths, **arguments)
+    for sequence, (queries, keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
+        for name, length in (("query", queries), ("output_grad", queries), ("key", keys), ("value", keys)):
+            call.arrays[name][sequence, length:] = np.nan
+        if "bias" in call.arrays:
+            call.arrays["bias"][sequence, :, queries:] = call.arrays["bias"][sequence, :, :, keys:] = np.nan
+    return call
+
+
+CASES["nan_past_lengths"] = functools.partial(_poisoned, ints(3, 3), ints(1, 3), T=3, N=1, dtype=F16)
+CASES["nan_past_lengths_long"] = functools.partial(_poisoned, ints(129, 64), ints(70, 256), T=300, D=128)
+
+
+@case
+def nan_past_lengths_with_rich_scores():
+    scores = {"bias": normal(2, 2, 200, 200), "scale": np.array(0.1, F32), "softcap": 5.0, "sinks": normal(2)}
+    return _poisoned(ints(100, 0), ints(130, 7), D=256, **scores)

@@ -1,0 +1,49 @@
+"""Decides which implementations this run can test. Settings come first, since JAX reads them on import."""
+
+import os
+
+# XLA would spend minutes tuning the small products of `implementation="xla"`.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import pytest
+
+from tests import machine
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+if machine.INTERPRETING:
+    from tests import interpreter
+
+    interpreter.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    if machine.INTERPRETING:
+        # Nothing can be compiled in such a process, so it runs the portable kernel's tests alone.
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("interpreted")])
+        items[:] = [item for item in items if item.get_closest_marker("interpreted")]
+        return
+    for item in items:
+        if (marker := item.get_closest_marker("gpu")) and (reason := machine.why_no_kernel(*marker.args)):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Lowers for a GPU that need not be there. Call it with a name for another than sm_90a."""
+    if reason := machine.stack.why_unavailable():
+        pytest.skip(reason)
+    monkeypatch.setattr(machine.target, "_attached_gpus", list)
+
+    def name(architecture):
+        monkeypatch.setenv("JAX_HOPPER_TARGET", architecture)
+
+    name("sm_90a")
+    return name

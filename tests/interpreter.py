@@ -1,0 +1,96 @@
+"""Runs the portable kernels on a CPU, through Triton's interpreter, behind the public call.
+
+Only the launch is exchanged: the host code, the masks' summaries and the kernels' source are those that a GPU gets.
+"""
+
+import dataclasses
+import functools
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from jax_hopper.ops.attention import choice
+from jax_hopper.ops.operation import Backend
+from jax_hopper.toolchain import launch, target
+
+_one_at_a_time = threading.Lock()
+
+
+def install():
+    launch.launch = _launch
+    choose = choice.choose
+
+    def as_if_on_gpu(options, backend, types):
+        return choose(options, Backend("cuda", None) if options.implementation == "portable" else backend, types)
+
+    choice.choose = as_if_on_gpu
+    # So few multiprocessors that small cases both do and do not split their sums.
+    target.resolve = lambda devices=None: target.Target(80, multiprocessors=4)
+    _teach_bfloat16()
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # The interpreter patches the language anew in every call of a helper, which takes most of its time.
+    interpreter._patch_lang(_launch)
+    interpreter._patch_lang(tl.standard.cdiv.fn)
+    interpreter._patch_lang = lambda _: None
+
+
+def _teach_bfloat16():
+    """The interpreter truncates to bfloat16 where a GPU rounds, and multiplies its bits as integers."""
+    builder = interpreter.InterpreterBuilder
+    cast = builder.cast_impl
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle(handle.data.view(jnp.bfloat16).astype(np.float32), tl.float32)
+
+    def cast_impl(self, source, to):
+        if to.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(source.data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
+        return cast(self, widened(source), to)
+
+    def create_dot(self, left, right, sums, *_):
+        # In float64, so that a product and its transpose agree to the bit, as they do on tensor cores.
+        product = widened(left).data.astype(np.float64) @ widened(right).data.astype(np.float64)
+        return interpreter.TensorHandle((product + sums.data).astype(np.float32), tl.float32)
+
+    builder.cast_impl = cast_impl
+    builder.create_dot = create_dot
+
+
+def _as_triton(leaf):
+    if isinstance(leaf, np.ndarray):
+        kind = tl.int1 if leaf.dtype == bool else getattr(tl, leaf.dtype.name)
+        pointer = tl.pointer_type(kind)
+        return tl.tensor(interpreter.TensorHandle(np.array([leaf.ctypes.data], np.uint64), pointer), pointer)
+    if isinstance(leaf, float):
+        return tl.tensor(interpreter.TensorHandle(np.array([leaf], np.float32), tl.float32), tl.float32)
+    return leaf if isinstance(leaf, tl.constexpr) else interpreter._implicit_cvt(leaf)
+
+
+def _launch(kernel, _, *, blocks, outputs, updates=(), warps=4, stages=1, **arguments):
+    constants = {name: arguments.pop(name) for name in list(arguments) if name.isupper()}
+    leaves, tree = jax.tree.flatten(arguments)
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    types = {**outputs, **{name: jax.ShapeDtypeStruct.like(arguments[name]) for name in updates}}
+
+    def run(*values):
+        values = iter(values)
+        given = tree.unflatten([np.array(next(values), order="C") if isinstance(x, jax.Array) else x for x in leaves])
+        # Poisoned, so that an element which the kernel leaves unwritten shows.
+        for name, like in outputs.items():
+            given[name] = np.full(like.shape, np.nan if jnp.issubdtype(like.dtype, jnp.floating) else -1, like.dtype)
+        body = functools.partial(kernel.rewrite(), **jax.tree.map(_as_triton, given), **constants)
+        with _one_at_a_time, np.errstate(all="ignore"):
+            interpreter.interpreter_builder.set_grid_dim(blocks, 1, 1)
+            for block in range(blocks):
+                interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
+                body()
+        return {name: given[name] for name in types}
+
+    return jax.pure_callback(run, types, *arrays)
