@@ -44,7 +44,8 @@ def peers(workload: Workload) -> Iterator[tuple[str, Contender]]:
     plain = dataclasses.replace(workload, softcap=None, sinks=False)
     has_mask = workload.causal_as_mask or workload.mean_document or workload.pair_bias
     if workload.dtype != jnp.float32:
-        yield "cuDNN", _cudnn(plain)
+        # JAX's binding refuses odd lengths, so cuDNN gets the next even one, with no mask to pay for.
+        yield "cuDNN", _cudnn(dataclasses.replace(plain, length=plain.length + plain.length % 2))
     if importlib.util.find_spec("flash_attn3_jax") and 64 < workload.size == workload.value_size <= 128:
         if workload.mean_document:
             yield "FA3 variable-length", _flash3_packed(workload)

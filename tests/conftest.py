@@ -8,15 +8,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import hypothesis
 import pytest
 
 from tests import machine
-
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-)
-hypothesis.settings.load_profile("seeded")
 
 if machine.INTERPRETING:
     from tests import interpreter

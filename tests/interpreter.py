@@ -32,7 +32,9 @@ def install():
     target.resolve = lambda devices=None: target.Target(80, multiprocessors=4)
     _teach_bfloat16()
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builder.options = dataclasses.replace(
+        builder.options, sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "tf32x3", "bf16x3")
+    )
     # The interpreter patches the language anew in every call of a helper, which takes most of its time.
     interpreter._patch_lang(_launch)
     interpreter._patch_lang(tl.standard.cdiv.fn)

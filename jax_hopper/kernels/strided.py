@@ -73,7 +73,7 @@ def address(array: Strided, batch: tl.tensor, head: tl.tensor, row: tl.tensor, c
     offset = own_batch(array.batch, batch).to(tl.int64) * array.batch_stride
     pointer = array.base + (offset + tl.cast(head, tl.int64) * array.head_stride) * array.alignment
     if array.row_stride is not None:
-        pointer += tl.cast(row, tl.int64) * (array.row_stride.to(tl.int64) * array.alignment)
+        pointer += tl.cast(row, tl.int64) * (tl.cast(array.row_stride, tl.int64) * array.alignment)
     if array.has_columns:
         pointer += column
     return pointer

@@ -100,16 +100,15 @@ class Operation:
 
         def on_shard(shapes: Sequence[tuple[int, ...]], *arrays: jax.Array) -> Sequence[jax.Array]:
             types = {n: jax.ShapeDtypeStruct(s, x.dtype) for (n, x), s in zip(call.results, shapes, strict=True)}
-            results = leaf(dict(zip(call.operands, arrays, strict=True)), types)
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                results = leaf(dict(zip(call.operands, arrays, strict=True)), types)
             return [results[name] for name in types]
 
         layout = self._layout(call, ctx.avals_in)
         run = sharding.distribute(on_shard, layout, ctx.avals_in, getattr(context, "num_devices", 1))
+        sides: tuple[Any, Any] = ctx.avals_in, ctx.avals_out
         # Leaves know nothing of the manual axes along which a value varies.
-        ins, outs = (
-            [jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in side]  # type: ignore[attr-defined]
-            for side in (ctx.avals_in, ctx.avals_out)
-        )
+        ins, outs = ([jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in side] for side in sides)
         with config._check_vma(False):
             return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=ins, avals_out=outs), *operands)
 

@@ -64,7 +64,7 @@ class Layout:
 
     def shardy_rule(self) -> dict[str, Any]:
         """The arguments of `def_partition` that tell XLA how shardings pass between operands and results."""
-        whole: list[str] = []
+        whole: list[str] = []  # In order of appearance, as Shardy demands.
         sizes: dict[str, int] = {}
 
         def unsplit() -> str:
@@ -77,14 +77,15 @@ class Layout:
                 return unsplit()
             if size == common:
                 return axis
-            sizes[f"{axis}{size}"] = size // common
-            return f"({axis} {axis}{size})"
+            rest = unsplit()
+            sizes[rest] = size // common
+            return f"({axis} {rest})"
 
         sides = (
             ", ".join(" ".join(factors(*axis) for axis in shape) for shape in side)
             for side in (self.operands, self.results)
         )
-        return {"sharding_rule": " -> ".join(sides), "need_replication_factors": (*whole, *sizes), **sizes}
+        return {"sharding_rule": " -> ".join(sides), "need_replication_factors": tuple(whole), **sizes}
 
 
 # Takes the shapes of the results on this shard, and the operands.

@@ -42,10 +42,11 @@ def launch(
     if not 0 < blocks <= _MAX_BLOCKS:
         raise ToolchainError(f"Kernel {kernel.__name__} was given {blocks} blocks; CUDA takes 1 to {_MAX_BLOCKS}.")
     names = [parameter.name for parameter in kernel.params if not parameter.is_constexpr]
-    inputs = names[: len(names) - len(outputs)]
-    if names[len(inputs) :] != list(outputs):
-        raise TypeError(f"Outputs {list(outputs)} must be the last run-time parameters, in order, of {names}.")
+    inputs = [name for name in names if name not in outputs]
     passed = {name: signature.run_time_part(arguments[name]) for name in inputs}
+    # jaxlib hands out the buffers in order: operands, then results.
+    if [name for name in names if passed.get(name, True)] != [*filter(passed.get, inputs), *outputs]:
+        raise TypeError(f"Outputs {list(outputs)} must be the last run-time parameters, in order, of {names}.")
 
     def call() -> Any:
         return jax_triton.triton_call(
@@ -85,7 +86,7 @@ class _Compiler:
     def get(self, key: tuple[Any, ...]) -> tuple[Any, list[dict[str, Any]]]:
         kernel, passed_kinds, _, parameters, _, options = key
         kinds = dict(passed_kinds)
-        constants = {(kernel.arg_names.index(name),): value for name, value in parameters}
+        constants: dict[signature.Path, Any] = {(kernel.arg_names.index(name),): value for name, value in parameters}
         for name, outline in self.outlines.items():
             kinds[name] = signature.fill(outline, iter(kinds[name]))
             constants |= signature.constants(outline, (kernel.arg_names.index(name),))

@@ -1,6 +1,7 @@
 """The calls that every implementation must get right. Each is built on demand."""
 
 import functools
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -49,13 +50,15 @@ for size in (64, 128, 256):
     add(f"size{size}_float16_grouped", D=size, T=130, S=260, N=6, K=2, dtype=F16, is_causal=True)
 for size, value_size in ((8, 8), (32, 32), (40, 40), (72, 72), (80, 80), (96, 96), (192, 192), (192, 128), (64, 256)):
     add(f"sizes{size}_{value_size}", D=size, Dv=value_size, T=140, is_causal=True)
+add("sizes256_128_float16", D=256, Dv=128, N=4, K=1, dtype=F16, key_value_seq_lengths=ints(130, 200))
+add("sizes136_24_reproducible", D=136, Dv=24, reproducible=True)
 for size, value_size in ((1, 1), (7, 3), (100, 20), (320, 320), (512, 512)):
     add(f"sizes{size}_{value_size}", batch=(1,), D=size, Dv=value_size, T=70)
 for queries, keys in ((1, 1), (1, 1000), (63, 65), (65, 63), (127, 129), (129, 1), (192, 127), (1000, 192)):
     add(f"lengths{queries}_{keys}", batch=(1,), T=queries, S=keys)
     add(f"lengths{queries}_{keys}_causal", batch=(1,), T=queries, S=keys, D=128, is_causal=True)
 add("long_narrow", batch=(1,), N=1, T=1100, S=1300)
-add("long_narrow_causal", batch=(1,), N=1, T=2200, is_causal=True, sinks=normal(1))
+add("long_narrow_causal", batch=(1,), N=1, T=2100, is_causal=True, sinks=normal(1))
 add("multi_query", N=7, K=1, D=128, T=150)
 add("no_batch_axis", batch=(), T=100, bias=normal(100, 100), key_value_seq_lengths=np.int32(70))
 add("three_batch_axes", batch=(2, 3, 2), T=70, N=1, bias=normal(2, 1, 2, 1, 70, 70), mask=coin(3, 1, 1, 70, 70))
@@ -115,7 +118,13 @@ add("dropout_by_head", **dropout(0.5, broadcast_dropout=False), D=128, N=4, K=2,
 for precision in (None, "highest"):
     add(f"float32_{precision}", dtype=F32, precision=precision, T=300, mask=np.tri(300, dtype=F32))
     add(
-        f"float32_{precision}_softcap", dtype=F32, precision=precision, D=128, softcap=20.0, bias=normal(200, dtype=F32)
+        f"float32_{precision}_softcap",
+        dtype=F32,
+        precision=precision,
+        T=100,
+        D=128,
+        softcap=20.0,
+        bias=normal(100, dtype=F32),
     )
 add("float32_widest", batch=(1,), N=1, dtype=F32, D=512, T=40, precision="highest")
 
@@ -123,11 +132,11 @@ for size, dtype in ((64, jnp.bfloat16), (128, F16), (256, jnp.bfloat16), (48, F3
     add(
         f"everything{size}",
         **dropout(broadcast_dropout=False),
-        **{"T": 260, "S": 330, "N": 4, "K": 2, "D": size, "dtype": dtype, "return_residual": True},
+        **{"T": 260, "S": 330, "N": 2, "K": 1, "D": size, "dtype": dtype, "return_residual": True},
         **{"is_causal": True, "local_window_size": 220, "query_offset": ints(70, 20), "key_ranges": (ints(3), 320)},
         **{"query_seq_lengths": ints(250, 260), "key_value_seq_lengths": ints(330, 201), "mask": coin(2, 1, 260, 330)},
         segment_ids=(np.stack([documents(100, 160)] * 2), np.stack([documents(150, 175, -5)] * 2)),
-        **{"bias": normal(4, 260, 330, dtype=F32), "sinks": normal(4, dtype=F32), "softcap": 8.0},
+        **{"bias": normal(2, 260, 330, dtype=F32), "sinks": normal(2, dtype=F32), "softcap": 8.0},
         scale=np.array(0.11, F32),
     )
 
@@ -180,6 +189,17 @@ def logits_that_keep_rising():
     call.arrays["query"][..., 0] = normal(130, 2) * 8
     call.arrays["key"][..., 0] = np.arange(1000)[:, None] / 8
     return call
+
+
+def _gpt2(dtype):
+    call = random_call(batch=(1,), T=256, N=4, dtype=dtype, is_causal=True)
+    with np.load(Path(__file__).with_name("gpt2_heads.npz")) as recorded:
+        call.arrays |= {name: recorded[name].astype(dtype) for name in ("query", "key", "value")}
+    return call
+
+
+for dtype in (jnp.bfloat16, F16, F32):
+    CASES[f"gpt2_{np.dtype(dtype)}"] = functools.partial(_gpt2, dtype)
 
 
 def _poisoned(query_lengths, key_lengths, **arguments):

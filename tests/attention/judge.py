@@ -1,12 +1,14 @@
 """Runs a call with its gradients, and holds the results to the accuracy rule in docs/attention.md."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
+from tests import machine
 from tests.attention import reference
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
@@ -76,17 +78,23 @@ def dropout_pattern(call):
 
 
 def check(call, implementation):
-    got = run(call, implementation)
-    assert_accurate(call, got)
-    return got
+    """A scale's gradient is one number, whose naive error can be small by chance. So it is taken for eight cotangents.
+
+    The interpreter is too slow for that, and judges the one.
+    """
+    results, (arrays, traced) = function(call, implementation)
+    output_grad, results = arrays["output_grad"], jax.jit(results)
+    draws = 8 if "scale" in arrays and not machine.INTERPRETING else 1
+    variants = [{**arrays, "output_grad": np.roll(output_grad, draw, -1)} for draw in range(draws)]
+    assert_accurate(call, _stacked(jax.device_get(results(variant, traced)) for variant in variants), variants=variants)
 
 
-def assert_accurate(call, got):
-    kept = dropout_pattern(call)
+def assert_accurate(call, *candidates, variants=None):
+    kept, variants = dropout_pattern(call), variants or [call.arrays]
     with np.errstate(all="ignore"):
-        exact = reference.attention(call.arrays, call.options, kept)
-        naive = reference.attention(call.arrays, call.options, kept, call.dtype)
-    for name, result in got.items():
+        exact = _stacked(reference.attention(variant, call.options, kept) for variant in variants)
+        naive = _stacked(reference.attention(variant, call.options, kept, call.dtype) for variant in variants)
+    for name, result in itertools.chain.from_iterable(got.items() for got in candidates):
         want = exact[name]
         assert result.shape == want.shape, name
         assert result.dtype == (np.float32 if name == "residual" else call.arrays.get(name, call.arrays["query"]).dtype)
@@ -94,6 +102,13 @@ def assert_accurate(call, got):
         np.testing.assert_array_equal(np.asarray(result, np.float64)[~finite], want[~finite], err_msg=name)
         error, allowed = _error_and_bound(call, name, result[finite], want[finite], naive[name][finite])
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def _stacked(results):
+    first, *others = results
+    return {
+        name: np.stack([x, *(other[name] for other in others)]) if name == "scale" else x for name, x in first.items()
+    }
 
 
 def _error_and_bound(call, name, result, want, naive):

@@ -151,4 +151,4 @@ def survives(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.te
     words = (
         look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)
     ) * _FIRST_MIX
-    return (words ^ words >> 16) * _SECOND_MIX >= (dropout.threshold ^ -(2**31)).to(tl.uint32)
+    return (words ^ words >> 16) * _SECOND_MIX >= tl.cast(dropout.threshold ^ -(2**31), tl.uint32)

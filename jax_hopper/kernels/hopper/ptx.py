@@ -68,19 +68,18 @@ def log2(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def round_pair(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Words that each hold two float32 numbers, rounded to 16 bits."""
-    CODE: gl.constexpr = f"cvt.rn.{'bf16x2' if gl.bfloat16 == DTYPE else 'f16x2'}.f32 $0, $2, $1;"
+    CODE: gl.constexpr = f"cvt.rn.{'bf16x2' if DTYPE == gl.bfloat16 else 'f16x2'}.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
 def widen_pair(words: gl.tensor, DTYPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The reverse of `round_pair`."""
-    if gl.bfloat16 == DTYPE:
-        CODE: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-    else:
-        CODE: gl.constexpr = (
-            "{ .reg .f16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-        )
+    CODE: gl.constexpr = (
+        "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        if DTYPE == gl.bfloat16
+        else "{ .reg .f16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    )
     return gl.inline_asm_elementwise(CODE, "=&r,=&r,r", [words], (gl.float32, gl.float32), is_pure=False, pack=1)
 
 

@@ -5,11 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from jax_hopper.kernels.hopper import ptx
+from jax_hopper.kernels.hopper.aggregate import aggregate
 
 _NOTE_WORDS = gl.constexpr(8)
 
 
-@gluon.aggregate
+@aggregate
 class Ring:
     """Writers and readers each count the items that have passed: item `n` lives in slot `n % stages`.
 

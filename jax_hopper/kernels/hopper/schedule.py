@@ -4,10 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.hopper import ptx
+from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.strided import divide
 
 
-@gluon.aggregate
+@aggregate
 class Schedule:
     """Hands out `length` tiles for each of `problems` independent problems, to whichever block is free.
 

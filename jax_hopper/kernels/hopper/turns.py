@@ -3,8 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from jax_hopper.kernels.hopper.aggregate import aggregate
 
-@gluon.aggregate
+
+@aggregate
 class Turns:
     group: gl.constexpr
     groups: gl.constexpr

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,7 @@ def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> t
 def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> jax.Array:
     query, key = _zero_past(inputs.query, inputs.query_length), _zero_past(inputs.key, inputs.key_length)
     heads, wide = query.shape[-2], _wide(query.dtype)
-    scale = options.fixed_scale if inputs.scale is None else inputs.scale.astype(wide)[..., None, None, None]
+    scale: Any = options.fixed_scale if inputs.scale is None else inputs.scale.astype(wide)[..., None, None, None]
     if einsums.scores:
         # Flax scales the queries first, and a quantising hook has been calibrated to that.
         scaled = (query.astype(wide) * scale).astype(query.dtype)

@@ -19,6 +19,7 @@ from jax_hopper.kernels.attention.scoring import Scoring
 from jax_hopper.kernels.attention.statistics import Statistics
 from jax_hopper.kernels.attention.visibility import Visibility
 from jax_hopper.kernels.hopper import fragments
+from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.schedule import Schedule
 from jax_hopper.kernels.strided import divide
 
@@ -73,7 +74,22 @@ def _plan(
     pipes.tiles.publish(item)
 
 
-@gluon.aggregate
+@gluon.jit
+def _start_sums(
+    packed: gl.tensor, right: gl.shared_memory_descriptor, parts: gl.tuple, has_begun: gl.tensor
+) -> tuple[gl.tuple, gl.tuple]:
+    """Starts adding a product to a sum's parts. Returns them, and the operands to keep alive until they are done."""
+    started: gl.tuple = ()
+    lefts: gl.tuple = ()
+    for part in gl.static_range(len(parts)):
+        columns = right.slice(part * parts[0].shape[1], parts[part].shape[1], 1)
+        left = fragments.as_left_operand(packed, columns)
+        started += (warpgroup_mma(left, columns, parts[part], use_acc=has_begun, is_async=True),)
+        lefts += (left,)
+    return started, lefts
+
+
+@aggregate
 class Accumulator:
     """One of the two warpgroups that hold the key and value gradients.
 
@@ -84,10 +100,9 @@ class Accumulator:
     pipes: Pipes
     view: gl.tuple
     rule: gl.tuple
-    key_grads: Dense
-    value_grads: Dense
+    grads: gl.tuple  # Pointers to the value's and the key's.
+    heads: gl.tensor
     tiles: gl.constexpr
-    shares_grads: gl.constexpr  # Whether any other warpgroup reads the gradient of the products.
     group: gl.constexpr
 
     @gluon.jit
@@ -135,16 +150,16 @@ class Accumulator:
         """
         queries = self._own_queries(step, at.QUERIES)
         needs_care = self.pipes.steps.note(step, at.NEEDS_CARE)
-        products = start_product(keys, queries, self.key_grads.size)
+        products = start_product(keys, queries, self.tiles.key_size)
         weight_grads = ()
         if self.tiles.eager:
-            weight_grads = start_product(values, self._own_queries(step, at.OUTPUT_GRADS), self.value_grads.size)
+            weight_grads = start_product(values, self._own_queries(step, at.OUTPUT_GRADS), self.tiles.value_size)
         batch, bias = 0, 0.0
         if self.rule.traced_scale is not None or self.rule.bias is not None or self.rule.dropout is not None:
             batch, head, row, column = self._corner(item, step)
             rows, columns = fragments.coordinates(row, column, queries.shape[0])
             bias = scoring.load_bias(self.rule, batch, head, columns, rows)
-        products = warpgroup_mma_wait(product_count(self.value_grads.size) * self.tiles.eager, deps=[products])
+        products = warpgroup_mma_wait(product_count(self.tiles.value_size) * self.tiles.eager, deps=[products])
         scores, slope = scoring.scores(self.rule, batch, products, bias)
         if needs_care:
             scores = hide(self.view, *self._corner(item, step), scores - self._per_query(step, at.SHIFTS, scores))
@@ -172,12 +187,10 @@ class Accumulator:
         grads.publish(step)
 
     @gluon.jit
-    def step(
-        self, item: gl.tensor, step: gl.tensor, own: gl.tuple, sums: gl.tuple, has_begun: gl.tensor
-    ) -> tuple[gl.tensor, gl.tensor]:
+    def step(self, item: gl.tensor, step: gl.tensor, own: gl.tuple, sums: gl.tuple, has_begun: gl.tensor) -> gl.tuple:
+        """`sums` are the value's gradient and the key's, each in parts. One that this pass does not make has none."""
         pipes = self.pipes
         keys, values = own
-        key_sum, value_sum = sums
         queries = self._half(pipes.steps.tile(step, at.QUERIES), 1, False)
         output_grads = self._half(pipes.steps.tile(step, at.OUTPUT_GRADS), 1, False)
         DTYPE: gl.constexpr = queries.dtype
@@ -186,59 +199,66 @@ class Accumulator:
         if self.tiles.eager:
             weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
             product_grads = fragments.pack(self._product_grads(step, factors, weight_grads), DTYPE)
-            weights = fragments.pack(weights, DTYPE)
-        else:
-            # Rounding the weights first leaves the registers in which to compute their gradient.
-            weights = fragments.pack(weights, DTYPE)
-            factors = (
-                weights if self.rule.softcap is None and self.rule.dropout is None else fragments.pack(factors, DTYPE)
-            )
-            weight_grads = start_product(values, output_grads, self.value_grads.size)
+        weights = fragments.pack(weights, DTYPE)
         if self.tiles.splits_keys:
-            left_weights = fragments.as_left_operand(weights, output_grads)
-            value_sum = warpgroup_mma(left_weights, output_grads, value_sum, use_acc=has_begun, is_async=True)
-            if not self.tiles.eager:
-                weight_grads = warpgroup_mma_wait(1, deps=[weight_grads])
-                product_grads = self._product_grads(step, fragments.widen(factors, DTYPE), weight_grads)
+            # Only once the weights are rounded are there registers for their gradient, unless the tiles are eager.
+            LATE: gl.constexpr = self.tiles.makes_key and not self.tiles.eager
+            if LATE:
+                weight_grads = start_product(values, output_grads, self.tiles.value_size)
+            started, lefts = _start_sums(weights, output_grads, sums[0], has_begun)
+            if LATE:
+                weight_grads = warpgroup_mma_wait(len(started), deps=[weight_grads])
+                product_grads = self._product_grads(step, fragments.widen(weights, DTYPE), weight_grads)
                 product_grads = fragments.pack(product_grads, DTYPE)
-            left_grads = fragments.as_left_operand(product_grads, queries)
-            key_sum = warpgroup_mma(left_grads, queries, key_sum, use_acc=has_begun, is_async=True)
-            if self.shares_grads:
+            if self.tiles.makes_key:
+                key_sums, key_lefts = _start_sums(product_grads, queries, sums[1], has_begun)
+                started, lefts = started + key_sums, lefts + key_lefts
+            if self.tiles.makes_query:
                 self._share(step, (product_grads,))
-            key_sum, value_sum, _, _ = warpgroup_mma_wait(0, deps=[key_sum, value_sum, left_weights, left_grads])
+            done = warpgroup_mma_wait(0, deps=started + lefts)
+            sums = done[: len(sums[0])], done[len(sums[0]) : len(started)]
         else:
             self._share(step, (product_grads, weights))
             pipes.grads.wait(step)
             all_weights, all_grads = pipes.grads.tile(step, at.WEIGHTS), pipes.grads.tile(step, at.PRODUCT_GRADS)
-            value_sum = warpgroup_mma(all_weights, output_grads, value_sum, use_acc=has_begun, is_async=True)
-            key_sum = warpgroup_mma(all_grads, queries, key_sum, use_acc=has_begun, is_async=True)
-            key_sum, value_sum = warpgroup_mma_wait(0, deps=[key_sum, value_sum])
+            value_sum = warpgroup_mma(all_weights, output_grads, sums[0][0], use_acc=has_begun, is_async=True)
+            key_sum = warpgroup_mma(all_grads, queries, sums[1][0], use_acc=has_begun, is_async=True)
+            value_sum, key_sum = warpgroup_mma_wait(0, deps=[value_sum, key_sum])
+            sums = (value_sum,), (key_sum,)
             pipes.grads.release(step)
         pipes.steps.release(step)
-        return key_sum, value_sum
+        return sums
 
     @gluon.jit
-    def finish(self, item: gl.tensor, key_sum: gl.tensor, value_sum: gl.tensor) -> None:
+    def finish(self, item: gl.tensor, sums: gl.tuple) -> None:
         tiles = self.pipes.tiles
         batch, head, row = tiles.note(item, at.BATCH), tiles.note(item, at.HEAD), tiles.note(item, at.FIRST_KEY)
         tiles.release(item)
         ROW_HALF: gl.constexpr = self.group if self.tiles.splits_keys else 0
         COLUMN_HALF: gl.constexpr = self.group - ROW_HALF
         row += ROW_HALF * fragments.ROWS
-        if self.rule.dropout is not None:
-            value_sum *= self.rule.dropout.gain
-        self.value_grads.store(batch, row, head, COLUMN_HALF * value_sum.shape[1], value_sum)
-        self.key_grads.store(
-            batch, row, head, COLUMN_HALF * key_sum.shape[1], key_sum * scoring.scale_of(self.rule, batch)
-        )
+        SIZES: gl.constexpr = (self.tiles.value_size, self.tiles.key_size)
+        factors = (1.0 if self.rule.dropout is None else self.rule.dropout.gain, scoring.scale_of(self.rule, batch))
+        for grad in gl.static_range(2):
+            for part in gl.static_range(len(sums[grad])):
+                array = Dense(self.grads[grad], self.view.rows, self.heads, SIZES[grad])
+                tile = sums[grad][part] * factors[grad]
+                array.store(batch, row, head, (COLUMN_HALF + part) * sums[grad][0].shape[1], tile)
+
+
+@gluon.jit
+def _zeros(WIDTHS: gl.constexpr) -> gl.tuple:
+    parts: gl.tuple = ()
+    for part in gl.static_range(len(WIDTHS)):
+        parts += (fragments.zeros(WIDTHS[part]),)
+    return parts
 
 
 @gluon.jit
 def _accumulate(accumulator: Accumulator) -> None:
     TILES: gl.constexpr = accumulator.tiles
-    PARTS: gl.constexpr = 1 if TILES.splits_keys else 2
     tiles = accumulator.pipes.tiles
-    sums = fragments.zeros(TILES.key_width // PARTS), fragments.zeros(TILES.value_width // PARTS)
+    sums = _zeros(TILES.value_parts), _zeros(TILES.key_parts)
     step, item = gl.to_tensor(0), gl.to_tensor(0)
     tiles.wait(item)
     steps = tiles.note(item, at.STEPS)
@@ -252,7 +272,7 @@ def _accumulate(accumulator: Accumulator) -> None:
             own = held if TILES.keys_in_registers else accumulator.own_keys(item, step)
             sums = accumulator.step(item, step, own, sums, done > 0)
             step += 1
-        accumulator.finish(item, *sums)
+        accumulator.finish(item, sums)
         item += 1
         tiles.wait(item)
         steps = tiles.note(item, at.STEPS)
@@ -274,17 +294,12 @@ def hopper_attention_backward(
     value_grad: gl.tensor,
     TILES: gl.constexpr,
 ) -> None:
-    """The gradients have `heads` heads, each summing a share of the query heads. `query_sums` may be None."""
-    SUMS_QUERIES: gl.constexpr = query_sums is not None
-    pipes = Pipes.allocate(query.descriptor.dtype, TILES, statistics.offsets.layout, 4 * SUMS_QUERIES)
-    key_grads, value_grads = (
-        Dense(key_grad, view.rows, heads, key.size),
-        Dense(value_grad, view.rows, heads, value.size),
-    )
-    first = Accumulator(pipes, view, rule, key_grads, value_grads, TILES, SUMS_QUERIES, 0)
-    second = Accumulator(pipes, view, rule, key_grads, value_grads, TILES, SUMS_QUERIES, 1)
+    """The gradients have `heads` heads, each summing a share of the query heads. Those not made here are None."""
+    pipes = Pipes.allocate(query.descriptor.dtype, TILES, statistics.offsets.layout)
+    first = Accumulator(pipes, view, rule, (value_grad, key_grad), heads, TILES, 0)
+    second = Accumulator(pipes, view, rule, (value_grad, key_grad), heads, TILES, 1)
     order = Schedule(*schedule)
-    if SUMS_QUERIES:
+    if TILES.makes_query:
         gl.warp_specialize(
             [
                 (_accumulate, (first,)),

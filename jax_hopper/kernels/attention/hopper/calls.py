@@ -1,5 +1,6 @@
 """What the Hopper kernels take, and how they are launched."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -89,7 +90,7 @@ def backward(
     prepared = statistics.prepare(
         target, saved, cotangents, batch, 0 if options.reproducible else query_sums.columns(size)
     )
-    computed = _one_pass(target, options, inputs, cotangents.output, prepared, wanted)
+    computed = _main_passes(target, options, inputs, cotangents.output, prepared, wanted)
     if options.reproducible or inputs.bias is not None:
         passes = Passes(target, options, inputs, cotangents, prepared.statistics, wanted)
         if options.reproducible:
@@ -99,7 +100,7 @@ def backward(
     return results.gradients(options, inputs, prepared.statistics, wanted, computed)
 
 
-def _one_pass(
+def _main_passes(
     target: Target,
     options: Options,
     inputs: Inputs,
@@ -110,34 +111,50 @@ def _one_pass(
     batch = wanted["query"].shape[:-3]
     (length, heads, size), (key_length, _, value_size) = inputs.query.shape[-3:], inputs.value.shape[-3:]
     rule = scoring.describe(options, inputs, batch)
-    shape = tiles.backward((size, value_size), any(x is not None for x in (rule.softcap, rule.bias, rule.dropout)))
+    is_rich = any(part is not None for part in (rule.softcap, rule.bias, rule.dropout))
+    passes = tiles.backward((size, value_size), is_rich, not options.reproducible)
+    shape = passes[0]
     view = visibility.describe(target, options, inputs, batch, (shape.queries, shape.keys), transposed=True)
     count = cdiv(key_length, shape.keys)
     partial = sharing.KeyGradients(target, heads, math.prod(batch) * count, wanted)
     problems = math.prod(batch) * partial.heads
     cohort = _L2_BUDGET // (length * (6 * size + 2 * value_size) * (heads // partial.heads))
     flat = gl.NVMMASharedLayout(0, 32, rank=1)
-    per_query = (TensorDescriptor.from_array(array, [shape.queries], flat) for array in prepared.statistics[:3])
-    written = launch(
+    offsets, shifts, deltas = (TensorDescriptor.from_array(x, [shape.queries], flat) for x in prepared.statistics[:3])
+
+    def by_query(array: jax.Array, width: int) -> operands.Operand:
+        return operands.describe(array, batch, heads, (shape.queries, width), inputs.query_length)
+
+    def by_key(array: jax.Array, width: int) -> operands.Operand:
+        return operands.describe(array, batch, partial.heads, (shape.keys, width), inputs.key_length)
+
+    run = functools.partial(
+        launch,
         hopper_attention_backward,
         target,
         blocks=min(problems * count, target.multiprocessors),
-        query=operands.describe(inputs.query, batch, heads, (shape.queries, shape.key_width), inputs.query_length),
-        key=operands.describe(inputs.key, batch, partial.heads, (shape.keys, shape.key_width), inputs.key_length),
-        value=operands.describe(inputs.value, batch, partial.heads, (shape.keys, shape.value_width), inputs.key_length),
-        output_grad=operands.describe(
-            output_grad, batch, heads, (shape.queries, shape.value_width), inputs.query_length
-        ),
-        statistics=statistics.Statistics(*per_query, *prepared.statistics[3:]),
+        query=by_query(inputs.query, shape.key_width),
+        key=by_key(inputs.key, shape.key_width),
+        value=by_key(inputs.value, shape.value_width),
+        output_grad=by_query(output_grad, shape.value_width),
+        statistics=prepared.statistics._replace(offsets=offsets, shifts=shifts, deltas=deltas),
         view=view,
         rule=rule,
-        schedule=_schedule(prepared.control, problems, count, cohort, view),
         heads=partial.heads,
-        query_sums=None if options.reproducible else prepared.zeros,
-        outputs=partial.types(),
-        updates=("schedule",) if options.reproducible else ("schedule", "query_sums"),
-        TILES=shape,
     )
+    written: dict[str, jax.Array] = {}
+    for own in passes:
+        control = written["schedule"].at[0].set(0) if written else prepared.control
+        made = {"key_grad": own.makes_key, "value_grad": own.makes_value}
+        unmade: dict[str, Any] = {name: None for name in made if not made[name]}
+        written |= run(
+            schedule=_schedule(control, problems, count, cohort, view),
+            query_sums=prepared.zeros if own.makes_query else None,
+            **unmade,
+            outputs={name: like for name, like in partial.types().items() if made[name]},
+            updates=("schedule", "query_sums") if own.makes_query else ("schedule",),
+            TILES=own,
+        )
     computed = partial.summed(written)
     if not options.reproducible:
         computed["query"] = launch(

@@ -16,13 +16,14 @@ from jax_hopper.kernels.attention.positions import look_up
 from jax_hopper.kernels.attention.scoring import Scoring
 from jax_hopper.kernels.attention.visibility import Visibility
 from jax_hopper.kernels.hopper import fragments
+from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.ring import Ring, allocate_tiles
 from jax_hopper.kernels.hopper.schedule import Schedule
 from jax_hopper.kernels.hopper.turns import Turns
 from jax_hopper.kernels.strided import divide
 
 
-@gluon.aggregate
+@aggregate
 class Pipes:
     queries: Ring  # A slot for each warpgroup. Notes: a `Tile`, and the bits of its sink.
     keys: Ring  # Notes: the block's first key, and whether it is an edge.
@@ -31,7 +32,7 @@ class Pipes:
     size: gl.constexpr  # Of a query or key, which may not fill its tile.
 
 
-@gluon.aggregate
+@aggregate
 class Tile:
     """A warpgroup's share of one. No steps means no tile."""
 
@@ -41,7 +42,7 @@ class Tile:
     steps: gl.tensor
 
 
-@gluon.aggregate
+@aggregate
 class Results:
     output: tma.tensor_descriptor
     staging: gl.shared_memory_descriptor
@@ -123,7 +124,7 @@ def _plan(
         _skip(pipes.queries, item + group, (0, 0, 0, 0))
 
 
-@gluon.aggregate
+@aggregate
 class Attender:
     pipes: Pipes
     turns: Turns

@@ -9,9 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jax_hopper.kernels.attention.positions import look_up, per_head
+from jax_hopper.kernels.attention.positions import look_up
 from jax_hopper.kernels.hopper import fragments
-from jax_hopper.kernels.strided import BatchMap, Strided, batch_map, divide, own_batch
+from jax_hopper.kernels.hopper.aggregate import aggregate
+from jax_hopper.kernels.strided import BatchMap, Strided, batch_map, divide, own_batch, strided
 from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
@@ -57,13 +58,13 @@ def describe(
         starts = lengths // tile[0] * tile[0]
         rows = (starts[..., None] + jnp.arange(tile[0], dtype=jnp.int32))[..., None, None]
         block = jnp.where(rows < lengths[..., None, None, None], jnp.take_along_axis(array, rows, -3, mode="clip"), 0)
-        tail = Tail(descriptor(block, *tile), per_head(starts, batch))
+        tail = Tail(descriptor(block, *tile), strided(starts[..., None, None, None], batch))
     return Operand(
         descriptor(array, *tile), batch_map(array.shape[:-3], batch), heads // own_heads, gl.constexpr(size), tail
     )
 
 
-@gluon.aggregate
+@aggregate
 class Head:
     """One head of one sequence."""
 
@@ -88,7 +89,7 @@ class Head:
                 tma.async_load(self.operand.tail.descriptor, [self.batch, self.own_head, past, 0], barrier, tile)
 
 
-@gluon.aggregate
+@aggregate
 class Dense:
     """An array that is written through pointers, with 64-bit offsets."""
 

@@ -70,7 +70,7 @@ def hopper_attention_backward_finish(
 ) -> None:
     length, heads, padded_length = sizes
     batch, head, row, place = statistics.locate(heads, padded_length)
-    parts = ()
+    parts: gl.tuple = ()
     for column in gl.static_range(0, columns(SIZE), 64):
         parts += (gl.load(sums + place * columns(SIZE) + _places(column, min(64, columns(SIZE) - column))),)
     for part in gl.static_range(len(parts)):

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.attention.scoring import LN2
 from jax_hopper.kernels.hopper import fragments, ptx
+from jax_hopper.kernels.hopper.aggregate import aggregate
 
 # A row keeps its reference score until a weight would pass 2**8, which spares most rescaling of the output.
 _HEADROOM = gl.constexpr(8.0)
@@ -13,7 +14,7 @@ _HEADROOM = gl.constexpr(8.0)
 _HUGE = gl.constexpr(1024.0)
 
 
-@gluon.aggregate
+@aggregate
 class Softmax:
     """A weight is `exp2((score - shift) * scale - offset)`, where `scale` is positive and includes log2(e).
 

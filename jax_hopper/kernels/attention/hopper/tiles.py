@@ -1,6 +1,6 @@
 """Tile shapes and stages, as pure functions of the problem. Tuned offline on an H100."""
 
-import dataclasses
+from dataclasses import dataclass, replace
 
 from triton import next_power_of_2
 
@@ -8,7 +8,7 @@ from triton import next_power_of_2
 _SHARED_MEMORY = 224 * 1024
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Forward:
     groups: int  # Warpgroups that attend, each for 64 queries.
     keys: int
@@ -32,21 +32,42 @@ class Forward:
         return 2 * (self.queries * per_query + self.key_stages * self.keys * (self.key_width + self.value_width))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Backward:
-    splits_keys: bool  # Between the two warpgroups. If not, they split queries and columns.
+    """One pass."""
+
+    key_size: int
+    value_size: int
     key_width: int
     value_width: int
-    eager: bool  # There are registers to compute the scores and the weights' gradient at once.
-    keys_in_registers: bool
-    key_stages: int
-    query_stages: int
-    grad_stages: int
+    makes_query: bool
+    makes_key: bool = True
+    makes_value: bool = True
+    splits_keys: bool = True  # Between the two warpgroups. If not, they split queries and columns.
+    eager: bool = False  # There are registers to compute the scores and the weights' gradient at once.
+    keys_in_registers: bool = False
+    key_stages: int = 1
+    query_stages: int = 1
+    grad_stages: int = 1
     queries: int = 64
 
     @property
     def keys(self) -> int:
         return 128 if self.splits_keys else 64
+
+    @property
+    def key_parts(self) -> tuple[int, ...]:
+        return self._parts(self.key_size, self.key_width) if self.makes_key else ()
+
+    @property
+    def value_parts(self) -> tuple[int, ...]:
+        return self._parts(self.value_size, self.value_width) if self.makes_value else ()
+
+    def _parts(self, size: int, width: int) -> tuple[int, ...]:
+        """The widths of a warpgroup's accumulators. In a block of 16 warps, the assembler takes none above 128."""
+        if not self.splits_keys:
+            return (width // 2,)
+        return (width,) if width <= 128 else (128, _width(size - 128))
 
     @property
     def shared_memory(self) -> int:
@@ -69,17 +90,30 @@ def forward(sizes: tuple[int, int], span: int, is_plain: bool, loads_per_score: 
     return next(tiles for tiles in candidates if tiles.shared_memory <= _SHARED_MEMORY)
 
 
-def backward(sizes: tuple[int, int], has_rich_scores: bool) -> Backward:
-    """Scores are rich if they have a softcap, a bias or dropout, each of which takes registers."""
-    key_width, value_width = _width(sizes[0]), _width(sizes[1])
-    held = key_width + value_width
-    splits_keys = held <= (128 if has_rich_scores else 256)
-    if not splits_keys:
-        key_width, value_width = max(key_width, 128), max(value_width, 128)
-    eager = held <= 128 or not splits_keys
-    in_registers = held <= 128 and not has_rich_scores and sizes == (key_width, value_width)
+def backward(sizes: tuple[int, int], has_rich_scores: bool, makes_query: bool) -> tuple[Backward, ...]:
+    """The passes. Scores are rich if they have a softcap, a bias or dropout, each of which takes registers."""
+    widths = _width(sizes[0]), _width(sizes[1])
+    held = sum(widths)
+    whole = Backward(*sizes, *widths, makes_query)
+    if held <= 128:
+        passes = [replace(whole, eager=True, keys_in_registers=sizes == widths and not has_rich_scores)]
+    elif held > 384 or has_rich_scores:
+        key_width, value_width = (max(width, 128) for width in widths)
+        passes = [replace(whole, splits_keys=False, eager=True, key_width=key_width, value_width=value_width)]
+    elif held <= 256:
+        passes = [whole]
+    else:
+        # Tiles of 64 keys are bound by their additions to the query gradient. Scoring twice, at 128 keys, costs less.
+        passes = [
+            replace(whole, makes_value=False, eager=sizes[0] <= 192),
+            replace(whole, makes_query=False, makes_key=False),
+        ]
+    return tuple(map(_with_most_stages, passes))
+
+
+def _with_most_stages(tiles: Backward) -> Backward:
     candidates = (
-        Backward(splits_keys, key_width, value_width, eager, in_registers, *stages)
-        for stages in ((2, 4, 2), (2, 3, 2), (2, 2, 1), (1, 2, 1))
+        replace(tiles, key_stages=keys, query_stages=queries, grad_stages=grads)
+        for keys, queries, grads in ((2, 4, 2), (2, 3, 2), (2, 2, 1), (1, 2, 1))
     )
-    return next(tiles for tiles in candidates if tiles.shared_memory <= _SHARED_MEMORY)
+    return next(candidate for candidate in candidates if candidate.shared_memory <= _SHARED_MEMORY)

@@ -30,13 +30,11 @@ class Call(NamedTuple):
 
 
 @triton.jit
-def _load_pair(
-    left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexpr, PRECISION: tl.constexpr
-) -> tuple[Tile, Tile]:
+def _load_pair(left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexpr) -> tuple[Tile, Tile]:
     batch, row, head, part = place
     return (
-        operands.load(left, operands.at(left, batch, head), row, part, ROWS, PRECISION),
-        operands.load(right, operands.at(right, batch, head), row, part, ROWS, PRECISION),
+        operands.load(left, operands.at(left, batch, head), row, part, ROWS),
+        operands.load(right, operands.at(right, batch, head), row, part, ROWS),
     )
 
 
@@ -89,14 +87,14 @@ def portable_attention_query_grad(
 ) -> None:
     batch, head, tile, part = query_tile(call.query, QUERIES, PARTS)
     corner = (batch, tile * QUERIES, head, part)
-    own = _load_pair(call.query, call.output_grad, corner, QUERIES, PRECISION)
+    own = _load_pair(call.query, call.output_grad, corner, QUERIES)
     sums = tl.zeros([QUERIES, call.query.width], tl.float32)
     cursor, steps = visibility.plan(call.view, batch, head, tile, QUERIES, KEYS)
     for step in range(steps):
         first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
-        visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS, PRECISION)
+        visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS)
         _, logit_grads, slope = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, own, visited, PRECISION)
-        product_grads = operands.rounded(logit_grads * slope, own[0].part.dtype, PRECISION)
+        product_grads = (logit_grads * slope).to(own[0].part.dtype)
         sums = tl.dot(product_grads, visited[0].part, sums, input_precision=PRECISION)
     if call.rule.fixed_scale is not None:
         sums *= call.rule.fixed_scale
@@ -119,7 +117,7 @@ def portable_attention_key_value_grads(
     problem, tile = divide(tl.program_id(0) // PARTS, tl.cdiv(call.key.length, KEYS))
     batch, head = divide(problem, heads)
     share = call.query.heads // heads
-    own = _load_pair(call.key, call.value, (batch, tile * KEYS, head * share, part), KEYS, PRECISION)
+    own = _load_pair(call.key, call.value, (batch, tile * KEYS, head * share, part), KEYS)
     key_sums = tl.zeros([KEYS, call.key.width], tl.float32)
     value_sums = tl.zeros([KEYS, call.value.width], tl.float32)
     for member in range(share):
@@ -127,12 +125,12 @@ def portable_attention_key_value_grads(
         cursor, steps = visibility.plan(call.view, batch, query_head, tile, KEYS, QUERIES)
         for step in range(steps):
             first, is_edge = visibility.visit(call.view, cursor, step, tile, KEYS, QUERIES)
-            visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES, PRECISION)
+            visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES)
             place = (batch, query_head, tile * KEYS, first)
             weights, logit_grads, slope = _recompute(call, place, is_edge, own, visited, PRECISION)
-            weights = operands.rounded(weights, own[0].part.dtype, PRECISION)
+            weights = weights.to(own[0].part.dtype)
             value_sums = tl.dot(weights, visited[1].part, value_sums, input_precision=PRECISION)
-            product_grads = operands.rounded(logit_grads * slope, own[0].part.dtype, PRECISION)
+            product_grads = (logit_grads * slope).to(own[0].part.dtype)
             key_sums = tl.dot(product_grads, visited[0].part, key_sums, input_precision=PRECISION)
     if call.rule.dropout is not None:
         value_sums *= call.rule.dropout.gain
@@ -149,6 +147,8 @@ def portable_attention_bias_grad(
     counts: tl.tensor,
     list_length: tl.tensor,
     bias_grad: tl.tensor,
+    SUMS_QUERIES: tl.constexpr,
+    SUMS_KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -163,15 +163,15 @@ def portable_attention_bias_grad(
     for step in range(tl.load(counts + tl.program_id(0))):
         entry = tl.load(cursor + step)
         batch, head = divide(entry >> 1, call.query.heads)
-        own = _load_pair(call.query, call.output_grad, (batch, query_tile * QUERIES, head, 0), QUERIES, PRECISION)
-        visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS, PRECISION)
+        own = _load_pair(call.query, call.output_grad, (batch, query_tile * QUERIES, head, 0), QUERIES)
+        visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS)
         place = (batch, head, query_tile * QUERIES, key_tile * KEYS)
         sums += _recompute(call, place, entry & 1 != 0, own, visited, PRECISION)[1]
     row, column = query_tile * QUERIES + tl.arange(0, QUERIES)[:, None], key_tile * KEYS + tl.arange(0, KEYS)[None, :]
-    if call.rule.bias.array.row_stride is None:
+    if SUMS_QUERIES:
         sums = tl.sum(sums, 0, keep_dims=True)
         row, rows = query_tile + tl.zeros([1, 1], tl.int32), query_tiles
-    if not call.rule.bias.array.has_columns:
+    if SUMS_KEYS:
         sums = tl.sum(sums, 1, keep_dims=True)
         column, columns = key_tile + tl.zeros([1, 1], tl.int32), key_tiles
     pointers = bias_grad + (matrix.to(tl.int64) * rows + row) * columns + column

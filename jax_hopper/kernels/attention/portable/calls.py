@@ -16,7 +16,13 @@ from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Ou
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
-_PRECISIONS = {jax.lax.Precision.DEFAULT: "tf32", jax.lax.Precision.HIGH: "tf32", jax.lax.Precision.HIGHEST: "tf32x3"}
+_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+# Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
+_PRECISIONS = {
+    jax.lax.Precision.DEFAULT: "bf16x3",
+    jax.lax.Precision.HIGH: "bf16x3",
+    jax.lax.Precision.HIGHEST: "tf32x3",
+}
 
 
 def why_not_on(target: Target) -> str | None:
@@ -24,7 +30,7 @@ def why_not_on(target: Target) -> str | None:
 
 
 def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
-    if (dtype := types["query"].dtype) not in (jnp.bfloat16, jnp.float16, jnp.float32):
+    if (dtype := types["query"].dtype) not in _DTYPES:
         return f"takes bfloat16, float16 and float32, got {dtype}"
     if options.precision not in _PRECISIONS:
         return f"takes a precision of default, high or highest, got {options.precision}"
@@ -154,7 +160,7 @@ class Passes:
         ids = jnp.arange(math.prod(problems), dtype=jnp.int32).reshape(*problems, 1, 1)
         lists, counts = blocks.visiting_lists(by_tile(summaries), by_tile(ids))
         matrix = tuple(count if size == 1 else size for size, count in zip(wanted.shape[-2:], grid, strict=True))
-        is_final = parts == 1 and matrix == wanted.shape[-2:] and wanted.dtype == self.call.rule.bias.array.base.dtype
+        is_final = parts == 1 and matrix == wanted.shape[-2:] and wanted.dtype in _DTYPES
         shape = (parts, *wanted.shape[:-2], *matrix)
         partial = launch.launch(
             kernels.portable_attention_bias_grad,
@@ -164,6 +170,8 @@ class Passes:
             lists=lists,
             counts=counts,
             list_length=lists.shape[-1],
+            SUMS_QUERIES=wanted.shape[-2] == 1,
+            SUMS_KEYS=wanted.shape[-1] == 1,
             outputs={"bias_grad": jax.ShapeDtypeStruct(shape, wanted.dtype if is_final else jnp.float32)},
             **settings,
         )["bias_grad"]

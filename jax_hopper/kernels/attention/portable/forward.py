@@ -38,7 +38,7 @@ def portable_attention_forward(
 ) -> None:
     batch, head, tile, part = query_tile(query, QUERIES, PARTS)
     rows = tile * QUERIES + tl.arange(0, QUERIES)
-    queries = operands.load(query, operands.at(query, batch, head), tile * QUERIES, part, QUERIES, PRECISION)
+    queries = operands.load(query, operands.at(query, batch, head), tile * QUERIES, part, QUERIES)
     key_head, value_head = operands.at(key, batch, head), operands.at(value, batch, head)
     top = tl.full([QUERIES], float("-inf"), tl.float32)
     if rule.sinks is not None:
@@ -51,8 +51,8 @@ def portable_attention_forward(
     for step in range(steps):
         first, is_edge = visibility.visit(view, cursor, step, tile, QUERIES, KEYS)
         columns = first + tl.arange(0, KEYS)[None, :]
-        keys = operands.load(key, key_head, first, part, KEYS, PRECISION)
-        values = operands.load(value, value_head, first, part, KEYS, PRECISION).part
+        keys = operands.load(key, key_head, first, part, KEYS)
+        values = operands.load(value, value_head, first, part, KEYS).part
         bias = scoring.load_bias(rule, batch, head, rows[:, None], columns)
         scores = scoring.scores(rule, batch, operands.product(key, queries, keys, PRECISION), bias)[0]
         if is_edge:
@@ -65,8 +65,7 @@ def portable_attention_forward(
         top = new_top
         if rule.dropout is not None:
             weights = tl.where(scoring.survives(rule.dropout, batch, head, rows[:, None], columns), weights, 0.0)
-        weights = operands.rounded(weights, values.dtype, PRECISION)
-        sums = tl.dot(weights, values, sums * decay[:, None], input_precision=PRECISION)
+        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision=PRECISION)
     normaliser = 1.0 / tl.where(total == 0, 1.0, total)
     if rule.dropout is not None:
         normaliser *= rule.dropout.gain

@@ -63,34 +63,21 @@ def at(operand: Operand, batch: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def rounded(x: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """As an operand of `tl.dot`. Tensor cores would truncate float32 to TF32, which biases every product."""
-    x = x.to(DTYPE)
-    if PRECISION == "tf32":
-        x = tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
-    return x
-
-
-@triton.jit
-def _load_part(
-    operand: Operand, rows: tl.tensor, exist: tl.tensor, part: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
+def _load_part(operand: Operand, rows: tl.tensor, exist: tl.tensor, part: tl.tensor) -> tl.tensor:
     columns = tl.arange(0, operand.width)[None, :]
     if operand.size > operand.width:
         columns += part * operand.width
     if operand.size != operand.width:
         exist &= columns < operand.size
-    return rounded(tl.load(rows + columns, exist, 0.0), rows.dtype.element_ty, PRECISION)
+    return tl.load(rows + columns, exist, 0.0)
 
 
 @triton.jit
-def load(
-    operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS: tl.constexpr, PRECISION: tl.constexpr
-) -> Tile:
+def load(operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS: tl.constexpr) -> Tile:
     base, length = head
     numbers = row + tl.arange(0, ROWS)[:, None]
     rows, exist = base + numbers.to(tl.int64) * operand.heads * operand.size, numbers < length
-    return Tile(_load_part(operand, rows, exist, part, PRECISION), rows, exist)
+    return Tile(_load_part(operand, rows, exist, part), rows, exist)
 
 
 @triton.jit
@@ -101,8 +88,8 @@ def product(like: Operand, left: Tile, right: Tile, PRECISION: tl.constexpr) -> 
     else:
         sums = tl.zeros([left.part.shape[0], right.part.shape[0]], tl.float32)
         for part in tl.range((like.size + like.width - 1) // like.width, num_stages=1):
-            own = _load_part(like, left.rows, left.exist, part, PRECISION)
-            other = _load_part(like, right.rows, right.exist, part, PRECISION)
+            own = _load_part(like, left.rows, left.exist, part)
+            other = _load_part(like, right.rows, right.exist, part)
             sums = tl.dot(own, tl.trans(other), sums, input_precision=PRECISION)
     return sums
 

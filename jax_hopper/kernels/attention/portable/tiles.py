@@ -26,11 +26,11 @@ _SMALLEST = Tiles(16, 16, 4, 1)
 
 def choose(kernel: Kernel, target: Target, widths: tuple[int, int], precision: str | None) -> Tiles:
     """`precision` is None for 16-bit inputs."""
-    row_bytes = sum(widths) * {None: 2, "tf32": 4, "tf32x3": 8}[precision]
+    row_bytes = sum(widths) * {None: 2, "bf16x3": 4, "tf32x3": 8}[precision]
     columns = {"forward": widths[1], "query": widths[0], "key_value": sum(widths), "bias": 64}[kernel]
 
     def fits(tiles: Tiles) -> bool:
-        # Float32 tiles pass through registers, to be rounded or split, and come back as a further copy.
+        # Float32 tiles pass through registers, to be split, and come back as a further copy.
         copies = tiles.stages + (precision is not None)
         rows = tiles.own * (copies if kernel == "bias" else 1) + tiles.visited * copies
         bias_bytes = 4 * tiles.own * tiles.visited * tiles.stages

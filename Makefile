@@ -1,0 +1,47 @@
+# Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
+.PHONY: demo test lint pytest benchmark
+
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+ifeq ($(HAS_GPU),0)
+  # The CUDA plugin, which the tests need to lower kernels, would complain of the missing GPU.
+  export JAX_PLATFORMS ?= cpu
+else
+  GPU_EXTRA := ,cuda
+endif
+
+ifeq ($(origin PYTHON),command line)
+  environment =
+else
+  PYTHON := .venv/bin/python
+  environment = .venv/has-$(1)
+endif
+
+# More workers would only contend for one GPU's memory.
+PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 16
+
+demo: $(call environment,examples)
+	$(PYTHON) -m examples.train $(ARGS)
+
+test: lint pytest
+
+lint: $(call environment,dev)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as main; main()'
+
+pytest: $(call environment,dev)
+	$(PYTEST) $(ARGS)
+ifeq ($(HAS_GPU),0)
+  ifeq ($(shell uname -s),Linux)
+	TRITON_INTERPRET=1 $(PYTEST) $(ARGS)
+  endif
+endif
+
+benchmark: $(call environment,examples)
+	$(PYTHON) -m benchmarks.attention $(ARGS)
+
+.venv/has-%: pyproject.toml
+	test -x .venv/bin/python || { python=$$(scripts/find-python) && "$$python" -m venv .venv; }
+	.venv/bin/python -m pip install --disable-pip-version-check --editable '.[$*$(GPU_EXTRA)]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Programs that use jax_hopper. Run them from the root, as in `python -m examples.train`."""

@@ -1,0 +1,76 @@
+"""A GPT-2 style model in Flax, whose attention function is a parameter, and a loop that samples from it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocabulary: int
+    context: int
+    width: int
+    heads: int
+    layers: int
+    attention_fn: Callable[..., jax.Array]
+    dtype: Any = jnp.float32
+    # Whether attention needs a causal mask from the model. Not if `attention_fn` has `is_causal` bound.
+    passes_mask: bool = True
+
+
+class Block(nn.Module):
+    config: Config
+    decode: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        config = self.config
+        norm = functools.partial(nn.LayerNorm, epsilon=1e-5, dtype=config.dtype)
+        attention = nn.MultiHeadDotProductAttention(
+            config.heads, dtype=config.dtype, attention_fn=config.attention_fn, decode=self.decode, name="attention"
+        )
+        x += attention(norm(name="attention_norm")(x), mask=mask)
+        hidden = nn.Dense(4 * config.width, dtype=config.dtype, name="up")(norm(name="mlp_norm")(x))
+        return x + nn.Dense(config.width, dtype=config.dtype, name="down")(nn.gelu(hidden))
+
+
+class GPT(nn.Module):
+    config: Config
+    decode: bool = False
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array, first_position: jax.Array | int = 0) -> jax.Array:
+        config = self.config
+        embed = nn.Embed(config.vocabulary, config.width, dtype=config.dtype, name="tokens")
+        places = nn.Embed(config.context, config.width, dtype=config.dtype, name="positions")
+        x = embed(tokens) + places(first_position + jnp.arange(tokens.shape[1]))
+        mask = nn.make_causal_mask(tokens) if config.passes_mask and not self.decode else None
+        for layer in range(config.layers):
+            x = Block(config, self.decode, name=f"block{layer}")(x, mask)
+        return embed.attend(nn.LayerNorm(epsilon=1e-5, dtype=config.dtype, name="norm")(x)).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "length", "temperature"))
+def sample(
+    config: Config, params: Any, prompt: jax.Array, length: int, temperature: float, rng: jax.Array
+) -> jax.Array:
+    """Continues `prompt` to `length` tokens, one at a time through Flax's cache. A temperature of 0 is greedy."""
+    model = GPT(config, decode=True)
+    cache_types = jax.eval_shape(model.init, rng, jnp.zeros((1, length), jnp.int32))["cache"]
+
+    def step(position: jax.Array, state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        tokens, cache = state
+        variables = {"params": params, "cache": cache}
+        logits, changed = model.apply(variables, tokens[position].reshape(1, 1), position, mutable=["cache"])
+        noise = jax.random.gumbel(jax.random.fold_in(rng, position), logits.shape)
+        drawn = jnp.argmax(logits + temperature * noise).astype(tokens.dtype)
+        following = jnp.where(position + 1 < len(prompt), tokens[position + 1], drawn)
+        return tokens.at[position + 1].set(following), changed["cache"]
+
+    start = jnp.pad(prompt, (0, length - len(prompt))), jax.tree.map(jnp.zeros_like, cache_types)
+    return jax.lax.fori_loop(0, length - 1, step, start)[0]

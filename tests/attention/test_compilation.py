@@ -1,0 +1,147 @@
+"""What can be told of the kernels with no GPU."""
+
+import re
+import subprocess
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_hopper
+from jax_hopper.ops.attention import choice
+from tests.attention import cases, judge
+from tests.machine import lower_for_cuda
+
+# Between them: both dtypes, every tile shape, and every option.
+HOPPER_VARIANTS = [
+    *("size64_causal", "size128_float16_grouped", "size256", "long_narrow_causal", "sizes72_72", "sizes192_128"),
+    *("everything64", "everything128", "reproducible_wide", "bias_and_key_mask", "documents"),
+]
+
+
+@pytest.fixture
+def binaries(offline, monkeypatch):
+    """A function that lowers a call with its gradients, and returns each kernel that this builds."""
+    from jax_hopper.toolchain import compiler
+
+    built, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *arguments: built.append(build(*arguments)) or built[-1])
+
+    def of(call, implementation):
+        built.clear()
+        results, arguments = judge.function(call, implementation)
+        lower_for_cuda(results, *arguments)
+        return list(built)
+
+    return of
+
+
+def disassemble(binary, folder):
+    from jax_hopper.toolchain import assembler
+
+    (folder / "kernel.cubin").write_bytes(binary.cubin)
+    return subprocess.check_output([assembler.TOOLS / "nvdisasm", "-c", folder / "kernel.cubin"], text=True)
+
+
+@pytest.mark.parametrize("name", HOPPER_VARIANTS)
+def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries, tmp_path):
+    main = [
+        x for x in binaries(cases.CASES[name](), "hopper") if re.fullmatch("hopper_attention_(for|back)ward", x.name)
+    ]
+    assert len({binary.name for binary in main}) == 2
+    for binary in main:
+        code = disassemble(binary, tmp_path)
+        assert re.search(r"\.target\s+sm_90a", code)
+        assert "HGMMA" in code and "UTMALDG" in code and "USETMAXREG" in code
+        assert 0 < binary.shared_memory <= 227 * 1024
+        # The assembler's words for serialising `wgmma`, or ignoring the split of registers.
+        assert "Performance Loss" not in binary.report
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kibibytes", "name"),
+    [
+        ("sm_80", 163, "everything128"),
+        ("sm_86", 99, "everything256"),
+        ("sm_86", 99, "float32_highest_softcap"),
+        ("sm_89", 99, "float32_widest"),
+        ("sm_90a", 227, "everything48"),
+        ("sm_100a", 227, "size128_causal"),
+        ("sm_121a", 99, "sizes512_512"),
+    ],
+)
+def test_portable_kernels_serve_other_gpus_and_float32(architecture, kibibytes, name, offline, binaries, tmp_path):
+    offline(architecture)
+    main = [binary for binary in binaries(cases.CASES[name](), None) if binary.name.startswith("portable")]
+    assert len(main) >= 3
+    for binary in main:
+        code = disassemble(binary, tmp_path)
+        assert re.search(rf"\.target\s+{architecture}\b", code) and "MMA" in code
+        assert binary.shared_memory <= kibibytes * 1024
+
+
+@pytest.mark.parametrize("implementation", ["hopper", "portable"])
+def test_new_batch_lengths_heads_and_band_need_no_new_cubin(implementation, binaries):
+    first = binaries(judge.random_call((1,), 1, N=1, D=128), implementation)
+    second = binaries(judge.random_call((3, 2), 300, 77, N=5, D=128, is_causal=True, scale=1.0), implementation)
+    assert [binary.cubin for binary in first] == [binary.cubin for binary in second]
+
+
+def test_operands_reach_the_kernels_in_place(offline):
+    """No transposed, padded or repeated copy: not for ragged lengths, grouped heads, or keys that `vmap` shares."""
+    query, key = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((3, 2, 333, 8, 128), (2, 555, 2, 128)))
+    text = lower_for_cuda(jax.vmap(jax_hopper.attention, (0, None, None)), query, key, key).as_text()
+    assert text.count("triton_kernel_call") == 1
+    made = set(re.findall(r"stablehlo\.(?!custom_call)\w+ .*-> tensor<(\w+)xbf16>", text))
+    assert made <= {"1x2x555x2x128"}
+
+
+@pytest.mark.parametrize("name", ["documents", "everything64"])
+def test_nothing_but_mask_and_bias_holds_all_scores(name, offline):
+    call = cases.CASES[name]()
+    call.options.pop("mask", None)
+    call.arrays.pop("bias", None)
+    results, arguments = judge.function(call, "hopper")
+    lengths = {str(call.arrays[operand].shape[-3]) for operand in ("query", "key")}
+    for shape in re.findall(r"tensor<([\dx]+)x", lower_for_cuda(results, *arguments).as_text()):
+        assert sum(size in lengths for size in shape.split("x")) < 2, shape
+
+
+def test_falling_back_on_a_gpu_warns_once_with_the_reason(offline):
+    offline("sm_75")
+    choice.warn_of_fallback.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (8, 9):
+            results, arguments = judge.function(judge.random_call(T=length), None)
+            assert "triton" not in lower_for_cuda(results, *arguments).as_text()
+    assert ["needs sm_80 or later, and this GPU is sm_75" in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "implementation", "error", "message"),
+    [
+        ("sm_80", {}, "hopper", jax_hopper.ToolchainError, r"needs a Hopper GPU \(sm_90a\), and this one is sm_80"),
+        ("sm_100a", {}, "hopper", jax_hopper.ToolchainError, "this one is sm_100a"),
+        ("sm_90a", {"dtype": np.float32}, "hopper", ValueError, "takes bfloat16 and float16, got float32"),
+        ("sm_90a", {"D": 20}, "hopper", ValueError, "multiples of 8 up to 256, got 20"),
+        ("sm_90a", {"dtype": np.float32, "precision": "F32_F32_F32"}, "triton", ValueError, "precision"),
+    ],
+)
+def test_named_kernel_that_cannot_run_says_why(
+    architecture, options, implementation, error, message, offline, binaries
+):
+    offline(architecture)
+    with pytest.raises(error, match=message):
+        binaries(judge.random_call(**options), implementation)
+
+
+def test_default_matmul_precision_counts_where_the_call_was_traced(binaries):
+    def cubins(**options):
+        return [x.cubin for x in binaries(judge.random_call(D=16, dtype=np.float32, **options), "portable")]
+
+    with jax.default_matmul_precision("highest"):
+        by_default = cubins()
+    assert by_default == cubins(precision="highest") != cubins()

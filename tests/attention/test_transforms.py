@@ -1,0 +1,218 @@
+"""The call under JAX's transforms and settings. Plain JAX, which needs no rules of ours, is the yardstick."""
+
+import contextlib
+import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_hopper
+from tests import machine
+from tests.attention import cases, judge
+
+ROUTES = [None, *machine.KERNELS_ON_GPU]
+
+
+def operands(*batch, heads=4, key_heads=2, length=72):
+    arrays = judge.random_call(batch, length, N=heads, K=key_heads).arrays
+    return [jnp.asarray(arrays[name]) for name in ("query", "key", "value")]
+
+
+def gradients(function):
+    def of_all(*arrays):
+        return jax.grad(lambda arrays: (function(*arrays).astype(jnp.float32) ** 2).sum())(arrays)
+
+    return of_all
+
+
+def assert_close(got, want):
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+        assert np.linalg.norm(ours - theirs) <= 1.5e-2 * np.linalg.norm(theirs)
+
+
+def assert_as_xla(program, implementation, *arrays):
+    got, want = (
+        jax.jit(functools.partial(program, functools.partial(jax_hopper.attention, implementation=name)))(*arrays)
+        for name in (implementation, "xla")
+    )
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_gradient_of_a_scanned_checkpointed_layer(implementation):
+    def program(attend, *arrays):
+        def layers(query, key, value):
+            layer = jax.checkpoint(lambda x, _: (x + attend(x, key, value, is_causal=True), None))
+            return jax.lax.scan(layer, query, length=3)[0]
+
+        return gradients(layers)(*arrays)
+
+    assert_as_xla(program, implementation, *operands(2))
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 1, 1), (1, 0, None)])
+def test_vmap_inside_and_outside_grad(in_axes, implementation):
+    arrays = [
+        whole[0] if axis is None else jnp.moveaxis(whole, 0, axis)
+        for whole, axis in zip(operands(3, 2), in_axes, strict=True)
+    ]
+
+    def program(attend, *arrays):
+        return jax.vmap(gradients(attend), in_axes)(*arrays), gradients(jax.vmap(attend, in_axes))(*arrays)
+
+    assert_as_xla(program, implementation, *arrays)
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_nested_vmap_over_options_and_operands(implementation):
+    def program(attend, query, key, value, bias, lengths):
+        def one(query, key, value, bias, lengths):
+            return gradients(functools.partial(attend, key_value_seq_lengths=lengths))(query, key, value, bias)
+
+        return jax.vmap(jax.vmap(one, (None, None, None, None, 0)), (None, 0, 0, None, None))(
+            query, key, value, bias, lengths
+        )
+
+    query, key, value = operands(2, 2)
+    assert_as_xla(
+        program, implementation, query[0], key, value, cases.normal(72, 72), cases.ints([9, 72], [70, 33], [0, 5])
+    )
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_jacrev(implementation):
+    def program(attend, *arrays):
+        return jax.jacrev(lambda *arrays: attend(*arrays)[:, -3:, 0, 0], (0, 1, 2))(*arrays)
+
+    assert_as_xla(program, implementation, *operands(2))
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_eager_calls_and_debug_nans(implementation):
+    attend = functools.partial(jax_hopper.attention, key_value_seq_lengths=cases.ints(0, 30))
+    with jax.debug_nans(True):
+        got = gradients(functools.partial(attend, implementation=implementation))(*operands(2))
+        assert_close(got, gradients(functools.partial(attend, implementation="xla"))(*operands(2)))
+
+
+@pytest.mark.parametrize("implementation", ["xla", *ROUTES])
+def test_x64_and_strict_promotion_change_nothing(implementation):
+    call = cases.CASES["everything64"]()
+    call.options["reproducible"] = True
+    want = judge.run(call, implementation)
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = judge.run(call, implementation)
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, want)
+
+
+def test_forward_mode_and_second_derivatives_point_to_xla():
+    query, key, value = (x.astype(jnp.float32) for x in operands(1, length=8))
+
+    def total(implementation, query):
+        return (jax_hopper.attention(query, key, value, implementation=implementation) ** 2).sum()
+
+    def second(implementation):
+        return jax.grad(lambda query: jax.grad(total, 1)(implementation, query).sum())(query)
+
+    with pytest.raises(TypeError, match='implementation="xla"'):
+        second(None)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(functools.partial(total, None), (query,), (query,))
+    want = jax.grad(lambda q: jax.grad(lambda q: (jax.nn.dot_product_attention(q, key, value) ** 2).sum())(q).sum())
+    assert_close(second("xla"), want(query))
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_first_calls_from_several_threads(implementation):
+    calls = [judge.random_call(T=60 + 10 * index, D=(48, 56)[index % 2], seed=index) for index in range(6)]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(lambda call: judge.check(call, implementation), calls))
+
+
+@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_200_repeats_do_not_drift(reproducible, implementation):
+    options = {"reproducible": True, "bias": cases.normal(1, 1, 1024, 1024)} if reproducible else {}
+    results, arguments = judge.function(
+        judge.random_call((4,), 1024, N=8, K=2, D=128, is_causal=True, **options), implementation
+    )
+    results, arguments = jax.jit(results), jax.device_put(arguments)
+    first = results(*arguments)
+    names = list(first) if reproducible else ["output", "key", "value"]
+    same = jax.jit(lambda one, other: jnp.stack([(one[name] == other[name]).all() for name in names]).all())
+    assert all([same(first, results(*arguments)) for _ in range(200)])  # noqa: C419 - the launches queue up unawaited
+
+
+@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
+@pytest.mark.parametrize("commands", ["", "FUSION,CUSTOM_CALL"])
+def test_cuda_graphs_on_and_off_with_new_buffers_each_time(commands, implementation):
+    calls = [judge.random_call(T=300, is_causal=True, seed=seed) for seed in range(4)]
+    options = {"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1}
+    results = jax.jit(judge.function(calls[0], implementation)[0], compiler_options=options)
+    for call, got in [(call, results(call.arrays, {})) for call in calls]:
+        judge.assert_accurate(call, jax.device_get(got))
+
+
+def mesh_of(kind, implementation):
+    devices = jax.devices("cpu") if implementation is None else jax.devices()[:1]
+    shape = (2, 2) if len(devices) >= 4 else (1, 1)
+    return jax.make_mesh(shape, ("data", "model"), devices=devices[: np.prod(shape)], axis_types=(kind,) * 2)
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+@pytest.mark.parametrize("style", ["Auto", "Auto without set_mesh", "Explicit", "shard_map"])
+def test_sharded_batch_and_heads_need_no_collective(style, implementation):
+    mesh, spec = (
+        mesh_of(AxisType.Auto if "Auto" in style else AxisType.Explicit, implementation),
+        P("data", None, "model"),
+    )
+    attend = functools.partial(jax_hopper.attention, is_causal=True, implementation=implementation)
+    if style == "shard_map":
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec)
+    want = jax.jit(gradients(functools.partial(jax_hopper.attention, is_causal=True, implementation="xla")))(
+        *operands(4)
+    )
+    placed = jax.device_put(operands(4), NamedSharding(mesh, spec))
+    with contextlib.nullcontext() if "without" in style else jax.set_mesh(mesh):
+        compiled = jax.jit(gradients(jax.checkpoint(attend))).lower(*placed).compile()
+        assert_close(compiled(*placed), want)
+    assert not re.findall(r"all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "spec", [P("data", None, "model"), P(None, "data"), P(("data", "model")), P(None, None, None, "model")]
+)
+def test_any_sharding_sums_the_gradients_of_what_is_shared(kind, spec):
+    mesh = mesh_of(kind, None)
+    query, key, value = operands(4, key_heads=1)
+    shared = key, value, cases.normal(1, 4, 72, 72), cases.normal(4, dtype=np.float32), np.float32(0.2)
+
+    def attend(implementation, query, key, value, bias, sinks, scale):
+        options = {
+            "mask": cases.coin(4, 1, 1, 72),
+            "implementation": implementation,
+            **cases.dropout(broadcast_dropout=False),
+        }
+        return jax_hopper.attention(query, key, value, bias, sinks=sinks, scale=scale, **options)
+
+    want = jax.jit(gradients(functools.partial(attend, "xla")))(query, *shared)
+    placed = jax.device_put(query, NamedSharding(mesh, spec)), *jax.device_put(shared, NamedSharding(mesh, P()))
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(gradients(functools.partial(attend, None)))(*placed), want)
+
+
+def test_shard_map_sums_the_gradient_of_a_replicated_bias():
+    mesh, arrays = mesh_of(AxisType.Auto, None), (*operands(4), cases.normal(72, 72))
+    mapped = jax.shard_map(jax_hopper.attention, mesh=mesh, in_specs=(*[P("data")] * 3, P()), out_specs=P("data"))
+    want = jax.jit(gradients(functools.partial(jax_hopper.attention, implementation="xla")))(*arrays)
+    assert_close(jax.jit(gradients(mapped))(*jax.device_put(arrays, NamedSharding(mesh, P()))), want)

@@ -1,0 +1,64 @@
+"""The examples and the benchmark's tables."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import jax_hopper
+from benchmarks import report, workloads
+from examples import gpt, train
+
+
+def test_demo_learns_and_names_its_implementation():
+    lines = []
+    run = train.train(40, "xla", lines.append)
+    assert np.mean(run.losses[-5:]) < 0.7 * run.losses[0]
+    assert "Attention implementation: xla" in lines
+    assert run.sample.startswith("The value of ") and len(run.sample) > 100
+
+
+@pytest.mark.gpu("hopper")
+def test_demo_trains_on_the_kernels_as_it_does_on_xla():
+    ours, theirs = (train.train(300, implementation) for implementation in (None, "xla"))
+    assert (ours.implementation, theirs.implementation) == ("hopper", "xla")
+    np.testing.assert_allclose(ours.losses[:20], theirs.losses[:20], rtol=5e-3)
+    # Later the runs drift apart step by step, as any two roundings do, but fall together.
+    np.testing.assert_allclose(*(np.reshape(run.losses, (-1, 50)).mean(1) for run in (ours, theirs)), rtol=5e-2)
+
+
+def test_gpt2_gives_the_logits_and_text_of_flaxs_own_attention():
+    hub = pytest.importorskip("huggingface_hub")
+    from examples import gpt2
+
+    try:
+        config, params, tokenizer = gpt2.load("distilbert/distilgpt2", jax_hopper.attention)
+    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"the checkpoint cannot be downloaded: {type(error).__name__}")
+    tokens = np.array(tokenizer.encode("One, two, three, four, five, six,").ids, np.int32)
+    own = dataclasses.replace(config, attention_fn=nn.dot_product_attention)
+    with jax.default_matmul_precision("highest"):
+        got, want = (jax.jit(gpt.GPT(each).apply)({"params": params}, tokens[None]) for each in (config, own))
+        sampled = gpt.sample(config, params, tokens, len(tokens) + 3, 0.0, jax.random.key(0))
+    np.testing.assert_allclose(got, want, atol=1e-3)
+    assert tokenizer.decode(sampled.tolist()).endswith("six, seven, eight")
+
+
+def test_benchmark_counts_only_the_pairs_that_are_seen():
+    workload = workloads.Workload("", 64, 2, 1, 8, value_size=16, batch=3, causal=True, window=9, mean_document=20)
+    ids, distance = workload.segment_ids(), np.subtract.outer(np.arange(64), np.arange(64))
+    seen = (ids[:, :, None] == ids[:, None]) & (distance >= 0) & (distance < 9)
+    assert workload.forward_flops() == seen.sum() * 2 * 2 * (8 + 16)
+
+
+def test_benchmark_table_shows_a_loss_and_the_geometric_mean():
+    row = {"size": 64, "pass": "forward", "bar": None, "refusals": {}}
+    rows = [
+        {**row, "workload": "won", "tflops": {"jax_hopper": 400, "cuDNN": 100}, "fastest_peer": "cuDNN"},
+        {**row, "workload": "lost", "tflops": {"jax_hopper": 100, "cuDNN": 100, "FA3": 400}, "fastest_peer": "FA3"},
+    ]
+    text = report.tables(rows)
+    assert "| lost | 100 | 100 | 400 | 0.25 | 1.00 |" in text
+    assert "| D=64 forward | 2.00 | 1.00 |" in text

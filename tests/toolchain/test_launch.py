@@ -1,0 +1,133 @@
+"""The shim, on a small kernel. These also pin the private names of jax-triton, jaxlib and Triton that it uses."""
+
+import re
+import zlib
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_hopper import ToolchainError
+from jax_hopper.toolchain import stack, target
+from tests.machine import lower_for_cuda
+
+if reason := stack.why_unavailable():
+    pytest.skip(reason, allow_module_level=True)
+
+import jax_triton
+import triton
+import triton.language as tl
+
+from jax_hopper.toolchain import compiler
+from jax_hopper.toolchain.launch import launch
+
+X = np.arange(64, dtype=np.float32)
+
+
+class Affine(NamedTuple):
+    factor: float
+    width: tl.constexpr
+    term: jax.Array | None
+
+
+@triton.jit
+def affine(x, rule, y):
+    at = tl.program_id(0) * rule.width + tl.arange(0, rule.width)
+    values = tl.load(x + at) * rule.factor
+    if rule.term is not None:
+        values += tl.load(rule.term + at)
+    tl.store(y + at, values)
+    tl.store(x + at, -values)
+
+
+@triton.jit
+def copy(x, y):
+    tl.store(y + tl.arange(0, 64), tl.load(x + tl.arange(0, 64)))
+
+
+def call(x, term=None, blocks=2, gpu=None):
+    rule, like = Affine(1.0 if term is None else 2.0, tl.constexpr(32), term), jax.ShapeDtypeStruct.like(x)
+    return launch(affine, gpu or target.resolve(), blocks=blocks, x=x, rule=rule, outputs={"y": like}, updates=("x",))
+
+
+def payload(function, *arguments):
+    escaped = re.search(r'opaque = "(.*?)"', lower_for_cuda(function, *arguments).as_text())[1]
+    raw = re.sub(rb"\\(\\|..)", lambda m: m[1] if m[1] == b"\\" else bytes.fromhex(m[1].decode()), escaped.encode())
+    return zlib.decompress(raw)
+
+
+@pytest.fixture
+def compilations(offline, monkeypatch, tmp_path):
+    """Each real compilation, against an empty cache."""
+    monkeypatch.setenv("JAX_HOPPER_CACHE_DIR", str(tmp_path))
+    done, compile_ = [], compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *arguments: done.append(compile_(*arguments)) or done[-1])
+    return done
+
+
+def test_payload_holds_the_cubin_and_nothing_for_jaxlib_to_assemble(compilations):
+    sent = payload(call, X)
+    (binary,) = compilations
+    assert binary.cubin.startswith(b"\x7fELF") and binary.cubin in sent
+    assert "for 'sm_90a'" in binary.report
+    assert b".entry" not in sent and __file__.encode() not in sent
+
+
+def test_cache_is_by_target_and_by_structure(compilations, offline):
+    assert payload(lambda x: call(x), X) == payload(lambda x: call(x), X)
+    assert len(compilations) == 1
+    payload(call, X, X)
+    offline("sm_80")
+    payload(lambda x: call(x), X)
+    assert [re.search(r"for '(\w+)'", binary.report)[1] for binary in compilations] == ["sm_90a", "sm_90a", "sm_80"]
+
+
+def test_corrupt_or_unwritable_cache_costs_only_a_recompile(compilations, tmp_path, monkeypatch):
+    first = payload(lambda x: call(x), X)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert payload(lambda x: call(x), X) == first
+    monkeypatch.setenv("JAX_HOPPER_CACHE_DIR", str(entry / "under_a_file"))
+    assert payload(lambda x: call(x), X) == first
+    assert len(compilations) == 3
+
+
+def test_another_ptxas_on_the_machine_is_not_used(compilations, tmp_path, monkeypatch):
+    wrong = tmp_path / "ptxas"
+    wrong.write_text('#!/bin/sh\n[ "$1" = --version ] && echo "release 11.0" && exit\nexit 1\n')
+    wrong.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(wrong))
+    assert b"\x7fELF" in payload(lambda x: call(x), X)
+
+
+def test_stock_jax_triton_is_unaffected_even_for_the_same_kernel(offline):
+    def stock(x):
+        return jax_triton.triton_call(x, kernel=copy, out_type=x, grid=1, compute_capability=90)
+
+    def ours(x):
+        return launch(copy, target.resolve(), blocks=1, x=x, outputs={"y": jax.ShapeDtypeStruct.like(x)})
+
+    assert b"\x7fELF" in payload(ours, X)
+    assert b".entry copy" in (sent := payload(stock, X)) and b"\x7fELF" not in sent
+
+
+@pytest.mark.parametrize("blocks", [0, 2**31])
+def test_grid_is_checked(blocks, offline):
+    with pytest.raises(ToolchainError, match=f"was given {blocks} blocks"):
+        jax.eval_shape(lambda x: call(x, blocks=blocks), X)
+
+
+def test_shared_memory_is_checked_with_the_numbers(offline, monkeypatch):
+    monkeypatch.setattr(target.Target, "shared_memory", -1)
+    with pytest.raises(ToolchainError, match="needs 0 bytes of shared memory, but sm_90a gives a block -1"):
+        payload(lambda x: call(x), X)
+
+
+@pytest.mark.gpu
+def test_kernel_runs_and_leaves_the_callers_array_alone():
+    x = jnp.asarray(X)
+    got = jax.jit(call)(x, x + 1)
+    np.testing.assert_array_equal([got["y"], got["x"], x], [3 * X + 1, -3 * X - 1, X])
