@@ -52,7 +52,7 @@ def peers(workload: Workload) -> Iterator[tuple[str, Contender]]:
         elif not has_mask and workload == plain:
             yield "FA3", _flash3(workload)
     if workload.bar is None:
-        yield "Pallas", _pallas(workload)
+        yield "Pallas (float16)", _pallas(dataclasses.replace(workload, dtype=jnp.float16))
     else:
         yield "XLA", _xla(_part_that_fits(workload))
 
@@ -140,7 +140,7 @@ def _flash3_packed(workload: Workload) -> Contender:
 
 
 def _pallas(workload: Workload) -> Contender:
-    """The Mosaic GPU kernel that ships with JAX, with one fixed choice of tiles."""
+    """The Mosaic GPU kernel that ships with JAX, with one fixed choice of tiles. It takes no bfloat16."""
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         from jax.experimental.pallas.ops.gpu import attention_mgpu

@@ -4,6 +4,7 @@ Calls go through a primitive of our own, so nothing in jax-triton is patched and
 """
 
 import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,12 +23,20 @@ __all__ = ["TensorDescriptor", "launch"]
 _MAX_BLOCKS = 2**31 - 1
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Unallocated:
+    """The base of an output's descriptor. It is no operand, so the descriptor takes the next buffer: a result's."""
+
+    dtype: Any
+
+
 def launch(
     kernel: Any,
     target: Target,
     *,
     blocks: int,
-    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    outputs: Mapping[str, Any],
     updates: Sequence[str] = (),
     warps: int = 4,
     stages: int = 1,
@@ -36,22 +45,24 @@ def launch(
     """Runs `kernel` on a grid of one axis, the only one that may pass 65,535 blocks.
 
     An argument is an array, a descriptor, a number, None, a `constexpr`, or a tuple of these, named or not. `outputs`
-    describes the kernel's last run-time parameters, and `updates` names arguments whose first array it writes in
-    place. Both come back by name.
+    gives the types of the kernel's last run-time parameters: pointers, then descriptors whose base is a type.
+    `updates` names arguments whose first array the kernel writes in place. Both come back by name.
     """
     if not 0 < blocks <= _MAX_BLOCKS:
         raise ToolchainError(f"Kernel {kernel.__name__} was given {blocks} blocks; CUDA takes 1 to {_MAX_BLOCKS}.")
+    described = {name: x for name, x in outputs.items() if isinstance(x, TensorDescriptor)}
+    pointed = {name: x for name, x in outputs.items() if name not in described}
+    arguments |= {name: dataclasses.replace(x, base=_Unallocated(x.base.dtype)) for name, x in described.items()}
     names = [parameter.name for parameter in kernel.params if not parameter.is_constexpr]
-    inputs = [name for name in names if name not in outputs]
-    passed = {name: signature.run_time_part(arguments[name]) for name in inputs}
+    passed = {name: signature.run_time_part(arguments[name]) for name in names if name not in pointed}
     # jaxlib hands out the buffers in order: operands, then results.
-    if [name for name in names if passed.get(name, True)] != [*filter(passed.get, inputs), *outputs]:
-        raise TypeError(f"Outputs {list(outputs)} must be the last run-time parameters, in order, of {names}.")
+    if [name for name in names if passed.get(name, True)][-len(outputs) :] != [*pointed, *described]:
+        raise TypeError(f"Outputs {[*pointed, *described]} must be the last run-time parameters, in order, of {names}.")
 
     def call() -> Any:
         return jax_triton.triton_call(
             kernel=kernel,
-            out_type=tuple(outputs.values()),
+            out_type=tuple(pointed.values()),
             grid=blocks,
             name=kernel.__name__,
             num_warps=warps,
@@ -61,18 +72,19 @@ def launch(
         )
 
     (equation,) = jax.make_jaxpr(call)().eqns
-    owners, leaves = zip(*((name, leaf) for name in inputs for leaf in jax.tree.leaves(passed[name])), strict=True)
+    owners, leaves = zip(*((name, leaf) for name in passed for leaf in jax.tree.leaves(passed[name])), strict=True)
     updated = [owners.index(name) for name in updates]
+    types = (*pointed.values(), *(x.base for x in described.values()), *(leaves[index] for index in updated))
     aliases = {index: len(outputs) + order for order, index in enumerate(updated)}
     params = {
         **equation.params,
-        "out_shapes": (*outputs.values(), *(jax.ShapeDtypeStruct.like(leaves[index]) for index in updated)),
+        "out_shapes": tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types),
         "input_output_aliases": type(equation.params["input_output_aliases"])(aliases),
-        "outlines": tuple((name, signature.outline(arguments[name])) for name in inputs),
+        "outlines": tuple((name, signature.outline(arguments[name])) for name in passed),
     }
     with jax.named_scope(kernel.__name__):
         results = _launch_p.bind(*(leaf for leaf in leaves if isinstance(leaf, jax.Array)), target=target, **params)
-    return dict(zip((*outputs, *updates), results, strict=True))
+    return dict(zip((*pointed, *described, *updates), results, strict=True))
 
 
 class _Compiler:

@@ -59,10 +59,10 @@ class Ring:
             ptx.store_word(self.notes.index(self._slot(item)), word, note[word])
 
     @gluon.jit
-    def expect(self, item: gl.tensor) -> gl.shared_memory_descriptor:
-        """Returns the barrier for the TMA loads, one for each buffer, whose arrival publishes the item."""
+    def expect(self, item: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+        """Returns the barrier for the TMA loads whose arrival publishes the item."""
         barrier = self.filled.index(self._slot(item))
-        mbarrier.expect(barrier, _total_bytes(self.buffers.type) // self.notes.shape[0])
+        mbarrier.expect(barrier, BYTES)
         return barrier
 
     @gluon.jit
@@ -80,11 +80,6 @@ class Ring:
     @gluon.jit
     def release(self, item: gl.tensor, condition: gl.tensor = True) -> None:
         ptx.arrive_as_warp(self.emptied.index(self._slot(item)), condition)
-
-
-@gluon.constexpr_function
-def _total_bytes(buffers: gl.tuple_type) -> int:
-    return sum(buffer.nbytes_per_cta for buffer in buffers.types)
 
 
 @gluon.jit

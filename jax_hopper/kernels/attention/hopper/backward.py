@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from jax_hopper.kernels.attention import scoring, visibility
 from jax_hopper.kernels.attention.hopper import pipes as at
-from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand
+from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand, tile_bytes
 from jax_hopper.kernels.attention.hopper.pipes import Pipes
 from jax_hopper.kernels.attention.hopper.query_sums import add_query_grads
 from jax_hopper.kernels.attention.hopper.scores import hide, product_count, start_product
@@ -50,7 +50,7 @@ def _plan(
             steps += visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)[1]
         keys, values = Head.of(key, batch, head), Head.of(value, batch, head)
         pipes.tiles.claim(item, (steps, batch, head, tile * KEYS))
-        barrier = pipes.tiles.expect(item)
+        barrier = pipes.tiles.expect(item, tile_bytes(key) + tile_bytes(value))
         keys.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.KEYS))
         values.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.VALUES))
         # Keys past the end read as zeros, whose weights could overflow.
@@ -62,7 +62,7 @@ def _plan(
                 column, is_edge = visibility.visit(view, cursor, block, tile, KEYS, QUERIES)
                 place = (batch * statistics.heads + query_head) * statistics.padded_length + column
                 pipes.steps.claim(step, (place, column, query_head, always_careful | is_edge))
-                barrier = pipes.steps.expect(step)
+                barrier = pipes.steps.expect(step, tile_bytes(query) + tile_bytes(output_grad) + 3 * 4 * QUERIES)
                 queries.load(column, barrier, pipes.steps.tile(step, at.QUERIES))
                 output_grads.load(column, barrier, pipes.steps.tile(step, at.OUTPUT_GRADS))
                 for index in gl.static_range(3):

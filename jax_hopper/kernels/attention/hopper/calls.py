@@ -61,7 +61,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
     view = visibility.describe(target, options, inputs, batch, (shape.queries, shape.keys), transposed=False)
     problems, count = math.prod(batch) * heads, cdiv(length, shape.queries)
     cohort = max(1, _L2_BUDGET // (2 * key_length * (size + value_size))) * (heads // key_heads)
-    output = jax.lax.empty((*batch, length, heads, value_size), inputs.query.dtype)
+    output = jax.ShapeDtypeStruct((*batch, length, heads, value_size), inputs.query.dtype)
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
     written = launch(
         hopper_attention_forward,
@@ -71,12 +71,15 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         query=operands.describe(inputs.query, batch, heads, (ROWS.value, shape.key_width)),
         key=operands.describe(inputs.key, batch, heads, (shape.keys, shape.key_width)),
         value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length),
-        output=operands.descriptor(output, ROWS.value, shape.output_width),
         view=view,
         rule=scoring.describe(options, inputs, batch),
         schedule=_schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, view),
-        outputs={"log_sums": per_query, "shifts": per_query},
-        updates=("output", "schedule"),
+        outputs={
+            "log_sums": per_query,
+            "shifts": per_query,
+            "output": operands.descriptor(output, ROWS.value, shape.output_width),
+        },
+        updates=("schedule",),
         TILES=shape,
     )
     return results.outputs(options, inputs, Saved(*(written[name] for name in Saved._fields)))

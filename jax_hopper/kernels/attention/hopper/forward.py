@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from jax_hopper.kernels.attention import scoring, visibility
-from jax_hopper.kernels.attention.hopper.operands import Head, Operand
+from jax_hopper.kernels.attention.hopper.operands import Head, Operand, tile_bytes
 from jax_hopper.kernels.attention.hopper.scores import hide, start_product
 from jax_hopper.kernels.attention.hopper.softmax import Softmax
 from jax_hopper.kernels.attention.positions import look_up
@@ -75,7 +75,7 @@ class Results:
 @gluon.jit
 def _load(ring: Ring, item: gl.tensor, source: Head, row: gl.tensor, note: gl.tuple = ()) -> None:
     ring.claim(item, note)
-    source.load(row, ring.expect(item), ring.tile(item))
+    source.load(row, ring.expect(item, tile_bytes(source.operand)), ring.tile(item))
 
 
 @gluon.jit
@@ -212,12 +212,12 @@ def hopper_attention_forward(
     query: Operand,
     key: Operand,
     value: Operand,
-    output: tma.tensor_descriptor,
     view: Visibility,
     rule: Scoring,
     schedule: gl.tuple,
     log_sums: gl.tensor,
     shifts: gl.tensor,
+    output: tma.tensor_descriptor,
     TILES: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = TILES.groups

@@ -16,6 +16,7 @@ from jax_hopper.kernels.strided import BatchMap, Strided, batch_map, divide, own
 from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
+_WIDEST_BOX = 64  # The 128 bytes of a swizzled row.
 
 
 class Tail(NamedTuple):
@@ -36,7 +37,7 @@ class Operand(NamedTuple):
     tail: Tail | None
 
 
-def descriptor(array: jax.Array, rows: int, columns: int) -> TensorDescriptor:
+def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int) -> TensorDescriptor:
     """With an axis each for batch, head and position, a tile that overhangs reads zeros and never its neighbour."""
     length, heads, size = array.shape[-3:]
     shape = (math.prod(array.shape[:-3]), heads, length, size)
@@ -52,15 +53,16 @@ def describe(
 ) -> Operand:
     """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows past `lengths` read zero."""
     length, own_heads, size = array.shape[-3:]
+    box = tile[0], min(tile[1], _WIDEST_BOX)
     tail = None
     if lengths is not None:
         lengths = jnp.broadcast_to(jnp.clip(lengths, 0, length), batch)
         starts = lengths // tile[0] * tile[0]
         rows = (starts[..., None] + jnp.arange(tile[0], dtype=jnp.int32))[..., None, None]
         block = jnp.where(rows < lengths[..., None, None, None], jnp.take_along_axis(array, rows, -3, mode="clip"), 0)
-        tail = Tail(descriptor(block, *tile), strided(starts[..., None, None, None], batch))
+        tail = Tail(descriptor(block, *box), strided(starts[..., None, None, None], batch))
     return Operand(
-        descriptor(array, *tile), batch_map(array.shape[:-3], batch), heads // own_heads, gl.constexpr(size), tail
+        descriptor(array, *box), batch_map(array.shape[:-3], batch), heads // own_heads, gl.constexpr(size), tail
     )
 
 
@@ -80,13 +82,33 @@ class Head:
     @gluon.jit
     def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
         if self.operand.tail is None:
-            tma.async_load(self.operand.descriptor, [self.own_batch, self.own_head, row, 0], barrier, tile)
+            _load(self.operand.descriptor, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
         else:
             past = row - look_up(self.operand.tail.starts, self.batch)
             if past < 0:
-                tma.async_load(self.operand.descriptor, [self.own_batch, self.own_head, row, 0], barrier, tile)
+                _load(self.operand.descriptor, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
             else:
-                tma.async_load(self.operand.tail.descriptor, [self.batch, self.own_head, past, 0], barrier, tile)
+                _load(self.operand.tail.descriptor, (self.batch, self.own_head, past), barrier, tile, self.operand.size)
+
+
+@gluon.jit
+def _load(
+    source: tma.tensor_descriptor,
+    place: gl.tuple,
+    barrier: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+    SIZE: gl.constexpr,
+) -> None:
+    """Boxes wholly past the head are left as they are. They reach only columns of results that are never stored."""
+    BOX: gl.constexpr = source.block_shape[3]
+    for column in gl.static_range(0, SIZE, BOX):
+        tma.async_load(source, place + (column,), barrier, tile.slice(column, BOX, 1))
+
+
+@gluon.jit
+def tile_bytes(operand: Operand) -> gl.constexpr:
+    BOX: gl.constexpr = operand.descriptor.block_shape[3]
+    return operand.descriptor.block_type.nbytes * ((operand.size + BOX - 1) // BOX)
 
 
 @aggregate
