@@ -85,6 +85,7 @@ for window in ((8, 0), (0, 8), 70, (None, 3), (200, None), (0, 0)):
     add(f"window{window}", T=400, local_window_size=window, D=128, N=1)
 for offset in (150, -70, 10**12):
     add(f"offset{offset}", T=150, S=300, is_causal=True, query_offset=offset)
+add("far_offset_and_window", query_offset=10**12, local_window_size=(10**12 - 50, 0))
 add("traced_offset", T=150, S=300, is_causal=True, local_window_size=100, query_offset=ints(150, -30))
 add("query_lengths", query_seq_lengths=ints(77, 200), D=128)
 add("key_lengths", key_value_seq_lengths=ints(128, 1000), D=128)
@@ -143,13 +144,14 @@ for size, dtype in ((64, jnp.bfloat16), (128, F16), (256, jnp.bfloat16), (48, F3
 
 def _lowest_bias(dtype, keys):
     bias = np.zeros((441, 441), F32)
-    bias[:, :keys] = np.finfo(F32).min
+    bias[:, keys] = np.finfo(F32).min
     return random_call(batch=(1,), T=441, dtype=dtype, bias=bias)
 
 
-CASES["first_block_hidden_by_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, 128)
-CASES["first_block_hidden_by_bias_float32"] = functools.partial(_lowest_bias, F32, 128)
-CASES["all_keys_at_the_lowest_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, 441)
+CASES["first_block_hidden_by_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, slice(128))
+CASES["last_block_hidden_by_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, slice(300, None))
+CASES["first_block_hidden_by_bias_float32"] = functools.partial(_lowest_bias, F32, slice(128))
+CASES["all_keys_at_the_lowest_bias"] = functools.partial(_lowest_bias, jnp.bfloat16, slice(None))
 
 
 def _huge(length):

@@ -58,6 +58,7 @@ def prepare(
         control=jnp.zeros(2, jnp.int32),
         outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "zeros": zeros},
         updates=("control",),
+        warps=8,
         SIZE=size,
         WIDTH=min(triton.next_power_of_2(size), 128),
         ZERO_COLUMNS=zero_columns,

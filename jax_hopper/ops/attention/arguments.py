@@ -61,15 +61,15 @@ def band(sizes: Sizes, is_causal: Any, window: Any, offset: Any, ranges: Any) ->
     if checks.is_static(offset):
         shift = checks.whole_number("query_offset", offset)
         fields: Fields = {
-            "behind": None if left is None else left - shift,
-            "ahead": None if right is None else right + shift,
+            "behind": None if left is None else checks.near(left - shift),
+            "ahead": None if right is None else checks.near(right + shift),
         }
     else:
         fields = {"behind": None, "ahead": None}
         shifts = checks.broadcastable("query_offset", checks.positions("query_offset", offset), sizes.batch, "[*batch]")
         own_key = shifts[..., None] + sizes.shared(jnp.arange(sizes.queries, dtype=jnp.int32))
-        starts += [] if left is None else [own_key - left]
-        stops += [] if right is None else [own_key + (right + 1)]
+        starts += [] if left is None else [own_key - checks.near(left)]
+        stops += [] if right is None else [own_key + checks.near(right + 1)]
     if ranges is not None:
         for bounds, given in zip((starts, stops), checks.pair("key_ranges", ranges, "(start, stop)"), strict=True):
             bound = checks.positions("key_ranges", given)

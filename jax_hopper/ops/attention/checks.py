@@ -1,6 +1,5 @@
 """Checks of single arguments. Each error names the argument, what was given and what is expected."""
 
-import math
 import numbers
 import operator
 from typing import Any
@@ -38,6 +37,10 @@ def positions(name: str, given: Any) -> jax.Array:
     return jnp.clip(converted, max(limits.min, -FARTHEST), min(limits.max, FARTHEST)).astype(jnp.int32)
 
 
+def near(position: int) -> int:
+    return max(-FARTHEST, min(position, FARTHEST))
+
+
 def shaped(name: str, given: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
     if given.shape != shape:
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {given.shape}.")
@@ -72,7 +75,7 @@ def flag(name: str, given: Any) -> bool:
 def whole_number(name: str, given: Any) -> int:
     if not isinstance(given, bool | jax.core.Tracer):
         try:
-            return max(-FARTHEST, min(operator.index(given), FARTHEST))
+            return operator.index(given)
         except TypeError:
             pass
     raise TypeError(f"{name} must be an integer known while tracing, got {_describe(given)}.")
@@ -82,8 +85,9 @@ def number(name: str, given: Any) -> float:
     concrete = is_static(given) or (isinstance(given, jax.Array) and given.ndim == 0)
     if not concrete or isinstance(given, bool | jax.core.Tracer) or np.iscomplexobj(given):
         raise TypeError(f"{name} must be a real number known while tracing, got {_describe(given)}.")
-    if not math.isfinite(given):
-        raise ValueError(f"{name} must be finite, got {given}.")
+    # Kernels take it, its inverse and small multiples of both as float32.
+    if not (given == 0 or 1e-30 <= abs(float(given)) <= 1e30):
+        raise ValueError(f"{name} must be finite, and zero or between 1e-30 and 1e30 in size, got {given}.")
     return float(given)
 
 

@@ -1,4 +1,4 @@
-"""The backward kernel: one pass, five products.
+"""The backward kernel: one pass, five products. `tiles.backward` says which head sizes share them among two.
 
 A block owns a tile of keys, and steps through every block of queries, of every head, that sees it. One warp plans and
 loads. Two warpgroups recompute the transposed weights and keep the tile's key and value gradients in registers. A third
@@ -116,13 +116,6 @@ class Accumulator:
             return tile
 
     @gluon.jit
-    def own_keys(
-        self, item: gl.tensor, step: gl.tensor
-    ) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
-        keys = self._half(self.pipes.tiles.lasting_tile(item, step, at.KEYS), 0, True)
-        return keys, self._half(self.pipes.tiles.lasting_tile(item, step, at.VALUES), 0, True)
-
-    @gluon.jit
     def _own_queries(self, step: gl.tensor, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
         return self._half(self.pipes.steps.tile(step, BUFFER), 0, False)
 
@@ -142,7 +135,7 @@ class Accumulator:
 
     @gluon.jit
     def _weigh(
-        self, item: gl.tensor, step: gl.tensor, keys: gl.tensor, values: gl.tensor
+        self, item: gl.tensor, step: gl.tensor, keys: gl.shared_memory_descriptor, values: gl.shared_memory_descriptor
     ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
         """The weights after dropout; what multiplies their gradient's excess, negated where dropped; that gradient.
 
@@ -187,10 +180,11 @@ class Accumulator:
         grads.publish(step)
 
     @gluon.jit
-    def step(self, item: gl.tensor, step: gl.tensor, own: gl.tuple, sums: gl.tuple, has_begun: gl.tensor) -> gl.tuple:
+    def step(self, item: gl.tensor, step: gl.tensor, sums: gl.tuple, has_begun: gl.tensor) -> gl.tuple:
         """`sums` are the value's gradient and the key's, each in parts. One that this pass does not make has none."""
         pipes = self.pipes
-        keys, values = own
+        keys = self._half(pipes.tiles.lasting_tile(item, step, at.KEYS), 0, True)
+        values = self._half(pipes.tiles.lasting_tile(item, step, at.VALUES), 0, True)
         queries = self._half(pipes.steps.tile(step, at.QUERIES), 1, False)
         output_grads = self._half(pipes.steps.tile(step, at.OUTPUT_GRADS), 1, False)
         DTYPE: gl.constexpr = queries.dtype
@@ -263,14 +257,9 @@ def _accumulate(accumulator: Accumulator) -> None:
     tiles.wait(item)
     steps = tiles.note(item, at.STEPS)
     while steps > 0:
-        if TILES.keys_in_registers:
-            LEFT: gl.constexpr = gl.DotOperandLayout(0, fragments.layout(TILES.queries), 2)
-            keys, values = accumulator.own_keys(item, step)
-            held = keys.load(LEFT), values.load(LEFT)
         gl.assume(steps > 0)
         for done in range(steps):
-            own = held if TILES.keys_in_registers else accumulator.own_keys(item, step)
-            sums = accumulator.step(item, step, own, sums, done > 0)
+            sums = accumulator.step(item, step, sums, done > 0)
             step += 1
         accumulator.finish(item, sums)
         item += 1

@@ -22,6 +22,7 @@ from jax_hopper.toolchain.target import Target
 
 # Each half of the L2 cache keeps its own copy of what its multiprocessors read, and outputs pass through it too.
 _L2_BUDGET = 12 << 20
+_MOST_TILES = 2**30
 
 
 def why_not_on(target: Target) -> str | None:
@@ -41,6 +42,10 @@ def _schedule(
     counter: jax.Array, problems: int, length: int, cohort: int, view: visibility.Visibility
 ) -> tuple[Any, ...]:
     """The fields of a `Schedule`. Tiles of equal length need no cohorts, and share more of L2 without."""
+    if problems * length > _MOST_TILES:
+        raise ValueError(
+            f"The hopper kernel counts up to {_MOST_TILES} tiles, got {problems * length}. Split the batch."
+        )
     return counter, problems, length, 1 if visibility.is_even(view) else max(1, min(cohort, problems))
 
 

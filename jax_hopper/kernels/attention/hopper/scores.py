@@ -21,7 +21,7 @@ def _pieces(size: int) -> tuple[tuple[int, int], ...]:
 def start_product(
     left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor, SIZE: gl.constexpr
 ) -> gl.tensor:
-    """Starts `left @ right.T`, over only as many columns of the tiles as hold data. `left` may be in registers."""
+    """Starts `left @ right.T`, over only as many columns of the tiles as hold data."""
     PIECES: gl.constexpr = _pieces(SIZE)
     product = fragments.zeros(right.shape[0])
     if PIECES[0][1] == right.shape[1]:

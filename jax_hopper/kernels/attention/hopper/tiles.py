@@ -45,7 +45,6 @@ class Backward:
     makes_value: bool = True
     splits_keys: bool = True  # Between the two warpgroups. If not, they split queries and columns.
     eager: bool = False  # There are registers to compute the scores and the weights' gradient at once.
-    keys_in_registers: bool = False
     key_stages: int = 1
     query_stages: int = 1
     grad_stages: int = 1
@@ -96,7 +95,7 @@ def backward(sizes: tuple[int, int], has_rich_scores: bool, makes_query: bool) -
     held = sum(widths)
     whole = Backward(*sizes, *widths, makes_query)
     if held <= 128:
-        passes = [replace(whole, eager=True, keys_in_registers=sizes == widths and not has_rich_scores)]
+        passes = [replace(whole, eager=True)]
     elif held > 384 or has_rich_scores:
         key_width, value_width = (max(width, 128) for width in widths)
         passes = [replace(whole, splits_keys=False, eager=True, key_width=key_width, value_width=value_width)]

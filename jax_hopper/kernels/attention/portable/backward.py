@@ -40,11 +40,18 @@ def _load_pair(left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexp
 
 @triton.jit
 def _recompute(
-    call: Call, place: tl.tuple, is_edge: tl.tensor, own: tl.tuple, visited: tl.tuple, PRECISION: tl.constexpr
+    call: Call,
+    place: tl.tuple,
+    is_edge: tl.tensor,
+    bias: tl.tensor,
+    own: tl.tuple,
+    visited: tl.tuple,
+    PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weights after dropout but before its gain, the logits' gradient, and the softcap's slope.
 
     `own` and `visited` are the tiles of rows and of columns: queries with output gradients, or keys with values.
+    `bias` is None unless the caller has loaded it.
     """
     batch, head, first_row, first_column = place
     rows = first_row + tl.arange(0, own[0].part.shape[0])[:, None]
@@ -60,7 +67,8 @@ def _recompute(
         tl.load(statistics.shifts + at),
         tl.load(statistics.deltas + at),
     )
-    bias = scoring.load_bias(call.rule, batch, head, queries, keys)
+    if bias is None:
+        bias = scoring.load_bias(call.rule, batch, head, queries, keys)
     products = operands.product(call.key, own[0], visited[0], PRECISION)
     weight_grads = operands.product(call.value, own[1], visited[1], PRECISION)
     scores, slope = scoring.scores(call.rule, batch, products, bias)
@@ -93,7 +101,9 @@ def portable_attention_query_grad(
     for step in range(steps):
         first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
         visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS)
-        _, logit_grads, slope = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, own, visited, PRECISION)
+        _, logit_grads, slope = _recompute(
+            call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION
+        )
         product_grads = (logit_grads * slope).to(own[0].part.dtype)
         sums = tl.dot(product_grads, visited[0].part, sums, input_precision=PRECISION)
     if call.rule.fixed_scale is not None:
@@ -127,7 +137,7 @@ def portable_attention_key_value_grads(
             first, is_edge = visibility.visit(call.view, cursor, step, tile, KEYS, QUERIES)
             visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES)
             place = (batch, query_head, tile * KEYS, first)
-            weights, logit_grads, slope = _recompute(call, place, is_edge, own, visited, PRECISION)
+            weights, logit_grads, slope = _recompute(call, place, is_edge, None, own, visited, PRECISION)
             weights = weights.to(own[0].part.dtype)
             value_sums = tl.dot(weights, visited[1].part, value_sums, input_precision=PRECISION)
             product_grads = (logit_grads * slope).to(own[0].part.dtype)
@@ -160,14 +170,16 @@ def portable_attention_bias_grad(
     matrix, query_tile = divide(rest, query_tiles)
     sums = tl.zeros([QUERIES, KEYS], tl.float32)
     cursor = lists + tl.program_id(0).to(tl.int64) * list_length
+    row = query_tile * QUERIES + tl.arange(0, QUERIES)[:, None]
+    column = key_tile * KEYS + tl.arange(0, KEYS)[None, :]
+    bias = scoring.load_bias(call.rule, *divide(tl.load(cursor) >> 1, call.query.heads), row, column)
     for step in range(tl.load(counts + tl.program_id(0))):
         entry = tl.load(cursor + step)
         batch, head = divide(entry >> 1, call.query.heads)
         own = _load_pair(call.query, call.output_grad, (batch, query_tile * QUERIES, head, 0), QUERIES)
         visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS)
         place = (batch, head, query_tile * QUERIES, key_tile * KEYS)
-        sums += _recompute(call, place, entry & 1 != 0, own, visited, PRECISION)[1]
-    row, column = query_tile * QUERIES + tl.arange(0, QUERIES)[:, None], key_tile * KEYS + tl.arange(0, KEYS)[None, :]
+        sums += _recompute(call, place, entry & 1 != 0, bias, own, visited, PRECISION)[1]
     if SUMS_QUERIES:
         sums = tl.sum(sums, 0, keep_dims=True)
         row, rows = query_tile + tl.zeros([1, 1], tl.int32), query_tiles

@@ -30,11 +30,12 @@ def choose(kernel: Kernel, target: Target, widths: tuple[int, int], precision: s
     columns = {"forward": widths[1], "query": widths[0], "key_value": sum(widths), "bias": 64}[kernel]
 
     def fits(tiles: Tiles) -> bool:
-        # Float32 tiles pass through registers, to be split, and come back as a further copy.
         copies = tiles.stages + (precision is not None)
         rows = tiles.own * (copies if kernel == "bias" else 1) + tiles.visited * copies
         bias_bytes = 4 * tiles.own * tiles.visited * tiles.stages
         registers = tiles.own * (columns + 2 * tiles.visited) // (32 * tiles.warps)
         return row_bytes * rows + bias_bytes <= target.shared_memory and registers <= 160
 
-    return next(filter(fits, _LARGEST_FIRST), _SMALLEST)
+    # Float32 tiles pass through registers, to be split. More blocks at once then hide loads better than more stages.
+    candidates = (tiles if precision is None else tiles._replace(stages=1) for tiles in _LARGEST_FIRST)
+    return next(filter(fits, candidates), _SMALLEST)

@@ -33,7 +33,7 @@ def test_blocks_that_nobody_sees_are_not_multiplied(options, implementation):
 
 
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
-def test_layers_and_directions_share_one_pass_over_a_mask(implementation):
+def test_layers_and_directions_share_one_pass_over_a_mask_and_copy_no_operand(implementation):
     def layers(x, mask):
         for _ in range(3):
             x = jax_hopper.attention(x, x, x, mask=mask, implementation=implementation)
@@ -46,3 +46,4 @@ def test_layers_and_directions_share_one_pass_over_a_mask(implementation):
         .as_text()
     )
     assert len(re.findall(r"custom-call\(.*triton_kernel_call.*attention_pack_mask", text)) == 1
+    assert not re.findall(r"bf16\[2,400,2,64\]\S* (?:copy|transpose|pad)\(", text)
