@@ -109,6 +109,7 @@ class Race:
                     "fastest_peer": max(counted, key=rates.__getitem__, default=None),
                     "refusals": {who: entry.refusals[name] for who, entry in entries.items() if name in entry.refusals},
                     "relative_error": error,
+                    "temporary_bytes": entries[OURS].programs[name].memory_analysis().temp_size_in_bytes,
                 }
             )
         return rows

@@ -28,9 +28,8 @@ class Workload:
     causal_as_mask: bool = False  # A float array of [B, 1, T, T], as Flax passes it.
     mean_document: int | None = None
     pair_bias: bool = False  # Shared by the batch, with a gradient, and with a mask over keys.
-    # Layers only: the ratio to reach, and whether it is against cuDNN leaving out the softcap or the sinks.
+    # Layers only: the ratio to reach. cuDNN leaves out a softcap or sinks.
     bar: float | None = None
-    against_plain_cudnn: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value_size", self.value_size or self.size)
@@ -84,8 +83,8 @@ LAYERS = [
     Workload("Flax causal mask", 8192, 32, 32, 128, causal=True, causal_as_mask=True, bar=2.0),
     Workload("Packed documents", 8192, 32, 8, 128, causal=True, mean_document=1024, bar=2.0),
     Workload("Mistral", 16384, 32, 8, 128, causal=True, window=4096, bar=1.0),
-    Workload("Gemma 2", 8192, 16, 8, 256, causal=True, window=4096, softcap=50.0, bar=0.8, against_plain_cudnn=True),
-    Workload("gpt-oss", 8192, 64, 8, 64, causal=True, window=128, sinks=True, bar=1.0, against_plain_cudnn=True),
+    Workload("Gemma 2", 8192, 16, 8, 256, causal=True, window=4096, softcap=50.0, bar=0.8),
+    Workload("gpt-oss", 8192, 64, 8, 64, causal=True, window=128, sinks=True, bar=1.0),
     Workload("DeepSeek", 4096, 128, 128, 192, value_size=128, causal=True, bar=1.0),
     Workload("AlphaFold 3", 768, 4, 4, 32, batch=768, pair_bias=True, bar=1.0),
     Workload("ViT", 729, 16, 16, 72, batch=64, bar=0.9),

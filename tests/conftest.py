@@ -34,7 +34,9 @@ def offline(monkeypatch):
     """Lowers for a GPU that need not be there. Call it with a name for another than sm_90a."""
     if reason := machine.stack.why_unavailable():
         pytest.skip(reason)
+    resolve = machine.target.resolve
     monkeypatch.setattr(machine.target, "_attached_gpus", list)
+    monkeypatch.setattr(machine.target, "resolve", lambda devices=None: resolve())
 
     def name(architecture):
         monkeypatch.setenv("JAX_HOPPER_TARGET", architecture)

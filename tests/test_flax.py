@@ -11,6 +11,7 @@ from flax import nnx
 
 import jax_hopper
 from jax_hopper.flax import attention_fn
+from tests.machine import KERNELS_ON_GPU
 
 X = np.random.default_rng(0).standard_normal((2, 12, 32), np.float32)
 CAUSAL = nn.make_causal_mask(X[..., 0])
@@ -38,7 +39,7 @@ class Linen:
 
     def decode(self, x):
         module = self.module.clone(decode=True)
-        cache = nn.MultiHeadDotProductAttention(4, decode=True).init(jax.random.key(0), x)["cache"]
+        cache = nn.MultiHeadDotProductAttention(4, dtype=x.dtype, decode=True).init(jax.random.key(0), x)["cache"]
         for position in range(x.shape[1]):
             y, changed = module.apply({"params": self.params, "cache": cache}, x[:, position, None], mutable="cache")
             cache = changed["cache"]
@@ -59,7 +60,7 @@ class NNX:
         return jax.tree.leaves(nnx.state(self.module, nnx.Intermediate))[0]
 
     def decode(self, x):
-        self.module.init_cache(x.shape)
+        self.module.init_cache(x.shape, x.dtype)
         return (self.module(x[:, position, None], decode=True) for position in range(x.shape[1]))
 
 
@@ -109,6 +110,14 @@ def test_bound_mask_holds_beside_the_modules(Layer):
 )
 def test_decoding_equals_the_whole_sequence(Layer, function, mask):
     assert_close(jnp.concatenate(list(Layer(function).decode(X)), 1), Layer(Layer.own)(X, mask=mask))
+
+
+@both
+@pytest.mark.parametrize("implementation", KERNELS_ON_GPU)
+def test_decoding_on_a_named_kernel(Layer, implementation):
+    function = attention_fn(is_causal=True, local_window_size=(3, 0), implementation=implementation)
+    got = jnp.concatenate(list(Layer(function, dtype=jnp.float16).decode(X.astype(np.float16))), 1)
+    np.testing.assert_allclose(np.float32(got), Layer(Layer.own)(X, mask=WINDOW), atol=1e-2)
 
 
 @both

@@ -18,7 +18,7 @@ from tests.attention import cases, judge
     [
         {"mask": np.arange(640) < 128},
         {"key_ranges": (0, cases.ints(128))},
-        {"segment_ids": (np.zeros((1, 128), np.int32), cases.documents(128, 512)[None])},
+        {"segment_ids": (np.full((1, 128), 5), np.concatenate([np.full(128, 5), np.tile([2, 9], 256)])[None])},
         {"is_causal": True},
     ],
     ids=lambda options: next(iter(options)),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.interpreters import partial_eval
 
 from jax_hopper import ToolchainError
 from jax_hopper.toolchain import stack, target
@@ -103,7 +104,11 @@ def test_another_ptxas_on_the_machine_is_not_used(compilations, tmp_path, monkey
     assert b"\x7fELF" in payload(lambda x: call(x), X)
 
 
-def test_stock_jax_triton_is_unaffected_even_for_the_same_kernel(offline):
+def test_stock_jax_triton_is_unaffected_even_for_the_same_kernel(offline, monkeypatch):
+    if jax.__version_info__ >= (0, 12):
+        # With or without us, jax-triton 0.4.1 has a dead-code rule that these versions cannot call.
+        monkeypatch.delitem(partial_eval.dce_rules, jax_triton.triton_lib.triton_kernel_call_p)
+
     def stock(x):
         return jax_triton.triton_call(x, kernel=copy, out_type=x, grid=1, compute_capability=90)
 

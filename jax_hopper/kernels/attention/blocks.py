@@ -87,15 +87,18 @@ def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.A
 
 
 def _by_segments(query_ids: jax.Array, key_ids: jax.Array, tile: tuple[int, int]) -> jax.Array:
-    def extremes(ids: jax.Array, block: int, axis: int) -> list[jax.Array]:
-        """The least id that is not padding, the greatest, and whether all are equal."""
+    """Blocks share no id if their ranges of ids are apart or, for ids in no order, if their remainders differ."""
+
+    def sketch(ids: jax.Array, block: int, axis: int) -> list[jax.Array]:
         least = _per_block(jnp.min, jnp.where(ids < 0, jnp.iinfo(jnp.int32).max, ids), block)
         most = _per_block(jnp.max, ids, block)
-        return [jnp.expand_dims(x, axis) for x in (least, most, _per_block(jnp.min, ids, block) == most)]
+        remainders = _per_block(jnp.bitwise_or.reduce, (ids >= 0).astype(jnp.int32) << ids % 31, block)
+        return [jnp.expand_dims(x, axis) for x in (least, most, remainders, _per_block(jnp.min, ids, block) == most)]
 
-    query_least, query_most, queries_alike = extremes(query_ids, tile[0], -1)
-    key_least, key_most, keys_alike = extremes(key_ids, tile[1], -2)
-    return _summary((query_least <= key_most) & (key_least <= query_most), queries_alike & keys_alike)
+    query_least, query_most, query_remainders, queries_alike = sketch(query_ids, tile[0], -1)
+    key_least, key_most, key_remainders, keys_alike = sketch(key_ids, tile[1], -2)
+    some = (query_least <= key_most) & (key_least <= query_most) & (query_remainders & key_remainders != 0)
+    return _summary(some, queries_alike & keys_alike)
 
 
 def _by_mask(summaries: jax.Array, tile: tuple[int, int], counts: tuple[int, ...]) -> jax.Array:
