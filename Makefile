@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo test lint pytest benchmark
+.PHONY: demo gpt2 test lint pytest benchmark
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -21,6 +21,9 @@ PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 16
 
 demo: $(call environment,examples)
 	$(PYTHON) -m examples.train $(ARGS)
+
+gpt2: $(call environment,examples)
+	$(PYTHON) -m examples.gpt2 $(ARGS)
 
 test: lint pytest
 
