@@ -168,5 +168,4 @@ def test_einsum_hooks_are_honoured():
         return lambda: lambda formula, left, right: factor * jnp.einsum(formula, left, right)
 
     layer = functools.partial(Linen, qk_attn_weights_einsum_cls=scaled(2), attn_weights_value_einsum_cls=scaled(3))
-    with jax.default_matmul_precision("highest"):
-        assert_close(layer(jax_hopper.attention)(X, mask=CAUSAL), layer(Linen.own)(X, mask=CAUSAL))
+    assert_close(layer(jax_hopper.attention)(X, mask=CAUSAL), layer(Linen.own)(X, mask=CAUSAL))
