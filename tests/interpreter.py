@@ -13,7 +13,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jax_hopper.ops.attention import choice
+from jax_hopper.ops import choice
 from jax_hopper.ops.operation import Backend
 from jax_hopper.toolchain import launch, target
 
@@ -24,8 +24,8 @@ def install():
     launch.launch = _launch
     choose = choice.choose
 
-    def as_if_on_gpu(options, backend, types):
-        return choose(options, Backend("cuda", None) if options.implementation == "portable" else backend, types)
+    def as_if_on_gpu(op, implementation, backend, *problem):
+        return choose(op, implementation, Backend("cuda", None) if implementation == "portable" else backend, *problem)
 
     choice.choose = as_if_on_gpu
     # So few multiprocessors that small cases both do and do not split their sums.

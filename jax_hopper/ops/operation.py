@@ -31,6 +31,17 @@ class Backend:
 
 
 @dataclasses.dataclass(frozen=True)
+class Axes:
+    """Names each array's last axes. Those before are batch axes, equally many for all.
+
+    An operand of size 1 along an axis is shared along it. Work along batch axes and `independent` ones can be split.
+    """
+
+    names: Mapping[str, tuple[str, ...]]
+    independent: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class _Call:
     options: Hashable
     operands: tuple[str, ...]
@@ -38,19 +49,15 @@ class _Call:
 
 
 class Operation:
-    """Arrays pass by name. `axes` names each one's last axes; those before are batch axes, equally many for all.
-
-    An operand of size 1 along an axis is shared along it. Work along batch axes and `independent` ones can be split.
-    """
+    """Arrays pass by name. Both `axes` and `choose` are given the call's options first."""
 
     def __init__(
         self,
         name: str,
-        axes: Mapping[str, tuple[str, ...]],
-        independent: tuple[str, ...],
+        axes: Callable[[Any], Axes],
         choose: Callable[[Any, Backend, Mapping[str, Any]], Leaf],
     ) -> None:
-        self._axes, self._independent, self._choose = axes, independent, choose
+        self._axes, self._choose = axes, choose
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = True
         primitive.def_abstract_eval(self._result_types)
@@ -67,10 +74,11 @@ class Operation:
         return dict(zip(results, self._primitive.bind(*operands.values(), call=call), strict=True))
 
     def _layout(self, call: _Call, operands: Sequence[Any]) -> sharding.Layout:
-        batch = tuple(f"batch{axis}" for axis in range(operands[0].ndim - len(self._axes[call.operands[0]])))
+        axes = self._axes(call.options)
+        batch = tuple(f"batch{axis}" for axis in range(operands[0].ndim - len(axes.names[call.operands[0]])))
         named = (zip(call.operands, operands, strict=True), call.results)
-        ins, outs = (tuple(sharding.Shape(batch + self._axes[name], x.shape) for name, x in side) for side in named)
-        return sharding.Layout(ins, outs, batch + self._independent)
+        ins, outs = (tuple(sharding.Shape(batch + axes.names[name], x.shape) for name, x in side) for side in named)
+        return sharding.Layout(ins, outs, batch + axes.independent)
 
     def _result_types(self, *operands: Any, call: _Call) -> list[jax.core.ShapedArray]:
         layout, mesh = self._layout(call, operands), sharding.mesh_of(operands)

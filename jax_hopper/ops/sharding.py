@@ -6,6 +6,7 @@ independent, keep their sharding. Any other sharding is gathered, which is slow 
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,7 +86,10 @@ class Layout:
             ", ".join(" ".join(factors(*axis) for axis in shape) for shape in side)
             for side in (self.operands, self.results)
         )
-        return {"sharding_rule": " -> ".join(sides), "need_replication_factors": tuple(whole), **sizes}
+        rule = " -> ".join(sides)
+        read, written = (dict.fromkeys(re.findall(r"\w+", side)) for side in rule.split("->"))
+        summed = tuple(factor for factor in read if factor not in written and factor not in whole)
+        return {"sharding_rule": rule, "need_replication_factors": tuple(whole), "reduction_factors": summed, **sizes}
 
 
 # Takes the shapes of the results on this shard, and the operands.

@@ -40,13 +40,15 @@ def launch(
     updates: Sequence[str] = (),
     warps: int = 4,
     stages: int = 1,
+    cluster: int = 1,
     **arguments: Any,
 ) -> dict[str, jax.Array]:
     """Runs `kernel` on a grid of one axis, the only one that may pass 65,535 blocks.
 
     An argument is an array, a descriptor, a number, None, a `constexpr`, or a tuple of these, named or not. `outputs`
     gives the types of the kernel's last run-time parameters: pointers, then descriptors whose base is a type.
-    `updates` names arguments whose first array the kernel writes in place. Both come back by name.
+    `updates` names arguments whose first array the kernel writes in place. Both come back by name. With
+    `cluster`, each of `blocks` becomes so many adjacent ones, which run together and reach each other's shared memory.
     """
     if not 0 < blocks <= _MAX_BLOCKS:
         raise ToolchainError(f"Kernel {kernel.__name__} was given {blocks} blocks; CUDA takes 1 to {_MAX_BLOCKS}.")
@@ -80,6 +82,7 @@ def launch(
         **equation.params,
         "out_shapes": tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types),
         "input_output_aliases": type(equation.params["input_output_aliases"])(aliases),
+        "cluster": cluster,
         "outlines": tuple((name, signature.outline(arguments[name])) for name in passed),
     }
     with jax.named_scope(kernel.__name__):
@@ -92,8 +95,8 @@ class _Compiler:
 
     binary: compiler.Binary
 
-    def __init__(self, target: Target, outlines: Mapping[str, Any]) -> None:
-        self.target, self.outlines = target, outlines
+    def __init__(self, target: Target, outlines: Mapping[str, Any], cluster: int) -> None:
+        self.target, self.outlines, self.cluster = target, outlines, cluster
 
     def get(self, key: tuple[Any, ...]) -> tuple[Any, list[dict[str, Any]]]:
         kernel, passed_kinds, _, parameters, _, options = key
@@ -103,12 +106,14 @@ class _Compiler:
             kinds[name] = signature.fill(outline, iter(kinds[name]))
             constants |= signature.constants(outline, (kernel.arg_names.index(name),))
         self.binary = compiler.build(compiler.Source(kernel, kinds, constants, dict(options)), self.target)
-        return payload.describe(self.binary, self.target), self.binary.descriptors
+        return payload.describe(self.binary, self.target, self.cluster), self.binary.descriptors
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, target: Target, fn: Any, outlines: Any, **params: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: Any, target: Target, fn: Any, outlines: Any, cluster: int, **params: Any
+) -> Any:
     kernel = copy.copy(fn)
-    kernel._jT_kernel_cache = builds = _Compiler(target, dict(outlines))
+    kernel._jT_kernel_cache = builds = _Compiler(target, dict(outlines), cluster)
     results = triton_lib.triton_kernel_call_lowering(triton_lib.make_cuda_target, ctx, *operands, fn=kernel, **params)
     payload.attach(results[0].owner, builds.binary)
     return results

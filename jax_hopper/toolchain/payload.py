@@ -15,11 +15,12 @@ _KERNEL_CALL, _KERNEL, _MODULE_IMAGE = 1, 1, 11
 _OBJECT_FILE, _KERNEL_NAME, _SHARED_MEMORY = 1, 2, 3
 
 
-def describe(binary: Binary, target: Target) -> Any:
+def describe(binary: Binary, target: Target, cluster: int) -> Any:
     """jaxlib's record of a kernel. It tells loaded kernels apart by their PTX, so a digest takes that place."""
     digest = f"// cubin {hashlib.sha256(binary.cubin).hexdigest()}"
+    blocks = cluster * binary.blocks_per_cluster
     return gpu_triton.TritonKernel(
-        binary.name, binary.warps, binary.blocks_per_cluster, binary.shared_memory, digest, "", target.capability
+        binary.name, binary.warps, blocks, binary.shared_memory, digest, "", target.capability
     )
 
 

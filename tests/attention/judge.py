@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from tests import machine
+from tests import accuracy, machine
 from tests.attention import reference
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
@@ -119,10 +119,8 @@ def _error_and_bound(call, name, result, want, naive):
     if call.dtype == np.float32:
         relative = 2e-5 if call.options.get("precision") == "highest" else 2e-3
         return np.linalg.norm(difference), relative * np.linalg.norm(want)
-    # Where naive attention overflows, it earns no allowance.
-    naive_error = np.nan_to_num(np.abs(naive - want), nan=0, posinf=0).max(initial=0)
-    last_place = 2.0 ** np.floor(np.log2(largest)) * float(jnp.finfo(call.dtype).eps) if largest else 0.0
-    return difference.max(initial=0), (3 if call.options.get("softcap") else 2) * naive_error + last_place
+    factor = 3 if call.options.get("softcap") else 2
+    return difference.max(initial=0), accuracy.allowed_error(want, naive, call.dtype, factor)
 
 
 def _cancellation_noise(call, name):

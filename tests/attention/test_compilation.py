@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
-from jax_hopper.ops.attention import choice
+from jax_hopper.ops import choice
 from tests.attention import cases, judge
 from tests.machine import lower_for_cuda
 

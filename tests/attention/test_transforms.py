@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_hopper
 from tests import machine
+from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge
 
 ROUTES = [None, *machine.KERNELS_ON_GPU]
@@ -22,20 +23,6 @@ ROUTES = [None, *machine.KERNELS_ON_GPU]
 def operands(*batch, heads=4, key_heads=2, length=72):
     arrays = judge.random_call(batch, length, N=heads, K=key_heads).arrays
     return [jnp.asarray(arrays[name]) for name in ("query", "key", "value")]
-
-
-def gradients(function):
-    def of_all(*arrays):
-        return jax.grad(lambda arrays: (function(*arrays).astype(jnp.float32) ** 2).sum())(arrays)
-
-    return of_all
-
-
-def assert_close(got, want):
-    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-        assert np.linalg.norm(ours - theirs) <= 1.5e-2 * np.linalg.norm(theirs)
 
 
 def assert_as_xla(program, implementation, *arrays):

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from jax_hopper.kernels.hopper import ptx
+from jax_hopper.kernels.hopper import cluster, ptx
 from jax_hopper.kernels.hopper.aggregate import aggregate
 
 _NOTE_WORDS = gl.constexpr(8)
@@ -22,17 +22,20 @@ class Ring:
     notes: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
+    blocks: gl.constexpr  # Of a cluster whose writers fill each other's slots, and so wait for all its readers.
 
     @gluon.jit
-    def over(buffers: gl.tuple, READING_WARPS: gl.constexpr, WRITING_WARPS: gl.constexpr = 1) -> "Ring":
+    def over(
+        buffers: gl.tuple, READING_WARPS: gl.constexpr, WRITING_WARPS: gl.constexpr = 1, BLOCKS: gl.constexpr = 1
+    ) -> "Ring":
         STAGES: gl.constexpr = buffers[0].shape[0]
         notes = gl.allocate_shared_memory(gl.int32, [STAGES, _NOTE_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         filled = mbarrier.allocate_mbarrier(STAGES)
         emptied = mbarrier.allocate_mbarrier(STAGES)
         for slot in gl.static_range(STAGES):
             mbarrier.init(filled.index(slot), count=WRITING_WARPS)
-            mbarrier.init(emptied.index(slot), count=READING_WARPS)
-        return Ring(buffers, notes, filled, emptied)
+            mbarrier.init(emptied.index(slot), count=BLOCKS * READING_WARPS)
+        return Ring(buffers, notes, filled, emptied, BLOCKS)
 
     @gluon.jit
     def _slot(self, item: gl.tensor) -> gl.tensor:
@@ -41,6 +44,13 @@ class Ring:
     @gluon.jit
     def _lap(self, item: gl.tensor) -> gl.tensor:
         return (item.to(gl.uint32) // self.notes.shape[0] & 1).to(gl.int32)
+
+    @gluon.jit
+    def _in_slot(self, memory: gl.shared_memory_descriptor, item: gl.tensor) -> gl.shared_memory_descriptor:
+        if self.blocks == 1:
+            return memory.index(self._slot(item))
+        else:
+            return cluster.own(memory.index(self._slot(item)))
 
     @gluon.jit
     def tile(self, item: gl.tensor, BUFFER: gl.constexpr = 0) -> gl.shared_memory_descriptor:
@@ -54,9 +64,9 @@ class Ring:
     @gluon.jit
     def claim(self, item: gl.tensor, note: gl.tuple = ()) -> None:
         """Waits until the readers have left the slot, and writes its note."""
-        ptx.wait(self.emptied.index(self._slot(item)), self._lap(item) ^ 1)
+        ptx.wait(self._in_slot(self.emptied, item), self._lap(item) ^ 1)
         for word in gl.static_range(len(note)):
-            ptx.store_word(self.notes.index(self._slot(item)), word, note[word])
+            ptx.store_word(self._in_slot(self.notes, item), word, note[word])
 
     @gluon.jit
     def expect(self, item: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -67,19 +77,22 @@ class Ring:
 
     @gluon.jit
     def publish(self, item: gl.tensor) -> None:
-        ptx.arrive_as_warp(self.filled.index(self._slot(item)))
+        ptx.arrive_as_warp(self._in_slot(self.filled, item))
 
     @gluon.jit
     def wait(self, item: gl.tensor) -> None:
-        ptx.wait(self.filled.index(self._slot(item)), self._lap(item))
+        ptx.wait(self._in_slot(self.filled, item), self._lap(item))
 
     @gluon.jit
     def note(self, item: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
-        return ptx.load_word(self.notes.index(self._slot(item)), WORD)
+        return ptx.load_word(self._in_slot(self.notes, item), WORD)
 
     @gluon.jit
     def release(self, item: gl.tensor, condition: gl.tensor = True) -> None:
-        ptx.arrive_as_warp(self.emptied.index(self._slot(item)), condition)
+        if self.blocks == 1:
+            ptx.arrive_as_warp(self.emptied.index(self._slot(item)), condition)
+        else:
+            cluster.arrive_in_all(self.emptied.index(self._slot(item)), self.blocks, condition)
 
 
 @gluon.jit

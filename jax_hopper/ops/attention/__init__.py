@@ -1,1 +1,1 @@
-"""Attention: its arguments, its gradient, its XLA form and the choice of kernel."""
+"""Attention: its arguments, its gradient and its XLA form."""

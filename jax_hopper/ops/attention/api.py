@@ -9,7 +9,8 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
-from jax_hopper.ops.attention import arguments, checks, choice, fused, xla
+from jax_hopper.ops import checks, choice
+from jax_hopper.ops.attention import arguments, fused, xla
 
 
 def attention(
@@ -88,27 +89,23 @@ def attention(
         ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
     """
     del force_fp32_for_softmax
-    if not isinstance(implementation, str | None) or implementation not in choice.KERNELS:
-        raise ValueError(f"implementation must be one of {list(choice.KERNELS)}, got {implementation!r}.")
+    choice.check(implementation)
     with_residual = checks.flag("return_residual", return_residual)
     fields, sizes = arguments.operands(query, key, value, dtype)
     fields |= arguments.band(sizes, is_causal, local_window_size, query_offset, key_ranges)
     fields |= arguments.padding(sizes, query_seq_lengths, key_value_seq_lengths, segment_ids, mask)
     fields |= arguments.scores(sizes, scale, softcap, bias, sinks)
     fields |= arguments.dropout(sizes, dropout_rng, dropout_rate, broadcast_dropout, deterministic)
-    fields["precision"] = arguments.precision(precision, fields["query"].dtype)
+    fields["precision"] = checks.precision(precision, fields["query"].dtype)
     fields |= {"reproducible": checks.flag("reproducible", reproducible), "implementation": implementation}
     options = Options(**{field.name: fields.pop(field.name) for field in dataclasses.fields(Options)})
     inputs = Inputs(**fields)
 
     einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
     hooked = einsums != xla.Einsums()
-    if hooked and implementation != "xla":
+    if hooked:
         reason = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
-        if implementation is not None:
-            raise ValueError(f"implementation={implementation!r} cannot run: {reason}")
-        if jax.default_backend() == "gpu":
-            choice.warn_of_fallback(reason)
+        choice.rule_out_kernels("attention", implementation, reason)
     if module is not None:
         _sow(module, xla.softmax(options, inputs, einsums)[0].astype(inputs.query.dtype))
     if hooked or implementation == "xla":

@@ -1,16 +1,16 @@
 """Attention as one operation for each direction, joined by `custom_vjp`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Outputs, Saved
-from jax_hopper.ops import sharding
-from jax_hopper.ops.attention import choice
-from jax_hopper.ops.operation import Arrays, Backend, Leaf, Operation, Types
+from jax_hopper.ops import choice, sharding
+from jax_hopper.ops.attention import xla
+from jax_hopper.ops.operation import Arrays, Axes, Backend, Leaf, Operation, Types
 
 _AXES = {
     **AXES,
@@ -26,13 +26,19 @@ def _inputs_among(arrays: Mapping[str, Any]) -> Inputs:
     return Inputs(**{name: arrays[name] for name in Inputs._fields if name in arrays})
 
 
+def _implementation(direction: str, options: Options, backend: Backend, types: Mapping[str, Any]) -> Callable[..., Any]:
+    is_empty = any(0 in array.shape for array in types.values())
+    kernel = None if is_empty else choice.choose("attention", options.implementation, backend, options, types)
+    return functools.partial(getattr(kernel.calls, direction), kernel.target) if kernel else getattr(xla, direction)
+
+
 def _choose_forward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
-    forward = choice.choose(options, backend, types).forward
+    forward = _implementation("forward", options, backend, types)
     return lambda arrays, _: forward(options, Inputs(**arrays))._asdict()
 
 
 def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
-    backward = choice.choose(options, backend, types).backward
+    backward = _implementation("backward", options, backend, types)
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
         saved = Saved(*(arrays[name] for name in Saved._fields))
@@ -44,8 +50,8 @@ def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any
     return leaf
 
 
-_forward = Operation("jax_hopper_attention", _AXES, ("heads",), _choose_forward)
-_backward = Operation("jax_hopper_attention_backward", _AXES, ("heads",), _choose_backward)
+_forward = Operation("jax_hopper_attention", lambda _: Axes(_AXES, ("heads",)), _choose_forward)
+_backward = Operation("jax_hopper_attention_backward", lambda _: Axes(_AXES, ("heads",)), _choose_backward)
 
 type _Results = tuple[jax.Array, jax.Array | None]
 

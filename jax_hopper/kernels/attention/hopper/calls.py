@@ -25,10 +25,6 @@ _L2_BUDGET = 12 << 20
 _MOST_TILES = 2**30
 
 
-def why_not_on(target: Target) -> str | None:
-    return None if target.is_hopper else f"needs a Hopper GPU (sm_90a), and this one is {target.name}"
-
-
 def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
     dtype, sizes = types["query"].dtype, (types["query"].shape[-1], types["value"].shape[-1])
     if dtype not in (jnp.bfloat16, jnp.float16):

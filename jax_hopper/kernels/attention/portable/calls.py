@@ -25,10 +25,6 @@ _PRECISIONS = {
 }
 
 
-def why_not_on(target: Target) -> str | None:
-    return None if target.capability >= 80 else f"needs sm_80 or later, and this GPU is {target.name}"
-
-
 def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
     if (dtype := types["query"].dtype) not in _DTYPES:
         return f"takes bfloat16, float16 and float32, got {dtype}"
@@ -102,16 +98,20 @@ class Passes:
         prepared: statistics.Statistics,
         wanted: Wanted,
     ) -> None:
-        self.problem, self.target, self.inputs, self.wanted = (target, options, inputs), target, inputs, wanted
+        self.target, self.options, self.inputs, self.wanted = target, options, inputs, wanted
         self.batch = wanted["query"].shape[:-3]
         self.heads = inputs.query.shape[-2]
         self.call = kernels.Call(
             *_operands(inputs, self.batch),
             operands.describe(cotangents.output, self.batch, self.heads, inputs.query_length),
             prepared,
-            visibility.restrictions(*self.problem, self.batch),
+            visibility.restrictions(target, options, inputs, self.batch),
             scoring.describe(options, inputs, self.batch),
         )
+
+    @property
+    def problem(self) -> tuple[Target, Options, Inputs]:
+        return self.target, self.options, self.inputs
 
     def query_grad(self) -> jax.Array:
         tile, settings = _settings("query", *self.problem)

@@ -1,0 +1,1 @@
+"""The Gluon kernel for matrix products on Hopper."""

@@ -1,0 +1,216 @@
+"""The public calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, WRITTEN_TYPES, Inputs
+from jax_hopper.ops import checks, choice
+from jax_hopper.ops.matmul import arguments, fused, xla
+from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: str | None = None,
+    a_scale: ArrayLike | None = None,
+    b_scale: ArrayLike | None = None,
+    transpose_b: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation(a_scale * (a @ b) * b_scale + bias)`, summed in float32 and rounded once.
+
+    Args:
+        a: `[..., M, K]` or `[K]`. Shapes broadcast and dtypes are promoted as in `jnp.matmul`.
+        b: `[..., K, N]` or `[K]`. If either is float8, both must be, and neither can be differentiated.
+        bias: `[N]`, or anything else that broadcasts to the result.
+        activation: `"relu"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"silu"` or None.
+        a_scale: A scalar, or `[..., M, 1]`.
+        b_scale: A scalar, `[N]`, or `[..., 1, N]`.
+        transpose_b: `b` is `[..., N, K]`, which is the faster order for float8.
+        precision: For float32 operands, as in `jax.lax.dot_general`.
+        preferred_element_type: The result's dtype. By default that of the operands, or bfloat16 for float8.
+        out_sharding: The result's sharding on an Explicit mesh.
+        implementation: None for whatever is fastest. `"triton"` for the best kernel or an error. `"hopper"` or
+            `"portable"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode and second
+            derivatives.
+
+    Raises:
+        ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
+        ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
+    """
+    (a, b), natural = arguments.promoted(arguments.operands(a=a, b=b))
+    transposed = checks.flag("transpose_b", transpose_b)
+    batch, rows, columns = arguments.product_shape(("a", "b"), a.shape, b.shape, transposed)
+    terms = {
+        "left_scale": ("a_scale", a_scale, batch + rows + (1,) * len(columns), "[..., M, 1]"),
+        "right_scale": ("b_scale", b_scale, batch + (1,) * len(rows) + columns, "[..., 1, N]"),
+        "bias": ("bias", bias, batch + rows + columns, "[..., M, N]"),
+    }
+    inputs = Inputs(a, b, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None})
+
+    def product(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
+        return jnp.matmul(left, right.mT if transposed else right, **options)
+
+    return _evaluate(
+        product,
+        _matmul_axes(a, b, transposed),
+        inputs,
+        jax.ShapeDtypeStruct(batch + rows + columns, arguments.element_type(preferred_element_type, natural)),
+        (precision, out_sharding, implementation),
+        arguments.activation(activation, optional=True),
+    )
+
+
+def gated_matmul(
+    x: ArrayLike,
+    w_gate: ArrayLike,
+    w_up: ArrayLike,
+    *,
+    activation: str = "silu",
+    precision: jax.lax.PrecisionLike = None,
+    out_sharding: Any = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation(x @ w_gate) * (x @ w_up)` in one kernel, which writes only the result unless it is differentiated.
+
+    `x` is `[..., M, K]`, and both weights are `[..., K, N]`. The other arguments are those of `matmul`.
+    """
+    (x, w_gate, w_up), dtype = arguments.promoted(arguments.operands(x=x, w_gate=w_gate, w_up=w_up))
+    batch, rows, columns = arguments.product_shape(("x", "w_gate"), x.shape, w_gate.shape, False)
+    return _evaluate(
+        jnp.matmul,
+        _matmul_axes(x, w_gate, False),
+        Inputs(x, w_gate, checks.shaped("w_up", w_up, w_gate.shape, "of w_gate")),
+        jax.ShapeDtypeStruct(batch + rows + columns, dtype),
+        (precision, out_sharding, implementation),
+        arguments.activation(activation, optional=False),
+    )
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: None = None,
+    out_sharding: Any = None,
+    *,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`jax.lax.ragged_dot`: each group of rows times its own matrix.
+
+    `lhs` is `[M, K]`, `rhs` is `[G, K, N]`, and `group_sizes` is `[G]` integers, which are read on the device. Rows
+    past the last group give zeros. Groups are cut short at row `M`, and a negative size counts as zero. As in JAX,
+    `group_offset` must be None. The other arguments are those of `matmul`.
+    """
+    if group_offset is not None:
+        raise ValueError("group_offset must be None, as jax.lax.ragged_dot too requires. Slice the groups instead.")
+    (lhs, rhs), natural = _promoted_as_in_lax(lhs, rhs)
+    sizes = arguments.group_sizes(group_sizes, lhs, rhs)
+    return _evaluate(
+        functools.partial(jax.lax.ragged_dot, group_sizes=sizes),
+        ((RAGGED, "depth"), (GROUPS, "depth", "columns"), (RAGGED, "columns")),
+        Inputs(lhs, rhs, group_sizes=sizes),
+        jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), arguments.element_type(preferred_element_type, natural)),
+        (precision, out_sharding, implementation),
+    )
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: jax.lax.DotDimensionNumbers,
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`jax.lax.dot_general`, for the `dot_general=` hook of Flax's layers and `jnp.einsum(..., _dot_general=)`.
+
+    Float8 operands and `implementation` are as in `matmul`.
+    """
+    (lhs, rhs), natural = _promoted_as_in_lax(lhs, rhs)
+    *axes, shape = arguments.dimension_numbers(dimension_numbers, lhs.shape, rhs.shape)
+    return _evaluate(
+        functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers),
+        tuple(axes),
+        Inputs(lhs, rhs),
+        jax.ShapeDtypeStruct(shape, arguments.element_type(preferred_element_type, natural)),
+        (precision, out_sharding, implementation),
+    )
+
+
+def _promoted_as_in_lax(lhs: ArrayLike, rhs: ArrayLike) -> tuple[list[jax.Array], Any]:
+    """`jax.lax` takes unlike types even under strict promotion, and gives the wider in range."""
+    arrays = arguments.operands(lhs=lhs, rhs=rhs)
+    with jax.numpy_dtype_promotion("standard"):
+        operands, natural = arguments.promoted(arrays)
+    if operands[0].dtype not in FLOAT8_TYPES and arrays["lhs"].dtype != arrays["rhs"].dtype:
+        vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in arrays.values())
+        natural = jax.eval_shape(jax.lax.dot, *vectors).dtype
+    return operands, natural
+
+
+def _matmul_axes(a: jax.Array, b: jax.Array, transposed: bool) -> tuple[Names, ...]:
+    batch = tuple(f"stack{axis}" for axis in range(max(a.ndim, b.ndim) - 2))
+    rows, columns = ("rows",) * (a.ndim > 1), ("columns",) * (b.ndim > 1)
+    left, right = (*batch, *rows, "depth"), (*batch, *("depth", *columns)[:: -1 if transposed else 1])
+    return left[-a.ndim :], right[-b.ndim :], batch + rows + columns
+
+
+def _evaluate(
+    product: Callable[..., jax.Array],
+    axes: tuple[Names, ...],
+    inputs: Inputs,
+    result: jax.ShapeDtypeStruct,
+    options: tuple[Any, Any, str | None],
+    activation: str | None = None,
+) -> jax.Array:
+    """`product` is JAX's own, and `axes` name those of the left operand, the right one and the result."""
+    precision, out_sharding, implementation = options
+    choice.check(implementation)
+    precision = checks.precision(precision, inputs.left.dtype)
+    is_fused = activation is not None or any(x is not None for x in inputs[3:6])
+    if is_fused and not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (inputs.left.dtype, result.dtype)):
+        raise TypeError(
+            f"A bias, a scale or an activation needs float operands and a float result, "
+            f"got {inputs.left.dtype} and {result.dtype}."
+        )
+
+    def plain(inputs: Inputs) -> jax.Array:
+        bound = functools.partial(product, precision=precision, out_sharding=out_sharding)
+        return xla.compute(bound, inputs, activation, result.dtype)["result"]
+
+    if reason := _why_no_kernel(inputs.left.dtype, result.dtype, out_sharding):
+        choice.rule_out_kernels("matmul", implementation, reason)
+    if reason or implementation == "xla":
+        return plain(inputs)
+    contraction = Contraction(axes[0], axes[1], axes[2], precision, implementation, activation)
+    written = result if result.dtype in WRITTEN_TYPES else result.update(dtype=jnp.float32)
+    output = fused.contract(contraction, inputs, written).astype(result.dtype)
+    if out_sharding is None and not jax.typeof(output).sharding.mesh.explicit_axes:
+        return output
+    # JAX's own product says how the result is sharded, or why that is unclear.
+    return jax.reshard(output, jax.make_jaxpr(plain)(inputs).out_avals[0].sharding)
+
+
+def _why_no_kernel(operands: Any, result: Any, out_sharding: Any) -> str | None:
+    for dtype in (operands, result):
+        if dtype not in WRITTEN_TYPES + FLOAT8_TYPES:
+            return f"the kernels take bfloat16, float16, float32, float8_e4m3fn and float8_e5m2, got {dtype}."
+    if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
+        return "the kernels make no unreduced results."
+    return None

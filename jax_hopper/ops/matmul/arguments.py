@@ -1,0 +1,114 @@
+"""Checks of the products' arguments. Each error names the argument, what was given and what is expected."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_hopper.kernels.matmul.problem import ACTIVATIONS, FLOAT8_TYPES
+from jax_hopper.ops import checks
+
+
+def operands(**given: Any) -> dict[str, jax.Array]:
+    arrays = {name: checks.array(name, x, (jnp.number, jnp.bool_), "numbers") for name, x in given.items()}
+    narrow = [x.dtype in FLOAT8_TYPES for x in arrays.values()]
+    if any(narrow) and not all(narrow):
+        listed = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
+        raise TypeError(f"Float8 operands must all be float8_e4m3fn or float8_e5m2, but {listed}.")
+    return {name: _without_derivative(name, x) for name, x in arrays.items()} if all(narrow) else arrays
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_derivative(name: str, array: jax.Array) -> jax.Array:
+    return array
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(name: str, *_: Any) -> Any:
+    raise TypeError(
+        f"{name} is float8 and cannot be differentiated, since its gradient would need a scale. "
+        "Call the product inside a custom_vjp of your own, or pass it through jax.lax.stop_gradient."
+    )
+
+
+def promoted(arrays: Mapping[str, jax.Array]) -> tuple[list[jax.Array], np.dtype]:
+    """The operands in one type, unless they are float8, and the type of their product."""
+    if any(x.dtype in FLOAT8_TYPES for x in arrays.values()):
+        return list(arrays.values()), jnp.dtype(jnp.bfloat16)
+    common = jnp.result_type(*arrays.values())
+    return [x.astype(common) for x in arrays.values()], common
+
+
+def element_type(preferred: Any, default: np.dtype) -> np.dtype:
+    if preferred is None:
+        return default
+    try:
+        return jax.dtypes.canonicalize_dtype(preferred)
+    except TypeError:
+        raise TypeError(f"preferred_element_type must be a dtype, got {preferred!r}.") from None
+
+
+def activation(given: Any, *, optional: bool) -> str | None:
+    allowed = [None, *ACTIVATIONS] if optional else [*ACTIVATIONS]
+    if not isinstance(given, str | None) or given not in allowed:
+        raise ValueError(f"activation must be one of {allowed}, got {given!r}.")
+    return given
+
+
+def product_shape(names: tuple[str, str], left: tuple[int, ...], right: tuple[int, ...], transposed: bool) -> Any:
+    """The batch, rows and columns of `jnp.matmul`, each a tuple. A vector has no rows or no columns."""
+    for name, shape in zip(names, (left, right), strict=True):
+        if not shape:
+            raise ValueError(f"{name} must have at least one axis, got a scalar.")
+    if transposed and len(right) == 1:
+        raise ValueError(f"transpose_b needs {names[1]} to be [..., N, K], got {right}.")
+    depth, *columns = right[-2:][:: -1 if transposed else 1]
+    if depth != left[-1]:
+        form = "[..., N, K]" if transposed else "[..., K, N]"
+        raise ValueError(f"{names[1]} must be {form} with K = {left[-1]}, as {names[0]} is {left}, got {right}.")
+    try:
+        return np.broadcast_shapes(left[:-2], right[:-2]), left[-2:-1], tuple(columns)
+    except ValueError:
+        raise ValueError(f"The batch axes of {names[0]} {left} and {names[1]} {right} must broadcast.") from None
+
+
+def term(name: str, given: Any, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    array = checks.array(name, given, (jnp.floating, jnp.integer), "real numbers")
+    return checks.broadcastable(name, array, shape, meaning)
+
+
+def group_sizes(given: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    if lhs.ndim != 2:
+        raise ValueError(f"lhs must be [M, K], got {lhs.shape}.")
+    if rhs.ndim != 3 or rhs.shape[1] != lhs.shape[1]:
+        raise ValueError(f"rhs must be [G, K, N] with K = {lhs.shape[1]}, as lhs is {lhs.shape}, got {rhs.shape}.")
+    sizes = checks.shaped("group_sizes", checks.integers("group_sizes", given), rhs.shape[:1], "[G]")
+    # Clipped in their own type, where a cast would wrap.
+    return jnp.clip(sizes, 0, min(lhs.shape[0], jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)
+
+
+def dimension_numbers(given: Any, lhs: tuple[int, ...], rhs: tuple[int, ...]) -> tuple[Any, ...]:
+    """Names for the axes of `lhs`, of `rhs` and of the result, and the result's shape."""
+    form = "((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))"
+    try:
+        (left_depth, right_depth), (left_batch, right_batch) = (
+            [[operator.index(axis) for axis in np.atleast_1d(side)] for side in pair] for pair in given
+        )
+    except (TypeError, ValueError):
+        raise TypeError(f"dimension_numbers must be {form} of integers, got {given!r}.") from None
+    left, right = left_batch + left_depth, right_batch + right_depth
+    for name, axes, shape in (("lhs", left, lhs), ("rhs", right, rhs)):
+        if len({*axes} & {*range(len(shape))}) != len(axes):
+            raise TypeError(f"dimension_numbers must name distinct axes of {name} {shape}, from 0 up, got {given!r}.")
+    if len(left_batch) != len(right_batch) or [lhs[axis] for axis in left] != [rhs[axis] for axis in right]:
+        raise TypeError(f"dimension_numbers must pair axes of equal size, got {given!r} for lhs {lhs} and rhs {rhs}.")
+    left_names = tuple(f"left{axis}" for axis in range(len(lhs)))
+    right_names = tuple(left_names[left[right.index(i)]] if i in right else f"right{i}" for i in range(len(rhs)))
+    kept = {left_names[axis]: lhs[axis] for axis in left_batch}
+    kept |= {left_names[axis]: size for axis, size in enumerate(lhs) if axis not in left}
+    kept |= {right_names[axis]: size for axis, size in enumerate(rhs) if axis not in right}
+    return left_names, right_names, tuple(kept), tuple(kept.values())

@@ -1,0 +1,147 @@
+"""Every product as a contraction of named axes, and its arrangement as stacks of matrices.
+
+Axes keep their names until a call is lowered, so that sharding and `vmap` see them, and so that a gradient is the same
+contraction with the names in other places.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_hopper.kernels.matmul.problem import TERMS, Inputs, Problem
+
+type Names = tuple[str, ...]
+
+# The axes of a ragged product. `GROUPS` divide `RAGGED`.
+GROUPS, RAGGED = "groups", "ragged"
+
+# A run of axes this long fills a tile.
+_LONG_ENOUGH = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """Sums over each axis that the result lacks, or has with size 1. Terms have the result's axes."""
+
+    left: Names
+    right: Names
+    result: Names
+    precision: Any
+    implementation: str | None
+    activation: str | None = None
+
+    def axes_of(self, array: str) -> Names:
+        return {"left": self.left, "right": self.right, "up": self.right, "group_sizes": (GROUPS,)}.get(
+            array, self.result
+        )
+
+    def between(self, left: str, right: str, result: str) -> "Contraction":
+        """The bare contraction of arrays that have the axes of those named."""
+        return Contraction(*map(self.axes_of, (left, right, result)), self.precision, self.implementation)
+
+
+class _Roles(NamedTuple):
+    """Which axes make up each of a matrix's own. The result's other axes are batch axes."""
+
+    rows: Names
+    columns: Names
+    depth: Names
+    groups: Names = ()
+
+
+def arrange(
+    contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, keeps: bool
+) -> tuple[Problem, Callable[[jax.Array], jax.Array]]:
+    """The problem, and what turns its results back. Arrays are only reshaped, unless their axes interleave."""
+    mapped = tuple(f"mapped{axis}" for axis in range(result.ndim - len(contraction.result)))
+    # Axes of size 1 are left out, so that having an axis means varying along it.
+    sizes = {
+        name: {axis: size for axis, size in zip(mapped + contraction.axes_of(name), x.shape, strict=True) if size != 1}
+        for name, x in {**inputs.given(), "result": result}.items()
+    }
+    if inputs.group_sizes is not None:
+        roles = _ragged_roles(contraction)
+    else:
+        last = [*sizes["result"]][-1:]
+        if inputs.up is None and any(axis in sizes["left"] and axis not in sizes["right"] for axis in last):
+            inputs = inputs._replace(left=inputs.right, right=inputs.left)
+            sizes |= {"left": sizes["right"], "right": sizes["left"]}
+        roles = _dense_roles(sizes)
+    batch = [(axis,) for axis in sizes["result"] if axis not in roles.rows + roles.columns + roles.groups]
+
+    def ends_in(name: str, axes: Names) -> bool:
+        return any(axis in axes for axis in [*sizes[name]][-1:])
+
+    # A ragged depth must run down the rows, where a copy can be cut short at any point.
+    is_ragged = inputs.group_sizes is not None
+    left_transposed = RAGGED in roles.depth if is_ragged else ends_in("left", roles.rows)
+    right_transposed = ends_in("right", roles.depth) and RAGGED not in roles.depth
+    right_matrix = (roles.columns, roles.depth) if right_transposed else (roles.depth, roles.columns)
+    matrices: dict[str, tuple[Names, ...]] = {
+        "left": (roles.rows, roles.depth)[:: -1 if left_transposed else 1],
+        "right": right_matrix,
+        "up": right_matrix,
+        "group_sizes": (),
+        **dict.fromkeys((*TERMS, "result"), (roles.rows, roles.columns)),
+    }
+    runs = {name: (*batch, roles.groups, *matrices[name]) for name in sizes}
+    problem = Problem(
+        Inputs(**{name: _merge(x, sizes[name], runs[name]) for name, x in inputs.given().items()}),
+        _shape(sizes["result"], runs["result"]),
+        result.dtype,
+        contraction.precision,
+        left_transposed,
+        right_transposed,
+        None if not is_ragged else "depth" if RAGGED in roles.depth else "rows",
+        contraction.activation,
+        keeps,
+    )
+    return problem, lambda x: _unmerge(x, sizes["result"], runs["result"]).reshape(result.shape)
+
+
+def _ragged_roles(contraction: Contraction) -> _Roles:
+    *_, rows, columns = contraction.result
+    return _Roles((rows,), (columns,), tuple(axis for axis in contraction.left if axis != rows), (GROUPS,))
+
+
+def _dense_roles(sizes: Mapping[str, Mapping[str, int]]) -> _Roles:
+    left, right, result = sizes["left"], sizes["right"], sizes["result"]
+
+    def merges(first: str, second: str) -> bool:
+        return all((first, second) in itertools.pairwise(x) or not (first in x or second in x) for x in sizes.values())
+
+    runs: list[Names] = []
+    for axis in result:
+        runs += [(*runs.pop(), axis) if runs and merges(runs[-1][-1], axis) else (axis,)]
+
+    def best_run(own: Mapping[str, int], other: Mapping[str, int]) -> Names:
+        """The last needs no copy, but a short one would leave its tiles empty."""
+        candidates = [run for run in reversed(runs) if run[0] in own and run[0] not in other]
+        return max(candidates, key=lambda run: min(math.prod(result[axis] for axis in run), _LONG_ENOUGH), default=())
+
+    larger = max(left, right, key=lambda x: math.prod(x.values()))
+    return _Roles(best_run(left, right), best_run(right, left), tuple(axis for axis in larger if axis not in result))
+
+
+def _shape(sizes: Mapping[str, int], runs: tuple[Names, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(sizes.get(axis, 1) for axis in run) for run in runs)
+
+
+def _order(sizes: Mapping[str, int], runs: tuple[Names, ...]) -> list[str]:
+    return [axis for axis in itertools.chain(*runs) if axis in sizes]
+
+
+def _merge(array: jax.Array, sizes: Mapping[str, int], runs: tuple[Names, ...]) -> jax.Array:
+    """Makes one axis of each run."""
+    ordered = jnp.transpose(array.reshape([*sizes.values()]), [[*sizes].index(axis) for axis in _order(sizes, runs)])
+    return ordered.reshape(_shape(sizes, runs))
+
+
+def _unmerge(array: jax.Array, sizes: Mapping[str, int], runs: tuple[Names, ...]) -> jax.Array:
+    order = _order(sizes, runs)
+    return jnp.transpose(array.reshape([sizes[axis] for axis in order]), [order.index(axis) for axis in sizes])

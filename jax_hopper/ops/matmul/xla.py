@@ -1,0 +1,45 @@
+"""Products in plain JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, HALF_TYPES, Inputs, Problem, finish
+
+_BY_DEPTH = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+
+
+def compute(
+    product: Callable[..., jax.Array], inputs: Inputs, activation: str | None, dtype: Any
+) -> dict[str, jax.Array]:
+    """`product` takes two operands and a `preferred_element_type`."""
+    is_bare = activation is None and inputs.given().keys() <= {"left", "right", "group_sizes"}
+    # Asking for a narrow result spares a pass over it. But on a CPU, XLA would then sum some layouts in 16 bits.
+    is_direct = is_bare and dtype in HALF_TYPES and jax.default_backend() != "cpu"
+    wide = jnp.float32 if dtype in HALF_TYPES + FLOAT8_TYPES and not is_direct else dtype
+    with jax.numpy_dtype_promotion("standard"):
+        # Widening is exact, where XLA's own float8 product would sum in about 14 bits.
+        left, *rights = (x.astype(jnp.bfloat16) if x.dtype in FLOAT8_TYPES else x for x in inputs[:3] if x is not None)
+        results = finish(inputs, activation, *(product(left, right, preferred_element_type=wide) for right in rights))
+    return {name: x.astype(dtype) for name, x in results.items() if x is not None}
+
+
+def multiply(problem: Problem) -> dict[str, jax.Array]:
+    def product(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
+        left, right = left.mT if problem.left_transposed else left, right.mT if problem.right_transposed else right
+        if problem.inputs.group_sizes is None:
+            return jnp.matmul(left, right, precision=problem.precision, **options)
+        one = functools.partial(_ragged, problem, **options)
+        return jnp.vectorize(one, signature="(i,m,k),(j,k,n),(g)->(p,m,n)")(left, right, problem.inputs.group_sizes)
+
+    results = compute(product, problem.inputs, problem.activation, problem.dtype)
+    return {name: jnp.broadcast_to(results[name], problem.shape) for name in problem.written}
+
+
+def _ragged(problem: Problem, left: jax.Array, right: jax.Array, sizes: jax.Array, **options: Any) -> jax.Array:
+    if problem.ragged == "rows":
+        return jax.lax.ragged_dot(left[0], right, sizes, problem.precision, **options)[None]
+    return jax.lax.ragged_dot_general(left[0].T, right[0], sizes, _BY_DEPTH, problem.precision, **options)
