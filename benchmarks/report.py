@@ -30,13 +30,13 @@ def _rates(rows: Sequence[Row]) -> str:
     lines = [
         [
             row["workload"],
-            *(_number(row["tflops"].get(name), 0) for name in names),
-            _number(_ratio(row, row["fastest_peer"]), 2),
-            _number(row["bar"] or _ratio(row, "cuDNN"), 2),
+            *(number(row["tflops"].get(name), 0) for name in names),
+            number(_ratio(row, row["fastest_peer"]), 2),
+            number(row["bar"] or _ratio(row, "cuDNN"), 2),
         ]
         for row in rows
     ]
-    return _table(["Workload", *names, "Ratio to fastest peer", last], lines)
+    return table(["Workload", *names, "Ratio to fastest peer", last], lines)
 
 
 def _means(rows: Sequence[Row]) -> str:
@@ -47,13 +47,13 @@ def _means(rows: Sequence[Row]) -> str:
         cells = [row for row in rows if (row["size"], row["pass"]) == (size, name)]
         ratios = ([_ratio(row, "cuDNN") for row in cells], [_ratio(row, row["fastest_peer"]) for row in cells])
         means = (None if None in column else statistics.geometric_mean(filter(None, column)) for column in ratios)
-        lines.append([f"D={size} {name}", *(_number(mean, 2) for mean in means)])
-    return _table(["Head size", "To cuDNN", "To fastest peer"], lines)
+        lines.append([f"D={size} {name}", *(number(mean, 2) for mean in means)])
+    return table(["Head size", "To cuDNN", "To fastest peer"], lines)
 
 
-def _number(value: float | None, digits: int) -> str:
+def number(value: float | None, digits: int) -> str:
     return "" if value is None else f"{value:.{digits}f}"
 
 
-def _table(header: list[str], lines: Iterable[list[str]]) -> str:
+def table(header: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---", *["---:"] * (len(header) - 1)], *lines))

@@ -11,14 +11,14 @@ def join() -> None:
 
 
 @gluon.jit
-def own(memory: gl.shared_memory_descriptor) -> gl.tensor:
+def rank(BLOCKS: gl.constexpr) -> gl.tensor:
+    return gl.program_id(0) % BLOCKS
+
+
+@gluon.jit
+def own(memory: gl.shared_memory_descriptor, BLOCKS: gl.constexpr) -> gl.tensor:
     """Its address, for assembly. The one that Triton passes has lost its top byte, and so names the first block's."""
-    return gl.inline_asm(
-        "{ .reg .b32 rank; mov.b32 rank, %cluster_ctarank; mapa.shared::cluster.u32 $0, $1, rank; }",
-        "=r,r",
-        [memory],
-        gl.int32,
-    )
+    return gl.inline_asm("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [memory, rank(BLOCKS)], gl.int32)
 
 
 @gluon.jit
@@ -29,7 +29,7 @@ def arrive_in_all(barrier: gl.shared_memory_descriptor, BLOCKS: gl.constexpr, co
         " setp.lt.and.u32 sends, lane, $1, $2; @sends mapa.shared::cluster.u32 there, $0, lane;"
         " @sends mbarrier.arrive.shared::cluster.b64 _, [there]; }",
         "r,n,b",
-        [own(barrier), BLOCKS, gl.to_tensor(condition)],
+        [own(barrier, BLOCKS), BLOCKS, gl.to_tensor(condition)],
     )
 
 
@@ -54,5 +54,5 @@ def load_for_all(
         + " @leader cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [$0], [map, {$4, $3, $2}], [$1], blocks; }",
         "r,r,r,r,r,b",
-        [own(tile), own(barrier), at[0], at[1], at[2], condition],
+        [own(tile, BLOCKS), own(barrier, BLOCKS), at[0], at[1], at[2], condition],
     )

@@ -24,8 +24,9 @@ PER_ROW = gl.constexpr(gl.SliceLayout(1, QUADS.value))
 
 
 @gluon.constexpr_function
-def layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def layout(columns: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    """`depth` is that of one instruction: 32 for float8."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
 
 
 @gluon.jit

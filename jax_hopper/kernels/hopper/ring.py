@@ -50,7 +50,7 @@ class Ring:
         if self.blocks == 1:
             return memory.index(self._slot(item))
         else:
-            return cluster.own(memory.index(self._slot(item)))
+            return cluster.own(memory.index(self._slot(item)), self.blocks)
 
     @gluon.jit
     def tile(self, item: gl.tensor, BUFFER: gl.constexpr = 0) -> gl.shared_memory_descriptor:

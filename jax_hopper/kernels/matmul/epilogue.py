@@ -32,7 +32,7 @@ class Epilogue(NamedTuple):
 
 
 def in_parts(problem: Problem, parts: int, launch: Callable[[Problem], dict[str, jax.Array]]) -> dict[str, jax.Array]:
-    """With the depth in several parts, or a term as large as the result, the kernel makes bare sums for XLA to finish."""
+    """With the depth in several parts, or a term as large as the result, XLA finishes the kernel's bare sums."""
     inputs = problem.inputs
     if parts == 1 and all(1 in x.shape[-2:] for name, x in inputs.given().items() if name in TERMS):
         return launch(problem)
@@ -109,17 +109,6 @@ def activate(epilogue: Epilogue, x: tl.tensor) -> tl.tensor:
     elif epilogue.activation == "gelu":
         SLOPE: tl.constexpr = -2 * _LOG2E * _GELU_SLOPE
         x = _over_one_plus_exp2(x, x * (SLOPE + SLOPE * 0.044715 * (x * x)))
-    elif epilogue.activation == "gelu_quick":
-        t = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;",
-            "=f,f",
-            [x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * (x * x))],
-            tl.float32,
-            is_pure=True,
-            pack=1,
-        )
-        h = 0.5 * x
-        x = h + h * t
     elif epilogue.activation == "gelu_exact":
         half = 0.5 * x
         x = half + half * tl.erf(x * 0.5**0.5)

@@ -42,7 +42,9 @@ class Contraction:
 
     def between(self, left: str, right: str, result: str) -> "Contraction":
         """The bare contraction of arrays that have the axes of those named."""
-        return Contraction(*map(self.axes_of, (left, right, result)), self.precision, self.implementation)
+        return dataclasses.replace(
+            self, left=self.axes_of(left), right=self.axes_of(right), result=self.axes_of(result), activation=None
+        )
 
 
 class _Roles(NamedTuple):
@@ -60,9 +62,10 @@ def arrange(
     """The problem, and what turns its results back. Arrays are only reshaped, unless their axes interleave."""
     mapped = tuple(f"mapped{axis}" for axis in range(result.ndim - len(contraction.result)))
     # Axes of size 1 are left out, so that having an axis means varying along it.
+    arrays: dict[str, Any] = {**inputs.given(), "result": result}
     sizes = {
         name: {axis: size for axis, size in zip(mapped + contraction.axes_of(name), x.shape, strict=True) if size != 1}
-        for name, x in {**inputs.given(), "result": result}.items()
+        for name, x in arrays.items()
     }
     if inputs.group_sizes is not None:
         roles = _ragged_roles(contraction)

@@ -37,7 +37,7 @@ def _choose(options: _Options, backend: Backend, _: Mapping[str, Any]) -> Leaf:
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
         problem, restore = arrange(options.contraction, Inputs(**arrays), results["result"], "argument" in results)
-        is_empty = any(0 in x.shape for x in (*arrays.values(), problem))
+        is_empty = 0 in problem.shape or any(x.size == 0 for x in arrays.values())
         kernel = None if is_empty else choice.choose("matmul", implementation, backend, problem)
         # Measured on Hopper only: see docs/benchmarks.md.
         if kernel and implementation is None and kernel.name == "portable" and kernel.target.is_hopper:

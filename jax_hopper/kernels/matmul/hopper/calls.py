@@ -51,7 +51,7 @@ def _launch(target: Target, problem: Problem, shape: tiles.Tiles) -> dict[str, j
     (left, right, up), batch = problem.inputs[:3], problem.batch
     order = plan.describe(
         problem,
-        shape.cluster * shape.groups * matrices.BOX_ROWS.value,
+        shape.rows,
         shape.columns if up is None else shape.columns // 2,
         matrices.BOX_ROW_BYTES.value // left.dtype.itemsize,
     )
@@ -64,9 +64,7 @@ def _launch(target: Target, problem: Problem, shape: tiles.Tiles) -> dict[str, j
         right=matrices.descriptor(right, problem.ragged == "depth"),
         up=None if up is None else matrices.descriptor(up),
         left=matrices.descriptor(left, problem.ragged == "depth"),
-        left_stack=matrices.stack(left, batch, problem.left_transposed),
-        right_stack=matrices.stack(right, batch, problem.right_transposed),
-        result_stack=matrices.stack(result, batch),
+        stacks=tuple(matrices.stack(x, batch) for x in (left, right, result)),
         order=order,
         # Ragged tiles differ in length or are idle, so each goes to whichever block is free.
         counter=jnp.zeros(1, jnp.int32) if problem.ragged else None,
@@ -74,6 +72,7 @@ def _launch(target: Target, problem: Problem, shape: tiles.Tiles) -> dict[str, j
         **problem.unwritten,
         outputs=dict.fromkeys(problem.written, matrices.descriptor(result, problem.ragged == "rows")),
         updates=("counter",) if problem.ragged else (),
+        TRANSPOSED=(problem.left_transposed, problem.right_transposed),
         TILES=shape,
     )
     return {name: written[name] for name in problem.written}

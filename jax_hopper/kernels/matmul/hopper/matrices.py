@@ -13,6 +13,8 @@ from jax_hopper.toolchain.launch import TensorDescriptor
 # Every box has so many rows, each of the 128 bytes that a swizzle spans.
 BOX_ROWS = gl.constexpr(64)
 BOX_ROW_BYTES = gl.constexpr(128)
+# How many boxes of results a warpgroup can hold in shared memory, on their way out.
+STAGED_BOXES = gl.constexpr(2)
 _FAR = gl.constexpr(2**30)
 MOST_ROWS = _FAR.value - 1
 
@@ -23,11 +25,10 @@ class Stack(NamedTuple):
     batch: BatchMap
     groups: int
     rows: int
-    transposed: gl.constexpr
 
 
-def stack(array: Any, batch: tuple[int, ...], transposed: bool = False) -> Stack:
-    return Stack(batch_map(array.shape[:-3], batch), *array.shape[-3:-1], gl.constexpr(transposed))
+def stack(array: Any, batch: tuple[int, ...]) -> Stack:
+    return Stack(batch_map(array.shape[:-3], batch), *array.shape[-3:-1])
 
 
 def descriptor(array: Any, ragged: bool = False) -> TensorDescriptor:
@@ -37,7 +38,8 @@ def descriptor(array: Any, ragged: bool = False) -> TensorDescriptor:
     moves that end to the wanted row; and a third undoes the distance, by a stride that wraps the 64-bit address.
     """
     *leading, rows, columns = array.shape
-    shape, strides = (math.prod(leading), rows, columns), (rows * columns, columns, 1)
+    shape: tuple[int, ...] = (math.prod(leading), rows, columns)
+    strides: tuple[int, ...] = (rows * columns, columns, 1)
     if ragged:
         far = _FAR.value
         shape, strides = (far + 1, shape[0] * rows + 1, far, columns), (2**64 // far - columns, columns, columns, 1)

@@ -35,7 +35,7 @@ def _load(
 @triton.jit
 def _run(first: tl.tensor, LENGTH: tl.constexpr, IS_ALIGNED: tl.constexpr) -> tl.tensor:
     """Rounding shows the compiler an alignment that `first` has already, so that it widens loads."""
-    return (first & -LENGTH if IS_ALIGNED else first) + tl.arange(0, LENGTH)
+    return (first // LENGTH * LENGTH if IS_ALIGNED else first) + tl.arange(0, LENGTH)
 
 
 @triton.jit
