@@ -1,4 +1,4 @@
-"""A GPT-2 style model in Flax, whose attention function is a parameter, and a loop that samples from it."""
+"""A GPT-2 style model in Flax, whose attention and products are parameters, and a loop that samples from it."""
 
 import dataclasses
 import functools
@@ -21,6 +21,7 @@ class Config:
     dtype: Any = jnp.float32
     # Whether attention needs a causal mask from the model. Not if `attention_fn` has `is_causal` bound.
     passes_mask: bool = True
+    dot_general: Callable[..., jax.Array] = jax.lax.dot_general
 
 
 class Block(nn.Module):
@@ -31,12 +32,19 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         config = self.config
         norm = functools.partial(nn.LayerNorm, epsilon=1e-5, dtype=config.dtype)
+        dense = functools.partial(nn.Dense, dtype=config.dtype, dot_general=config.dot_general)
         attention = nn.MultiHeadDotProductAttention(
-            config.heads, dtype=config.dtype, attention_fn=config.attention_fn, decode=self.decode, name="attention"
+            config.heads,
+            dtype=config.dtype,
+            attention_fn=config.attention_fn,
+            qkv_dot_general=config.dot_general,
+            out_dot_general=config.dot_general,
+            decode=self.decode,
+            name="attention",
         )
         x += attention(norm(name="attention_norm")(x), mask=mask)
-        hidden = nn.Dense(4 * config.width, dtype=config.dtype, name="up")(norm(name="mlp_norm")(x))
-        return x + nn.Dense(config.width, dtype=config.dtype, name="down")(nn.gelu(hidden))
+        hidden = dense(4 * config.width, name="up")(norm(name="mlp_norm")(x))
+        return x + dense(config.width, name="down")(nn.gelu(hidden))
 
 
 class GPT(nn.Module):
@@ -52,7 +60,9 @@ class GPT(nn.Module):
         mask = nn.make_causal_mask(tokens) if config.passes_mask and not self.decode else None
         for layer in range(config.layers):
             x = Block(config, self.decode, name=f"block{layer}")(x, mask)
-        return embed.attend(nn.LayerNorm(epsilon=1e-5, dtype=config.dtype, name="norm")(x)).astype(jnp.float32)
+        x = nn.LayerNorm(epsilon=1e-5, dtype=config.dtype, name="norm")(x)
+        table = embed.embedding.astype(config.dtype)
+        return jnp.einsum("btd,vd->btv", x, table, _dot_general=config.dot_general).astype(jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "length", "temperature"))

@@ -1,6 +1,8 @@
 """Trains a small GPT, character by character, on the text of Python's own reference manual."""
 
 import argparse
+import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -19,16 +21,19 @@ _PROMPT = "The value of "
 
 class Run(NamedTuple):
     implementation: str
+    products: str
     losses: list[float]
     sample: str
 
 
-def implementation_in(program: str) -> str:
+def implementation_in(program: str, kernel: str) -> str:
     """A kernel's name shows in the text of any compiled program that calls it."""
-    return next((name for name in ("hopper", "portable") if f"{name}_attention_forward" in program), "xla")
+    return next((name for name in ("hopper", "portable") if f"{name}_{kernel}" in program), "xla")
 
 
-def train(steps: int, implementation: str | None = None, report: Callable[[str], None] = print) -> Run:
+def train(
+    steps: int, implementation: str | None = None, report: Callable[[str], None] = print, *, products: bool = False
+) -> Run:
     text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
     corpus = np.frombuffer(text, np.uint8).astype(np.int32)
     on_gpu = jax.default_backend() == "gpu"
@@ -36,6 +41,9 @@ def train(steps: int, implementation: str | None = None, report: Callable[[str],
     attention_fn = jax_hopper.flax.attention_fn(is_causal=True, implementation=implementation)
     dtype = jnp.bfloat16 if on_gpu else jnp.float32
     config = gpt.Config(128, context, width, width // 64, layers, attention_fn, dtype, passes_mask=False)
+    if products:
+        dot_general = functools.partial(jax_hopper.dot_general, implementation=implementation)
+        config = dataclasses.replace(config, dot_general=dot_general)
     model = gpt.GPT(config)
     optimiser = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps, 3e-4), b2=0.99)
 
@@ -55,8 +63,9 @@ def train(steps: int, implementation: str | None = None, report: Callable[[str],
     size = sum(x.size for x in jax.tree.leaves(params))
     report(f"Training {size:,} parameters on {len(corpus):,} characters, on {jax.devices()[0].device_kind}.")
     compiled = jax.jit(update).lower(params, moments, corpus[starts[0] + window]).compile()
-    used = implementation_in(compiled.as_text() or "")
-    report(f"Attention implementation: {used}")
+    used = [implementation_in(compiled.as_text() or "", kernel) for kernel in ("attention_forward", "matmul")]
+    report(f"Attention implementation: {used[0]}")
+    report(f"Matmul implementation: {used[1]}")
 
     losses, began, interval = [], time.perf_counter(), max(1, steps // 12)
     for step, start in enumerate(starts, 1):
@@ -70,17 +79,18 @@ def train(steps: int, implementation: str | None = None, report: Callable[[str],
     prompt = np.frombuffer(_PROMPT.encode(), np.uint8).astype(np.int32)
     sample = bytes(gpt.sample(config, params, prompt, context, 0.6, jax.random.key(1)).tolist()).decode()
     report(f"Sample: {sample}")
-    return Run(used, losses, sample)
+    return Run(used[0], used[1], losses, sample)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=900)
     parser.add_argument("--implementation", choices=["triton", "hopper", "portable", "xla"])
+    parser.add_argument("--products", action="store_true", help="also run every matrix product through jax_hopper")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, got {arguments.steps}")
-    train(arguments.steps, arguments.implementation, lambda line: print(line, flush=True))
+    train(arguments.steps, arguments.implementation, lambda line: print(line, flush=True), products=arguments.products)
 
 
 if __name__ == "__main__":

@@ -43,3 +43,19 @@ def offline(monkeypatch):
 
     name("sm_90a")
     return name
+
+
+@pytest.fixture
+def built_by(offline, monkeypatch):
+    """Lowers a function for CUDA, and returns each kernel that this builds."""
+    from jax_hopper.toolchain import compiler
+
+    built, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *arguments: built.append(build(*arguments)) or built[-1])
+
+    def of(function, arguments):
+        built.clear()
+        machine.lower_for_cuda(function, *arguments)
+        return list(built)
+
+    return of

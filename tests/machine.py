@@ -1,8 +1,11 @@
 """What the machine under test can run, and the parameters that follow from it."""
 
 import os
+import subprocess
+import tempfile
 
 import jax
+import numpy as np
 import pytest
 
 from jax_hopper.toolchain import stack, target
@@ -15,6 +18,7 @@ KERNELS = [HOPPER, PORTABLE]
 KERNELS_ON_GPU = [HOPPER, pytest.param("portable", marks=pytest.mark.gpu)]
 # On a CPU, None takes the kernels' own route through JAX, with XLA as the innermost call.
 IMPLEMENTATIONS = ["xla", None, *KERNELS]
+ROUTES = [None, *KERNELS_ON_GPU]
 
 
 def why_no_kernel(kernel="portable"):
@@ -26,5 +30,19 @@ def why_no_kernel(kernel="portable"):
     return stack.why_unavailable()
 
 
+def mesh_of(kind, implementation):
+    devices = jax.devices("cpu") if implementation is None else jax.devices()[:1]
+    shape = (2, 2) if len(devices) >= 4 else (1, 1)
+    return jax.make_mesh(shape, ("data", "model"), devices=devices[: np.prod(shape)], axis_types=(kind,) * 2)
+
+
 def lower_for_cuda(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
+def disassemble(binary):
+    from jax_hopper.toolchain import assembler
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(binary.cubin)
+        return subprocess.check_output([assembler.TOOLS / "nvdisasm", "-c", "-ndf", file.name], text=True)

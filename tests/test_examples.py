@@ -8,22 +8,23 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from benchmarks import report, workloads
+from benchmarks import matmul, report, workloads
 from examples import gpt, train
 
 
 def test_demo_learns_and_names_its_implementation():
     lines = []
-    run = train.train(40, "xla", lines.append)
+    run = train.train(40, None, lines.append, products=True)
     assert np.mean(run.losses[-5:]) < 0.7 * run.losses[0]
-    assert "Attention implementation: xla" in lines
+    assert f"Attention implementation: {run.implementation}" in lines
+    assert (run.implementation == run.products == "xla") == (jax.default_backend() != "gpu")
     assert run.sample.startswith("The value of ") and len(run.sample) > 100
 
 
 @pytest.mark.gpu("hopper")
 def test_demo_trains_on_the_kernels_as_it_does_on_xla():
-    ours, theirs = (train.train(300, implementation) for implementation in (None, "xla"))
-    assert (ours.implementation, theirs.implementation) == ("hopper", "xla")
+    ours, theirs = train.train(300, products=True), train.train(300, "xla")
+    assert (ours[:2], theirs[:2]) == (("hopper", "hopper"), ("xla", "xla"))
     np.testing.assert_allclose(ours.losses[:20], theirs.losses[:20], rtol=5e-3)
     # Later the runs drift apart step by step, as any two roundings do, but fall together.
     np.testing.assert_allclose(*(np.reshape(run.losses, (-1, 50)).mean(1) for run in (ours, theirs)), rtol=5e-2)
@@ -62,3 +63,14 @@ def test_benchmark_table_shows_a_loss_and_the_geometric_mean():
     text = report.tables(rows)
     assert "| lost | 100 | 100 | 400 | 0.25 | 1.00 |" in text
     assert "| D=64 forward | 2.00 | 1.00 |" in text
+
+
+def test_matmul_table_counts_the_faster_peer_and_not_the_less_accurate_one():
+    row = {"work": "Float8", "out_of_memory": []}
+    rows = [
+        {**row, "shape": "won", "tflops": {"jax_hopper": 400, "XLA": 50, matmul.CUBLAS: 100}},
+        {**row, "shape": "lost", "tflops": {"jax_hopper": 100, "XLA": 400, matmul.products.QUICK_SUMS: 800}},
+    ]
+    text = matmul.tables(rows)
+    assert "| Float8: lost | 100 | 400 |  | 800 | 0.25 |" in text
+    assert "| Float8 | 1.000 |" in text

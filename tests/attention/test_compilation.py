@@ -1,7 +1,6 @@
 """What can be told of the kernels with no GPU."""
 
 import re
-import subprocess
 import warnings
 
 import jax
@@ -14,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_hopper
 from jax_hopper.ops import choice
 from tests.attention import cases, judge
-from tests.machine import lower_for_cuda
+from tests.machine import disassemble, lower_for_cuda
 
 # Between them: both dtypes, every tile shape, and every option.
 HOPPER_VARIANTS = [
@@ -24,37 +23,18 @@ HOPPER_VARIANTS = [
 
 
 @pytest.fixture
-def binaries(offline, monkeypatch):
-    """A function that lowers a call with its gradients, and returns each kernel that this builds."""
-    from jax_hopper.toolchain import compiler
-
-    built, build = [], compiler.build
-    monkeypatch.setattr(compiler, "build", lambda *arguments: built.append(build(*arguments)) or built[-1])
-
-    def of(call, implementation):
-        built.clear()
-        results, arguments = judge.function(call, implementation)
-        lower_for_cuda(results, *arguments)
-        return list(built)
-
-    return of
-
-
-def disassemble(binary, folder):
-    from jax_hopper.toolchain import assembler
-
-    (folder / "kernel.cubin").write_bytes(binary.cubin)
-    return subprocess.check_output([assembler.TOOLS / "nvdisasm", "-c", folder / "kernel.cubin"], text=True)
+def binaries(built_by):
+    return lambda call, implementation: built_by(*judge.function(call, implementation))
 
 
 @pytest.mark.parametrize("name", HOPPER_VARIANTS)
-def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries, tmp_path):
+def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries):
     main = [
         x for x in binaries(cases.CASES[name](), "hopper") if re.fullmatch("hopper_attention_(for|back)ward", x.name)
     ]
     assert len({binary.name for binary in main}) == 2
     for binary in main:
-        code = disassemble(binary, tmp_path)
+        code = disassemble(binary)
         assert re.search(r"\.target\s+sm_90a", code)
         assert "HGMMA" in code and "UTMALDG" in code and "USETMAXREG" in code
         assert 0 < binary.shared_memory <= 227 * 1024
@@ -74,12 +54,12 @@ def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries, tmp_path):
         ("sm_121a", 99, "sizes512_512"),
     ],
 )
-def test_portable_kernels_serve_other_gpus_and_float32(architecture, kibibytes, name, offline, binaries, tmp_path):
+def test_portable_kernels_serve_other_gpus_and_float32(architecture, kibibytes, name, offline, binaries):
     offline(architecture)
     main = [binary for binary in binaries(cases.CASES[name](), None) if binary.name.startswith("portable")]
     assert len(main) >= 3
     for binary in main:
-        code = disassemble(binary, tmp_path)
+        code = disassemble(binary)
         assert re.search(rf"\.target\s+{architecture}\b", code) and "MMA" in code
         assert binary.shared_memory <= kibibytes * 1024
 

@@ -16,8 +16,7 @@ import jax_hopper
 from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge
-
-ROUTES = [None, *machine.KERNELS_ON_GPU]
+from tests.machine import ROUTES, mesh_of
 
 
 def operands(*batch, heads=4, key_heads=2, length=72):
@@ -147,12 +146,6 @@ def test_cuda_graphs_on_and_off_with_new_buffers_each_time(commands, implementat
     results = jax.jit(judge.function(calls[0], implementation)[0], compiler_options=options)
     for call, got in [(call, results(call.arrays, {})) for call in calls]:
         judge.assert_accurate(call, jax.device_get(got))
-
-
-def mesh_of(kind, implementation):
-    devices = jax.devices("cpu") if implementation is None else jax.devices()[:1]
-    shape = (2, 2) if len(devices) >= 4 else (1, 1)
-    return jax.make_mesh(shape, ("data", "model"), devices=devices[: np.prod(shape)], axis_types=(kind,) * 2)
 
 
 @pytest.mark.parametrize("implementation", ROUTES)

@@ -9,8 +9,6 @@ import jax_hopper
 from tests import machine
 from tests.matmul import cases, judge
 
-ROUTES = ["xla", None, *machine.KERNELS_ON_GPU]
-
 
 def each(table, implementations):
     return lambda test: pytest.mark.parametrize("name", table)(
@@ -31,7 +29,7 @@ def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
     check(cases.CASES[name](), implementation)
 
 
-@each(cases.LARGE, ROUTES)
+@each(cases.LARGE, ["xla", *machine.ROUTES])
 def test_long_rows(name, implementation):
     check(cases.LARGE[name](), implementation)
 

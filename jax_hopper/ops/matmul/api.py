@@ -184,11 +184,8 @@ def _evaluate(
     choice.check(implementation)
     precision = checks.precision(precision, inputs.left.dtype)
     is_fused = activation is not None or any(x is not None for x in inputs[3:6])
-    if is_fused and not all(jnp.issubdtype(dtype, jnp.floating) for dtype in (inputs.left.dtype, result.dtype)):
-        raise TypeError(
-            f"A bias, a scale or an activation needs float operands and a float result, "
-            f"got {inputs.left.dtype} and {result.dtype}."
-        )
+    if is_fused and not jnp.issubdtype(inputs.left.dtype, jnp.floating):
+        raise TypeError(f"A bias, a scale or an activation needs float operands, got {inputs.left.dtype}.")
 
     def plain(inputs: Inputs) -> jax.Array:
         bound = functools.partial(product, precision=precision, out_sharding=out_sharding)

@@ -47,9 +47,12 @@ def element_type(preferred: Any, default: np.dtype) -> np.dtype:
     if preferred is None:
         return default
     try:
-        return jax.dtypes.canonicalize_dtype(preferred)
+        dtype = jax.dtypes.canonicalize_dtype(preferred)
     except TypeError:
         raise TypeError(f"preferred_element_type must be a dtype, got {preferred!r}.") from None
+    if jnp.issubdtype(default, jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"preferred_element_type must be a float type, as the operands are floats, got {dtype}.")
+    return dtype
 
 
 def activation(given: Any, *, optional: bool) -> str | None:
@@ -86,6 +89,8 @@ def group_sizes(given: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         raise ValueError(f"lhs must be [M, K], got {lhs.shape}.")
     if rhs.ndim != 3 or rhs.shape[1] != lhs.shape[1]:
         raise ValueError(f"rhs must be [G, K, N] with K = {lhs.shape[1]}, as lhs is {lhs.shape}, got {rhs.shape}.")
+    if not rhs.shape[0]:
+        raise ValueError(f"rhs must have at least one group, got {rhs.shape}.")
     sizes = checks.shaped("group_sizes", checks.integers("group_sizes", given), rhs.shape[:1], "[G]")
     # Clipped in their own type, where a cast would wrap.
     return jnp.clip(sizes, 0, min(lhs.shape[0], jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)

@@ -32,8 +32,12 @@ def multiply(problem: Problem) -> dict[str, jax.Array]:
         left, right = left.mT if problem.left_transposed else left, right.mT if problem.right_transposed else right
         if problem.inputs.group_sizes is None:
             return jnp.matmul(left, right, precision=problem.precision, **options)
-        one = functools.partial(_ragged, problem, **options)
-        return jnp.vectorize(one, signature="(i,m,k),(j,k,n),(g)->(p,m,n)")(left, right, problem.inputs.group_sizes)
+        one: Callable[..., jax.Array] = functools.partial(_ragged, problem, **options)
+        for _ in problem.batch:
+            one = jax.vmap(one)
+        # JAX maps a ragged product only over all of its operands at once.
+        arrays = (left, right, problem.inputs.group_sizes)
+        return one(*(jnp.broadcast_to(x, problem.batch + x.shape[len(problem.batch) :]) for x in arrays))
 
     results = compute(product, problem.inputs, problem.activation, problem.dtype)
     return {name: jnp.broadcast_to(results[name], problem.shape) for name in problem.written}

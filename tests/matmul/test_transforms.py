@@ -1,0 +1,197 @@
+"""The products under JAX's transforms and settings. Plain JAX, which needs no rules of ours, is the yardstick."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_hopper
+from tests import machine
+from tests.accuracy import assert_close, gradients
+from tests.machine import ROUTES, mesh_of
+from tests.matmul import cases, judge
+from tests.matmul.judge import normal
+
+SIZES = np.array([9, 0, 13], np.int32)
+
+
+def layer(implementation, x, w, bias):
+    return jax_hopper.matmul(x, w, bias, activation="gelu", implementation=implementation)
+
+
+def gate(implementation, x, w, _):
+    return jax_hopper.gated_matmul(x, w, w[::-1], implementation=implementation)
+
+
+def experts(implementation, x, w, _, sizes=SIZES):
+    return jax_hopper.ragged_dot(x, jnp.stack([w, -w, w[::-1]]), sizes, implementation=implementation)
+
+
+def operands(*batch):
+    return normal((*batch, 24, 16)), normal((*batch, 16, 16), spread=0.25), normal((*batch, 16))
+
+
+def assert_as_xla(program, product, implementation, *arrays):
+    bound = (functools.partial(program, functools.partial(product, name)) for name in (implementation, "xla"))
+    assert_close(*(jax.jit(function)(*arrays) for function in bound))
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+@pytest.mark.parametrize("product", [layer, gate, experts])
+def test_gradient_of_a_scanned_checkpointed_layer(product, implementation):
+    def program(product, *arrays):
+        def layers(x, *weights):
+            return jax.lax.scan(jax.checkpoint(lambda x, own: (x + product(x, *own), None)), x, weights)[0]
+
+        return gradients(layers)(*arrays)
+
+    assert_as_xla(program, product, implementation, operands()[0], *operands(2)[1:])
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+@pytest.mark.parametrize(
+    ("product", "in_axes"),
+    [
+        (layer, (0, None, None)),
+        (layer, (None, 0, 0)),
+        (layer, (None, None, 0)),
+        (gate, (None, 0, 0)),
+        (gate, (0, 0, 0)),
+    ],
+)
+def test_vmap_inside_and_outside_grad(product, in_axes, implementation):
+    def program(product, *arrays):
+        return jax.vmap(gradients(product), in_axes)(*arrays), gradients(jax.vmap(product, in_axes))(*arrays)
+
+    arrays = (x[0] if axis is None else x for x, axis in zip(operands(3), in_axes, strict=True))
+    assert_as_xla(program, product, implementation, *arrays)
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+@pytest.mark.parametrize("in_axes", [(0, 0, 0), (0, None, None), (None, None, 0)])
+def test_vmap_of_a_ragged_product_is_as_a_loop(in_axes, implementation):
+    def one(implementation, x, w, sizes):
+        return gradients(lambda x, w: experts(implementation, x, w, None, sizes))(x, w)
+
+    whole = (*operands(2)[:2], np.stack([SIZES, SIZES[::-1] + 1]))
+    given = [x[0] if axis is None else x for x, axis in zip(whole, in_axes, strict=True)]
+    got = jax.jit(jax.vmap(functools.partial(one, implementation), in_axes))(*given)
+    for index in range(2):
+        own = (x if axis is None else x[index] for x, axis in zip(given, in_axes, strict=True))
+        assert_close([x[index] for x in got], jax.jit(functools.partial(one, "xla"))(*own))
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_eager_calls_and_debug_nans(implementation):
+    with jax.debug_nans(True):
+        assert_close(*(gradients(functools.partial(experts, name))(*operands()) for name in (implementation, "xla")))
+
+
+@pytest.mark.parametrize("implementation", ["xla", *ROUTES])
+@pytest.mark.parametrize("name", ["row_and_column_scales", "ragged_empty_and_unaligned"])
+def test_x64_and_strict_promotion_change_nothing(name, implementation):
+    def run():
+        results, arguments = judge.function(cases.CASES[name](), implementation)
+        return jax.device_get(jax.jit(results)(*arguments))
+
+    want = run()
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = run()
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, want)
+
+
+def test_forward_mode_and_second_derivatives_point_to_xla():
+    x, w, bias = (array.astype(np.float32) for array in operands())
+
+    def second(product):
+        return jax.grad(lambda x: jax.grad(lambda x: product(x, w, bias).sum())(x).sum())(x)
+
+    with pytest.raises(TypeError, match='implementation="xla"'):
+        second(functools.partial(layer, None))
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(lambda x: layer(None, x, w, bias), (x,), (x,))
+    assert_close(second(functools.partial(layer, "xla")), second(lambda x, w, bias: jax.nn.gelu(x @ w + bias[None])))
+
+
+@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
+@pytest.mark.parametrize("name", ["waves_of_one_step", "waves_float8", "waves_ragged"])
+@pytest.mark.parametrize("commands", ["", "FUSION,CUSTOM_CALL"])
+def test_200_repeats_do_not_drift_with_cuda_graphs_on_or_off(commands, name, implementation):
+    results, arguments = judge.function(cases.HUGE[name](), implementation)
+    options = {"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1}
+    arguments, repeated = jax.device_put(arguments), jax.jit(results, compiler_options=options)
+    first = jax.jit(results)(*arguments)
+    same = jax.jit(lambda one, other: jnp.stack([(one[name] == other[name]).all() for name in one]).all())
+    assert all([same(first, repeated(*arguments)) for _ in range(200)])  # noqa: C419 - the launches queue up unawaited
+
+
+def collectives(function, *arguments):
+    text = jax.jit(function).lower(*arguments).compile().as_text()
+    return set(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", text))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("specs", "activation", "forward"),
+    [
+        ((P("data", "model"), P()), "gelu", set()),
+        ((P("data"), P(None, "model")), "gelu", set()),
+        ((P("data", None, "model"), P("model")), None, {"all-reduce"}),
+        ((P("data", None, "model"), P("model")), "gelu", None),
+        ((P("data"), P("data", "model")), None, None),
+    ],
+)
+def test_products_shard_by_rows_by_columns_and_along_the_depth(specs, activation, forward, kind):
+    mesh, arrays = mesh_of(kind, None), (operands(4)[0], operands()[1], normal((16,), np.float32))
+    is_ambiguous = kind == AxisType.Explicit and specs[1] == P("model")
+
+    def product(x, w, scale, **options):
+        return jax_hopper.matmul(x, w, b_scale=scale, activation=activation, **options)
+
+    sharded = functools.partial(product, out_sharding=P("data") if is_ambiguous else None)
+    plain = functools.partial(product, implementation="xla")
+    want = jax.jit(lambda *arrays: (plain(*arrays), gradients(plain)(*arrays)))(*arrays)
+    placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, (*specs, P()), strict=True)]
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(lambda *arrays: (sharded(*arrays), gradients(sharded)(*arrays)))(*placed), want)
+        assert forward is None or collectives(sharded, *placed) == forward
+
+
+def test_explicit_meshes_type_the_result_as_jax_does():
+    mesh = mesh_of(AxisType.Explicit, None)
+    with jax.set_mesh(mesh):
+        x, w = (
+            jax.device_put(x, spec) for x, spec in zip(operands()[:2], (P("data", "model"), P("model")), strict=True)
+        )
+        with pytest.raises(Exception, match="out_sharding"):
+            jax_hopper.matmul(x, w)
+        got = jax_hopper.matmul(x, w, out_sharding=P(None, "data"))
+        assert jax.typeof(got) == jax.typeof(jnp.matmul(x, w, out_sharding=P(None, "data")))
+    assert_close(got, jnp.matmul(*operands()[:2]))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_ragged_rows_are_gathered_and_columns_stay_sharded(kind):
+    def product(x, w, **options):
+        return jax_hopper.ragged_dot(x, w, SIZES, **options)
+
+    mesh, arrays = mesh_of(kind, None), (operands()[0], operands(3)[1])
+    want = jax.jit(gradients(functools.partial(product, implementation="xla")))(*arrays)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arrays, (P("data"), P(None, None, "model")))
+        spec = P("data", "model") if kind == AxisType.Explicit else None
+        assert_close(jax.jit(gradients(functools.partial(product, out_sharding=spec)))(*placed), want)
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
+@pytest.mark.parametrize("product", [layer, gate])
+def test_shard_map_sums_the_gradients_of_replicated_weights(product, implementation):
+    mesh, specs = mesh_of(AxisType.Auto, implementation), (P("data"), P(), P())
+    mapped = jax.shard_map(functools.partial(product, implementation), mesh=mesh, in_specs=specs, out_specs=P("data"))
+    want = jax.jit(gradients(functools.partial(product, "xla")))(*operands())
+    assert_close(jax.jit(gradients(mapped))(*jax.device_put(operands(), NamedSharding(mesh, P()))), want)
