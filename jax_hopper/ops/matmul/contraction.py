@@ -70,20 +70,16 @@ def arrange(
     if inputs.group_sizes is not None:
         roles = _ragged_roles(contraction)
     else:
-        last = [*sizes["result"]][-1:]
-        if inputs.up is None and any(axis in sizes["left"] and axis not in sizes["right"] for axis in last):
+        roles = _dense_roles(sizes)
+        if inputs.up is None and _ends_in(sizes["result"], roles.rows, roles.columns):
             inputs = inputs._replace(left=inputs.right, right=inputs.left)
             sizes |= {"left": sizes["right"], "right": sizes["left"]}
-        roles = _dense_roles(sizes)
+            roles = roles._replace(rows=roles.columns, columns=roles.rows)
     batch = [(axis,) for axis in sizes["result"] if axis not in roles.rows + roles.columns + roles.groups]
-
-    def ends_in(name: str, axes: Names) -> bool:
-        return any(axis in axes for axis in [*sizes[name]][-1:])
-
     # A ragged depth must run down the rows, where a copy can be cut short at any point.
     is_ragged = inputs.group_sizes is not None
-    left_transposed = RAGGED in roles.depth if is_ragged else ends_in("left", roles.rows)
-    right_transposed = ends_in("right", roles.depth) and RAGGED not in roles.depth
+    left_transposed = RAGGED in roles.depth if is_ragged else _ends_in(sizes["left"], roles.rows, roles.depth)
+    right_transposed = _ends_in(sizes["right"], roles.depth, roles.columns) and RAGGED not in roles.depth
     right_matrix = (roles.columns, roles.depth) if right_transposed else (roles.depth, roles.columns)
     matrices: dict[str, tuple[Names, ...]] = {
         "left": (roles.rows, roles.depth)[:: -1 if left_transposed else 1],
@@ -105,6 +101,11 @@ def arrange(
         keeps,
     )
     return problem, lambda x: _unmerge(x, sizes["result"], runs["result"]).reshape(result.shape)
+
+
+def _ends_in(sizes: Mapping[str, int], run: Names, other: Names) -> bool:
+    """Whether, of the two runs, this one lies innermost."""
+    return next((axis in run for axis in reversed([*sizes]) if axis in run + other), False)
 
 
 def _ragged_roles(contraction: Contraction) -> _Roles:

@@ -72,9 +72,11 @@ def _sum_in_registers(pipe: Pipe, results: Results, GROUP: gl.constexpr) -> None
         early, late = fragments.zeros(results.columns), fragments.zeros(results.columns)
         terms = results.load_terms(place, 0), results.load_terms(place, 1)
         for _ in range(place.steps):
-            pipe.ring.wait(step)
-            early = _add(early, _float8_product(pipe, GROUP, step, 0, results.columns))
-            part = _float8_product(pipe, GROUP, step, results.columns, results.columns)
+            early = _add(early, _awaited(_start_float8(pipe, GROUP, step, 0, results.columns)))
+            running = _start_float8(pipe, GROUP, step, results.columns, results.columns)
+            # Beside a product, where its latency is hidden. There is always a next step, if only the note of the end.
+            pipe.ring.wait(step + 1)
+            part = _awaited(running)
             pipe.ring.release(step)
             late = _add(late, part)
             step += 1
@@ -84,13 +86,17 @@ def _sum_in_registers(pipe: Pipe, results: Results, GROUP: gl.constexpr) -> None
 
 
 @gluon.jit
-def _float8_product(
+def _start_float8(
     pipe: Pipe, GROUP: gl.constexpr, step: gl.tensor, COLUMN: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.tensor:
     blank = gl.zeros([fragments.ROWS, COLUMNS], gl.float32, fragments.layout(COLUMNS, 32))
-    left, right = pipe.left(step, GROUP), pipe.right(step, COLUMN, COLUMNS)
-    running = warpgroup_mma(left, right, blank, use_acc=False, is_async=True)
-    return gl.convert_layout(warpgroup_mma_wait(0, deps=[running]), fragments.layout(COLUMNS), assert_trivial=True)
+    return warpgroup_mma(pipe.left(step, GROUP), pipe.right(step, COLUMN, COLUMNS), blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _awaited(running: gl.tensor) -> gl.tensor:
+    part = warpgroup_mma_wait(0, deps=[running])
+    return gl.convert_layout(part, fragments.layout(part.shape[1]), assert_trivial=True)
 
 
 @gluon.jit
