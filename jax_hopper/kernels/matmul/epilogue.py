@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.matmul.problem import TERMS, WRITTEN_TYPES, Inputs, Problem, finish
+from jax_hopper.kernels.matmul.problem import HALF_TYPES, TERMS, WRITTEN_TYPES, Inputs, Problem, finish
 from jax_hopper.kernels.strided import Strided, address, strided
 
 _LOG2E = tl.constexpr(math.log2(math.e))
 _GELU_SLOPE = tl.constexpr(math.sqrt(2 / math.pi))
+_GELU_CUBE = tl.constexpr(0.044715)
 _HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
@@ -29,6 +30,8 @@ class Term(NamedTuple):
 class Epilogue(NamedTuple):
     terms: tuple[Term | None, ...]  # In the order of `TERMS`.
     activation: tl.constexpr
+    # Whether to use the GPU's own tanh, which halves the cost of GELU and is good enough for a 16-bit result.
+    quick: tl.constexpr
 
 
 def in_parts(problem: Problem, parts: int, launch: Callable[[Problem], dict[str, jax.Array]]) -> dict[str, jax.Array]:
@@ -57,7 +60,9 @@ def describe(problem: Problem) -> Epilogue:
         values = strided(readable.reshape(*array.shape[:-2], 1, rows * columns), problem.batch)
         return Term(values, rows * columns - 1, tl.constexpr(0 if rows > 1 else 1 if columns > 1 else None))
 
-    return Epilogue(tuple(term(getattr(problem.inputs, name)) for name in TERMS), tl.constexpr(problem.activation))
+    terms = tuple(term(getattr(problem.inputs, name)) for name in TERMS)
+    quick = _HAS_ASSEMBLY.value and problem.activation == "gelu" and problem.dtype in HALF_TYPES
+    return Epilogue(terms, tl.constexpr(problem.activation), tl.constexpr(quick))
 
 
 @triton.jit
@@ -106,9 +111,15 @@ def activate(epilogue: Epilogue, x: tl.tensor) -> tl.tensor:
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif epilogue.activation == "silu":
         x = _over_one_plus_exp2(x, x * -_LOG2E)
+    elif epilogue.quick:
+        inner = x * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBE * (x * x))
+        half = 0.5 * x
+        x = half + half * tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, pack=1
+        )
     elif epilogue.activation == "gelu":
         SLOPE: tl.constexpr = -2 * _LOG2E * _GELU_SLOPE
-        x = _over_one_plus_exp2(x, x * (SLOPE + SLOPE * 0.044715 * (x * x)))
+        x = _over_one_plus_exp2(x, x * (SLOPE + SLOPE * _GELU_CUBE * (x * x)))
     elif epilogue.activation == "gelu_exact":
         half = 0.5 * x
         x = half + half * tl.erf(x * 0.5**0.5)

@@ -8,7 +8,8 @@ from jax_hopper.kernels.hopper import cluster, fragments
 from jax_hopper.kernels.matmul.hopper.pipe import Pipe, Place
 from jax_hopper.kernels.matmul.hopper.results import Results
 
-_STEPS_BETWEEN_PAUSES = gl.constexpr(2)
+# For each warpgroup, the step at which it writes the rest of the last tile. By then the first half has left.
+_PAUSES = gl.constexpr((4, 7))
 
 
 @gluon.jit
@@ -35,7 +36,7 @@ def _sum_in_tensor_cores(pipe: Pipe, results: Results, GROUP: gl.constexpr) -> N
     late, sums = fragments.zeros(results.columns), fragments.zeros(2 * results.columns)
     while place.steps > 0:
         stop = step + place.steps
-        pause = gl.minimum(step + _STEPS_BETWEEN_PAUSES * (GROUP + 1), stop)
+        pause = gl.minimum(step + _PAUSES[GROUP], stop)
         terms = results.load_terms(finished, 1)
         running = _multiply(pipe, GROUP, step, (step, pause), warpgroup_mma_init(sums))
         if step > 0:
