@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 test lint pytest benchmark
+.PHONY: demo gpt2 test lint pytest benchmark benchmark-matmul
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -43,6 +43,9 @@ endif
 
 benchmark: $(call environment,examples)
 	$(PYTHON) -m benchmarks.attention $(ARGS)
+
+benchmark-matmul: $(call environment,examples)
+	$(PYTHON) -m benchmarks.matmul $(ARGS)
 
 .venv/has-%: pyproject.toml
 	test -x .venv/bin/python || { python=$$(scripts/find-python) && "$$python" -m venv .venv; }
