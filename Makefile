@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 test lint pytest benchmark benchmark-matmul
+.PHONY: demo gpt2 test lint pytest installs benchmark benchmark-matmul
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -40,6 +40,9 @@ ifeq ($(HAS_GPU),0)
 	TRITON_INTERPRET=1 $(PYTEST) $(ARGS)
   endif
 endif
+
+installs:
+	scripts/check-installs
 
 benchmark: $(call environment,examples)
 	$(PYTHON) -m benchmarks.attention $(ARGS)

@@ -4,6 +4,9 @@ import os
 
 # XLA would spend minutes tuning the small products of `implementation="xla"`.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    # Most of a test's time would go to optimising a program that runs once.
+    os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -36,7 +39,7 @@ def offline(monkeypatch):
         pytest.skip(reason)
     resolve = machine.target.resolve
     monkeypatch.setattr(machine.target, "_attached_gpus", list)
-    monkeypatch.setattr(machine.target, "resolve", lambda devices=None: resolve())
+    monkeypatch.setattr(machine.target, "resolve", lambda devices=None, capability=None: resolve(None, capability))
 
     def name(architecture):
         monkeypatch.setenv("JAX_HOPPER_TARGET", architecture)

@@ -24,8 +24,9 @@ def install():
     launch.launch = _launch
     choose = choice.choose
 
-    def as_if_on_gpu(op, implementation, backend, *problem):
-        return choose(op, implementation, Backend("cuda", None) if implementation == "portable" else backend, *problem)
+    def as_if_on_gpu(op, implementation, backend, *problem, **options):
+        backend = Backend("cuda", None) if implementation == "portable" else backend
+        return choose(op, implementation, backend, *problem, **options)
 
     choice.choose = as_if_on_gpu
     # So few multiprocessors that small cases both do and do not split their sums.

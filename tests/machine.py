@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jax_hopper.toolchain import stack, target
+from jax_hopper.toolchain.architectures import ARCHITECTURES, Feature
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -25,7 +26,7 @@ def why_no_kernel(kernel="portable"):
     if jax.default_backend() != "gpu":
         return "needs an NVIDIA GPU, and JAX sees none"
     gpu = target.resolve()
-    if not (gpu.is_hopper if kernel == "hopper" else gpu.capability >= 80):
+    if gpu.capability not in ARCHITECTURES or not gpu.has(Feature.WGMMA if kernel == "hopper" else Feature.MMA):
         return f"the {kernel} kernel does not run on {gpu.name}"
     return stack.why_unavailable()
 

@@ -3,12 +3,14 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from jax_hopper.ops.operation import Backend
 from jax_hopper.toolchain import stack, target
+from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
 
 # For each value of `implementation`, the kernels to try, best first.
@@ -18,6 +20,10 @@ _KERNELS: dict[str | None, tuple[str, ...]] = {
     "hopper": ("hopper",),
     "portable": ("portable",),
     "xla": (),
+}
+_NEEDS = {
+    "hopper": (Feature.WGMMA, "a Hopper GPU (sm_90a), and this one"),
+    "portable": (Feature.MMA, "sm_80 or later, and this GPU"),
 }
 
 
@@ -32,30 +38,52 @@ def check(implementation: Any) -> None:
         raise ValueError(f"implementation must be one of {list(_KERNELS)}, got {implementation!r}.")
 
 
-def choose(op: str, implementation: str | None, backend: Backend, *problem: Any) -> Kernel | None:
-    """Asks `why_not_for(*problem)` of each kernel in the package `op`. None means XLA."""
+def choose(
+    op: str,
+    implementation: str | None,
+    backend: Backend,
+    *problem: Any,
+    self_test: Callable[[Kernel], None] = lambda _: None,
+) -> Kernel | None:
+    """The first kernel in the package `op` that serves `problem`. None means XLA.
+
+    `self_test` raises `ToolchainError` for a kernel that gives wrong results.
+    """
+    refusal: Exception
     try:
-        return _first_that_serves(op, implementation, backend, problem)
-    except _NoKernel as refusal:
-        _fall_back(op, implementation, refusal, backend.platform in ("cuda", "rocm"))
-        return None
+        _check_machine(backend)
+    except ToolchainError as error:
+        refusal = error
+    else:
+        # A target that is unknown or contradicted is a mistake to be mended, so it raises whatever was asked for.
+        gpu = target.resolve(backend.devices)
+        for name in _KERNELS[implementation]:
+            try:
+                self_test(kernel := _kernel(op, name, gpu, problem))
+            except (ToolchainError, _UnsuitableError) as error:
+                refusal = error
+            else:
+                return kernel
+    _fall_back(op, implementation, refusal, backend.platform in ("cuda", "rocm"))
+    return None
 
 
 def rule_out_kernels(op: str, implementation: str | None, reason: str) -> None:
     """For a call that is known while tracing to need XLA."""
     if implementation != "xla":
-        _fall_back(op, implementation, _NoKernel(reason, ValueError), jax.default_backend() == "gpu")
+        _fall_back(op, implementation, _UnsuitableError(reason), jax.default_backend() == "gpu")
 
 
-class _NoKernel(Exception):
-    def __init__(self, reason: str, kind: type[Exception]) -> None:
-        super().__init__(reason)
-        self.kind = kind
+class _UnsuitableError(Exception):
+    """The arguments are the cause, and not the machine."""
 
 
-def _fall_back(op: str, implementation: str | None, refusal: _NoKernel, is_on_gpu: bool) -> None:
+def _fall_back(op: str, implementation: str | None, refusal: Exception, is_on_gpu: bool) -> None:
     if implementation is not None:
-        raise refusal.kind(f"implementation={implementation!r} cannot run: {refusal}") from None
+        opening = f"implementation={implementation!r} cannot run:"
+        if isinstance(refusal, ToolchainError):
+            raise ToolchainError(f"{opening} {refusal.cause}", refusal.remedy) from None
+        raise ValueError(f"{opening} {refusal}") from None
     if is_on_gpu:
         warn_of_fallback(op, str(refusal))
 
@@ -70,25 +98,23 @@ def warn_of_fallback(op: str, reason: str) -> None:
     )
 
 
-def _first_that_serves(op: str, implementation: str | None, backend: Backend, problem: tuple[Any, ...]) -> Kernel:
+def _check_machine(backend: Backend) -> None:
     if backend.platform != "cuda":
-        raise _NoKernel(f"the kernels need an NVIDIA GPU, and this call is for {backend.platform}.", ToolchainError)
-    if missing := stack.why_unavailable():
-        raise _NoKernel(missing, ToolchainError)
-    gpu = target.resolve(backend.devices)
-    refusals = []
-    for name in _KERNELS[implementation]:
-        calls = importlib.import_module(f"jax_hopper.kernels.{op}.{name}.calls")
-        if reason := _why_not_on(name, gpu):
-            refusals.append(_NoKernel(f"the {name} kernel {reason}.", ToolchainError))
-        elif reason := calls.why_not_for(*problem):
-            refusals.append(_NoKernel(f"the {name} kernel {reason}.", ValueError))
-        else:
-            return Kernel(name, calls, gpu)
-    raise refusals[-1]
+        raise ToolchainError(
+            f"the kernels need an NVIDIA GPU, and this call is for {backend.platform}.",
+            "Leave implementation unset to run anywhere. python -m jax_hopper doctor says why JAX uses no GPU.",
+        )
+    stack.check()
 
 
-def _why_not_on(name: str, gpu: target.Target) -> str | None:
-    if name == "hopper":
-        return None if gpu.is_hopper else f"needs a Hopper GPU (sm_90a), and this one is {gpu.name}"
-    return None if gpu.capability >= 80 else f"needs sm_80 or later, and this GPU is {gpu.name}"
+def _kernel(op: str, name: str, gpu: target.Target, problem: tuple[Any, ...]) -> Kernel:
+    from jax_hopper.toolchain import assembler
+
+    feature, needed = _NEEDS[name]
+    if not gpu.has(feature):
+        raise ToolchainError(f"the {name} kernel needs {needed} is {gpu.name}.", "XLA runs on any GPU.")
+    assembler.check(gpu)
+    calls = importlib.import_module(f"jax_hopper.kernels.{op}.{name}.calls")
+    if reason := calls.why_not_for(*problem):
+        raise _UnsuitableError(f"the {name} kernel {reason}.")
+    return Kernel(name, calls, gpu)

@@ -35,5 +35,14 @@ def write(key: str, value: bytes) -> None:
             draft.replace(directory() / key)
 
 
+def is_writable() -> bool:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory()).close()
+    except OSError:
+        return False
+    return True
+
+
 def _checksum(key: str, value: bytes) -> bytes:
     return hashlib.sha256(key.encode() + value).digest()

@@ -11,14 +11,14 @@ from typing import Any
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.experimental import gluon
 
-from jax_hopper.toolchain import assembler, cache, signature
-from jax_hopper.toolchain.errors import ToolchainError
+from jax_hopper.toolchain import assembler, cache, limits, signature
 from jax_hopper.toolchain.target import Target
 
 # Raise it whenever this module or the assembler's flags would build something else from the same source.
-_RECIPE = 1
+_RECIPE = 2
 
 # Threads that want the same kernel wait for the first one's result.
 _compiling = threading.Lock()
@@ -32,6 +32,9 @@ class Source:
     signature: Mapping[str, Any]
     constants: Mapping[tuple[int, ...], Any]
     options: Mapping[str, Any]
+    multiples_of_16: tuple[tuple[int, ...], ...] = ()
+    # Whether the caller checks its results on the GPU where the assembler is suspect, and so may keep its speed.
+    is_self_tested: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Binary:
     warps: int  # Worker warps included.
     blocks_per_cluster: int
     shared_memory: int
+    tensor_memory: int  # In columns.
+    scratch: int  # Bytes of global memory for each block.
+    scratch_alignment: int
     descriptors: list[dict[str, Any]]
     report: str
 
@@ -54,62 +60,121 @@ class Binary:
         return cls(cubin, **json.loads(facts))
 
 
+def gpu(target: Target) -> GPUTarget:
+    return GPUTarget("cuda", target.capability, 32)
+
+
 def build(source: Source, target: Target) -> Binary:
-    key = _cache_key(source, target)
+    ptxas = assembler.suited_to(target)
+    key = _cache_key(source, target, ptxas)
     with _compiling:
-        if (entry := cache.read(key)) is None:
-            entry = _compile(source, target).to_bytes()
+        if source.options.get("debug") or (entry := cache.read(key)) is None:
+            entry = _compile(source, target, ptxas).to_bytes()
             cache.write(key, entry)
-    binary = Binary.from_bytes(entry)
-    if binary.shared_memory > target.shared_memory:
-        raise ToolchainError(
-            f"Kernel {binary.name} needs {binary.shared_memory} bytes of shared memory, but {target.name} gives a "
-            f"block {target.shared_memory}. Use smaller tiles or fewer stages."
-        )
-    return binary
+    return Binary.from_bytes(entry)
 
 
-def _cache_key(source: Source, target: Target) -> str:
-    tools = (_RECIPE, triton.__version__, assembler.bundled().release, target.name)
+def _cache_key(source: Source, target: Target, ptxas: assembler.Assembler) -> str:
+    tools = (_RECIPE, triton.__version__, ptxas.release, target.name)
+    kernel = (source.kernel.cache_key, source.multiples_of_16, source.is_self_tested)
     settings = (source.signature, source.constants, source.options, get_cache_invalidating_env_vars())
-    described = repr((tools, source.kernel.cache_key, [sorted(part.items()) for part in settings]))
-    return hashlib.sha256(described.encode()).hexdigest()
+    return hashlib.sha256(repr((tools, kernel, [_stable(sorted(x.items())) for x in settings])).encode()).hexdigest()
 
 
-def _compile(source: Source, target: Target) -> Binary:
-    ptxas = assembler.bundled()
-    gpu = GPUTarget("cuda", target.capability, 32)
-    backend = triton.compiler.make_backend(gpu)
-    fixed = {"arch": f"sm{target.capability}", "ptx_version": ptxas.ptx_version, "enable_fp_fusion": True}
-    options = backend.parse_options({**source.options, **fixed})
+def _stable(value: Any) -> Any:
+    """A function that is passed as a constant stands for its source, which its name would not show."""
+    value = value.value if isinstance(value, triton.language.constexpr) else value
+    if isinstance(value, list | tuple):
+        return getattr(value, "_fields", None), [_stable(element) for element in value]
+    return getattr(value, "cache_key", value)
+
+
+def _options(source: Source, target: Target, ptxas: assembler.Assembler, backend: Any) -> Any:
+    fixed = {"arch": f"sm{target.capability}", "ptx_version": ptxas.ptx_version}
+    known = [field.name for field in dataclasses.fields(CUDAOptions) if field.name not in fixed]
+    if refused := [name for name in source.options if name not in known]:
+        why = "follows from the GPU and its driver" if refused[0] in fixed else f"is not one of {known}"
+        raise ValueError(f"backend_options cannot hold {refused[0]}, which {why}.")
+    return backend.parse_options({"enable_fp_fusion": True, "ptx_options": "", **source.options, **fixed})
+
+
+def _parse(source: Source, target: Target, ptxas: assembler.Assembler) -> tuple[Any, Any, dict[str, Any]]:
+    """The kernel's first IR, its options, and the stages that lower it."""
+    backend, context = triton.compiler.make_backend(gpu(target)), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    options = _options(source, target, ptxas, backend)
     # XLA aligns every buffer, and the launcher checks that it did.
-    aligned = {
-        path: backend.parse_attr("D")
+    pointers = [
+        path
         for name, kinds in source.signature.items()
         for path, kind in signature.leaves(kinds, (source.kernel.arg_names.index(name),))
         if kind.startswith("*")
-    }
+    ]
+    aligned = {path: backend.parse_attr("D") for path in (*pointers, *source.multiples_of_16)}
     parser = gluon.GluonASTSource if source.kernel.is_gluon() else triton.compiler.ASTSource
     tree = parser(source.kernel, dict(source.signature), dict(source.constants), aligned)
-
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
-    module = tree.make_ir(gpu, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+    implementations = backend.get_codegen_implementation(options), backend.get_module_map()
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, tree.language)
     del stages["cubin"]
+    return tree.make_ir(gpu(target), options, *implementations, context), options, stages
+
+
+def _explain(source: Source, target: Target, ptxas: assembler.Assembler) -> None:
+    """Triton refuses some features in its own words. Parsing for a GPU that has them shows which it was."""
+    for capability in {90, 100} - {target.capability}:
+        try:
+            text = str(_parse(source, Target(capability), ptxas)[0])
+        except (triton.CompilationError, RuntimeError):
+            continue
+        limits.check_features(source.kernel.__name__, text, target)
+
+
+def _compile(source: Source, target: Target, ptxas: assembler.Assembler) -> Binary:
+    name = source.kernel.__name__
+    limits.check_features(name, repr((source.signature, source.options)), target)
+    limits.check_threads(name, source.options["num_warps"])
+    try:
+        module, options, stages = _parse(source, target, ptxas)
+    except (triton.CompilationError, RuntimeError):
+        _explain(source, target, ptxas)
+        raise
     facts = {"num_warps": options.num_warps}
-    for stage in stages.values():
-        module = stage(module, facts)
-    if facts["global_scratch_size"]:
-        raise ToolchainError(
-            f"Kernel {facts['name']} asks for global scratch memory, which the shim does not provide. "
-            "Make tensor descriptors on the host."
-        )
-    cubin, report = ptxas.assemble(_without_source_locations(module), target)
-    descriptors = facts["tensordesc_meta"] or []
-    return Binary(cubin, facts["name"], facts["num_warps"], options.num_ctas, facts["shared"], descriptors, report)
+    for stage, lower in stages.items():
+        # Before each, since LLVM ends the process on an instruction that its target lacks.
+        if stage != "ptx":
+            limits.check_features(name, str(module), target)
+        module = lower(module, facts)
+        if options.debug:
+            print(module)
+    limits.check_features(name, module, target)
+    limits.check_threads(name, facts["num_warps"])
+
+    ptx = _without_source_locations(module)
+    if ptxas.is_suspect and not source.is_self_tested:
+        ptx = _without_overlap(ptx)
+    flags = [*options.ptx_options.split(), *([] if options.enable_fp_fusion else ["--fmad=false"])]
+    cubin, report = ptxas.assemble(ptx, target, flags)
+    return Binary(
+        cubin,
+        facts["name"],
+        facts["num_warps"],
+        options.num_ctas,
+        facts["shared"],
+        facts["tmem_size"] or 0,
+        facts["global_scratch_size"],
+        facts["global_scratch_align"],
+        facts["tensordesc_meta"] or [],
+        report,
+    )
+
+
+def _without_overlap(ptx: str) -> str:
+    """Awaits each `wgmma` at once if any has an operand in registers, which a suspect assembler then cannot spoil."""
+    if not re.search(r"wgmma\.mma_async[^;]*\}\s*,\s*\{", ptx):
+        return ptx
+    return re.sub(r"wgmma\.commit_group\.sync\.aligned\s*;", r"\g<0> wgmma.wait_group.sync.aligned 0;", ptx)
 
 
 def _without_source_locations(ptx: str) -> str:

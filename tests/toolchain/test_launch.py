@@ -1,7 +1,7 @@
 """The shim, on a small kernel. These also pin the private names of jax-triton, jaxlib and Triton that it uses."""
 
 import re
-import zlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 from jax._src.interpreters import partial_eval
 
-from jax_hopper import ToolchainError
 from jax_hopper.toolchain import stack, target
-from tests.machine import lower_for_cuda
 
 if reason := stack.why_unavailable():
     pytest.skip(reason, allow_module_level=True)
@@ -21,8 +19,9 @@ import jax_triton
 import triton
 import triton.language as tl
 
-from jax_hopper.toolchain import compiler
+from jax_hopper.toolchain import cache
 from jax_hopper.toolchain.launch import launch
+from tests.toolchain.kernels import copy, payload
 
 X = np.arange(64, dtype=np.float32)
 
@@ -43,29 +42,9 @@ def affine(x, rule, y):
     tl.store(x + at, -values)
 
 
-@triton.jit
-def copy(x, y):
-    tl.store(y + tl.arange(0, 64), tl.load(x + tl.arange(0, 64)))
-
-
 def call(x, term=None, blocks=2, gpu=None):
     rule, like = Affine(1.0 if term is None else 2.0, tl.constexpr(32), term), jax.ShapeDtypeStruct.like(x)
     return launch(affine, gpu or target.resolve(), blocks=blocks, x=x, rule=rule, outputs={"y": like}, updates=("x",))
-
-
-def payload(function, *arguments):
-    escaped = re.search(r'opaque = "(.*?)"', lower_for_cuda(function, *arguments).as_text())[1]
-    raw = re.sub(rb"\\(\\|..)", lambda m: m[1] if m[1] == b"\\" else bytes.fromhex(m[1].decode()), escaped.encode())
-    return zlib.decompress(raw)
-
-
-@pytest.fixture
-def compilations(offline, monkeypatch, tmp_path):
-    """Each real compilation, against an empty cache."""
-    monkeypatch.setenv("JAX_HOPPER_CACHE_DIR", str(tmp_path))
-    done, compile_ = [], compiler._compile
-    monkeypatch.setattr(compiler, "_compile", lambda *arguments: done.append(compile_(*arguments)) or done[-1])
-    return done
 
 
 def test_payload_holds_the_cubin_and_nothing_for_jaxlib_to_assemble(compilations):
@@ -95,15 +74,6 @@ def test_corrupt_or_unwritable_cache_costs_only_a_recompile(compilations, tmp_pa
     assert len(compilations) == 3
 
 
-def test_another_ptxas_on_the_machine_is_not_used(compilations, tmp_path, monkeypatch):
-    wrong = tmp_path / "ptxas"
-    wrong.write_text('#!/bin/sh\n[ "$1" = --version ] && echo "release 11.0" && exit\nexit 1\n')
-    wrong.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(wrong))
-    assert b"\x7fELF" in payload(lambda x: call(x), X)
-
-
 def test_stock_jax_triton_is_unaffected_even_for_the_same_kernel(offline, monkeypatch):
     if jax.__version_info__ >= (0, 12):
         # With or without us, jax-triton 0.4.1 has a dead-code rule that these versions cannot call.
@@ -119,16 +89,22 @@ def test_stock_jax_triton_is_unaffected_even_for_the_same_kernel(offline, monkey
     assert b".entry copy" in (sent := payload(stock, X)) and b"\x7fELF" not in sent
 
 
-@pytest.mark.parametrize("blocks", [0, 2**31])
-def test_grid_is_checked(blocks, offline):
-    with pytest.raises(ToolchainError, match=f"was given {blocks} blocks"):
-        jax.eval_shape(lambda x: call(x, blocks=blocks), X)
+def test_cache_entry_of_another_architecture_is_never_used(compilations, offline, tmp_path):
+    payload(lambda x: call(x), X)
+    (hopper,) = tmp_path.iterdir()
+    offline("sm_100a")
+    want = payload(lambda x: call(x), X)
+    (blackwell,) = set(tmp_path.iterdir()) - {hopper}
+    blackwell.write_bytes(hopper.read_bytes())
+    assert payload(lambda x: call(x), X) == want and compilations[0].cubin not in want
 
 
-def test_shared_memory_is_checked_with_the_numbers(offline, monkeypatch):
-    monkeypatch.setattr(target.Target, "shared_memory", -1)
-    with pytest.raises(ToolchainError, match="needs 0 bytes of shared memory, but sm_90a gives a block -1"):
-        payload(lambda x: call(x), X)
+def test_contended_cache_never_shows_half_an_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_HOPPER_CACHE_DIR", str(tmp_path))
+    values = [bytes([index]) * 2**18 for index in range(8)] * 8
+    with ThreadPoolExecutor(8) as pool:
+        read = list(pool.map(lambda value: cache.write("key", value) or cache.read("key"), values))
+    assert set(read) <= set(values) and [entry.name for entry in tmp_path.iterdir()] == ["key"]
 
 
 @pytest.mark.gpu

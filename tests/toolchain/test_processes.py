@@ -13,7 +13,8 @@ PACKAGE = Path(jax_hopper.__file__).parent
 LOWER = """
 import hashlib, jax, jax_hopper
 x = jax.ShapeDtypeStruct((1, 8, 1, 32), "bfloat16")
-text = jax.jit(jax_hopper.attention).trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
+attend = jax.jit(lambda *arrays: jax_hopper.attention(*arrays, implementation=IMPLEMENTATION))
+text = attend.trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
 """
 
 
@@ -25,22 +26,21 @@ def run(program, root=PACKAGE.parent, **variables):
 
 
 def test_without_triton_it_runs_through_xla_and_says_why_on_a_gpu():
-    program = "import sys; sys.modules['triton'] = sys.modules['jax_triton'] = None" + LOWER
+    program = "import sys; sys.modules['triton'] = sys.modules['jax_triton'] = IMPLEMENTATION = None" + LOWER
     program += "x = jax.numpy.ones(x.shape); print('triton' in text, jax_hopper.attention(x, x, 2 * x).mean())"
     output, errors = run(program)
     assert output == "False 2.0"
-    assert "triton is not installed" in errors
+    assert "Triton is not installed, and 3.9 is needed" in errors
 
 
 def test_import_loads_no_triton_and_starts_no_backend():
-    program = "import sys, jax_hopper; from jax._src import xla_bridge as bridge\n"
+    program = "import sys; from jax_hopper import *; from jax._src import xla_bridge as bridge\n"
     assert run(program + "print('triton' in sys.modules, bridge.backends_are_initialized())")[0] == "False False"
 
 
 def test_install_path_does_not_show_in_the_program_and_the_environment_is_kept(offline, tmp_path):
-    program = (
-        LOWER + "import os; print(jax_hopper.__file__, os.environ['TRITON_CACHE_DIR'], 'triton' in text, end=' ')\n"
-    )
+    program = "import os, jax; jax.devices(); before = dict(os.environ); IMPLEMENTATION = 'portable'" + LOWER
+    program += "print(jax_hopper.__file__, 'kept' if os.environ == before else os.environ, 'triton' in text, end=' ')\n"
     program += "print(hashlib.sha256(text.encode()).hexdigest())"
     printed = []
     for place in (tmp_path / "one", tmp_path / "another"):

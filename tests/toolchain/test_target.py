@@ -7,7 +7,7 @@ from jax_hopper.toolchain import target
 
 
 def gpu(capability, cores=114):
-    return types.SimpleNamespace(platform="gpu", compute_capability=capability, core_count=cores)
+    return types.SimpleNamespace(local_hardware_id=0, platform="gpu", compute_capability=capability, core_count=cores)
 
 
 @pytest.fixture(autouse=True)

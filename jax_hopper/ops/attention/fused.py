@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Outputs, Saved
 from jax_hopper.ops import choice, sharding
-from jax_hopper.ops.attention import xla
+from jax_hopper.ops.attention import self_test, xla
 from jax_hopper.ops.operation import Arrays, Axes, Backend, Leaf, Operation, Types
 
 _AXES = {
@@ -28,7 +28,12 @@ def _inputs_among(arrays: Mapping[str, Any]) -> Inputs:
 
 def _implementation(direction: str, options: Options, backend: Backend, types: Mapping[str, Any]) -> Callable[..., Any]:
     is_empty = any(0 in array.shape for array in types.values())
-    kernel = None if is_empty else choice.choose("attention", options.implementation, backend, options, types)
+    test = functools.partial(self_test.check, options, types)
+    kernel = (
+        None
+        if is_empty
+        else choice.choose("attention", options.implementation, backend, options, types, self_test=test)
+    )
     return functools.partial(getattr(kernel.calls, direction), kernel.target) if kernel else getattr(xla, direction)
 
 

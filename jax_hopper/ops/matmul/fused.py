@@ -14,6 +14,7 @@ from jax_hopper.ops import choice, sharding
 from jax_hopper.ops.matmul import xla
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange
 from jax_hopper.ops.operation import Arrays, Axes, Backend, Leaf, Operation, Types
+from jax_hopper.toolchain.architectures import Feature
 
 _SCALES = ("left_scale", "right_scale")
 
@@ -40,7 +41,7 @@ def _choose(options: _Options, backend: Backend, _: Mapping[str, Any]) -> Leaf:
         is_empty = 0 in problem.shape or any(x.size == 0 for x in arrays.values())
         kernel = None if is_empty else choice.choose("matmul", implementation, backend, problem)
         # Measured on Hopper only: see docs/benchmarks.md.
-        if kernel and implementation is None and kernel.name == "portable" and kernel.target.is_hopper:
+        if kernel and implementation is None and kernel.name == "portable" and kernel.target.has(Feature.WGMMA):
             kernel = kernel if problem.ragged else None
         computed = kernel.calls.multiply(kernel.target, problem) if kernel else xla.multiply(problem)
         return {name: restore(x) for name, x in computed.items()}

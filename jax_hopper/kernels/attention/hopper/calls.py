@@ -81,6 +81,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
             "output": operands.descriptor(output, ROWS.value, shape.output_width),
         },
         updates=("schedule",),
+        is_self_tested=True,
         TILES=shape,
     )
     return results.outputs(options, inputs, Saved(*(written[name] for name in Saved._fields)))
@@ -145,6 +146,7 @@ def _main_passes(
         view=view,
         rule=rule,
         heads=partial.heads,
+        is_self_tested=True,
     )
     written: dict[str, jax.Array] = {}
     for own in passes:

@@ -1,0 +1,1 @@
+"""`python -m jax_hopper doctor`."""
