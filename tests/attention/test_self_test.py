@@ -5,7 +5,6 @@ import types
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from jax_hopper import ToolchainError
@@ -28,14 +27,14 @@ def old_driver(monkeypatch):
 
 @pytest.fixture
 def stand_in(offline, old_driver, monkeypatch):
-    """Puts XLA in the place of both kernels. The Hopper one spoils a row of whichever result is named."""
+    """Puts XLA in the place of both kernels. The Hopper one spoils eight rows of whichever result is named."""
     from jax_hopper.kernels.attention.hopper import calls as hopper
     from jax_hopper.kernels.attention.portable import calls as portable
 
     state = types.SimpleNamespace(spoilt=None, found=old_driver, portable_calls=0)
 
     def spoil(results):
-        return {name: x.at[..., -1, 0, :].multiply(1.2) if name == state.spoilt else x for name, x in results.items()}
+        return {name: x.at[..., 16:24, 0, :].multiply(1.1) if name == state.spoilt else x for name, x in results.items()}
 
     def portable_forward(_, *given):
         state.portable_calls += 1
@@ -83,4 +82,4 @@ def test_sample_keeps_what_a_kernel_is_compiled_for():
 def test_kernels_from_the_older_assembler_are_right(name, implementation, old_driver):
     judge.check(cases.CASES[name](), implementation)
     assert len(old_driver) == (implementation == "hopper")
-    assert np.all([error < 0.03 for errors in old_driver for error in errors.values()])
+    assert all(max(errors.values()) < self_test._MOST_ERROR / 2 for errors in old_driver), old_driver

@@ -23,8 +23,9 @@ from jax_hopper.toolchain.errors import ToolchainError
 
 # Long enough to get the tiles of any longer sequence.
 _LONGEST = 2304
-# Rounding spoils a row by about 1%, and one wrong fragment in each step by several times the limit.
-_MOST_ERROR = 0.05
+_WARP_ROWS = 16
+# Rounding gives under half of this, and one wrong register in each step several times as much.
+_MOST_ERROR = 0.03
 
 type _Types = tuple[tuple[str, jax.ShapeDtypeStruct], ...]
 
@@ -87,7 +88,7 @@ def _sample(name: str, like: jax.ShapeDtypeStruct, types: Mapping[str, Any], rng
 
 
 def _errors(options: Options, types: Mapping[str, Any], kernel: Kernel) -> dict[str, float]:
-    """For the output and the three main gradients, the relative error of the worst row."""
+    """For the output and the three main gradients, the relative error of the worst rows."""
     rng, size = np.random.default_rng(0), types["query"].shape[-1]
     inputs = Inputs(**{name: _sample(name, like, types, rng) for name, like in types.items()})
     output_grad = rng.standard_normal((*types["query"].shape[:-1], types["value"].shape[-1]), np.float32)
@@ -105,14 +106,18 @@ def _errors(options: Options, types: Mapping[str, Any], kernel: Kernel) -> dict[
         calls = (functools.partial(call, kernel.target) for call in (kernel.calls.forward, kernel.calls.backward))
         got = results(next(calls), next(calls), inputs, output_grad)
         wide = inputs._replace(**{name: getattr(inputs, name).astype(jnp.float32) for name in DIFFERENTIABLE[:3]})
-        return jax.tree.map(_worst_row, got, results(xla.forward, xla.backward, wide, output_grad))
+        return jax.tree.map(_worst_fragment, got, results(xla.forward, xla.backward, wide, output_grad))
 
     device = next((x for x in jax.local_devices() if x.local_hardware_id == kernel.target.ordinal), None)
     program = jax.jit(errors, compiler_options={"xla_gpu_autotune_level": 0})
     return {name: float(x) for name, x in program(*jax.device_put((inputs, output_grad), device)).items()}
 
 
-def _worst_row(got: jax.Array, want: jax.Array) -> jax.Array:
-    sizes = jnp.linalg.norm(want, axis=-1)
-    # A row may be zero by cancellation, and so may all of them.
-    return jnp.max(jnp.linalg.norm(got.astype(want.dtype) - want, axis=-1) / jnp.maximum(sizes, sizes.mean() + 1e-2))
+def _worst_fragment(got: jax.Array, want: jax.Array) -> jax.Array:
+    """A spoilt register reaches all of a warp's rows, whereas rounding is large only in the odd row that cancels."""
+
+    def sizes(x: jax.Array) -> jax.Array:
+        squares = jnp.pad(jnp.sum(x[0] ** 2, -1), ((0, -x.shape[1] % _WARP_ROWS), (0, 0)))
+        return jnp.sqrt(squares.reshape(-1, _WARP_ROWS, x.shape[2]).sum(1))
+
+    return jnp.max(sizes(got.astype(want.dtype) - want) / jnp.maximum(sizes(want), sizes(want).mean() + 1e-2))
