@@ -8,14 +8,14 @@ class Feature(enum.Enum):
     """Each has its name, and a pattern that finds its use in a kernel's signature, Triton's IR, or PTX."""
 
     MMA = "bfloat16 tensor cores", r"\bmma\.sync\S*\.bf16"
-    FLOAT8 = "float8 e4m3", r"\bfp8e4nv\b|f8E4M3FN\b|\.e4m3(x2)?\."
+    FLOAT8 = "float8 e4m3", r"[*<]fp8e4nv\b|f8E4M3FN\b|\.e4m3(x2)?\."
     TMA = "TMA", r"\btensordesc<|\bttng\.async_tma_|\bcp\.async\.bulk\b"
     CLUSTERS = "clusters of blocks", r"'num_ctas': [^1]|'num_ctas': 1\d|\bbarrier\.cluster\b"
     SETMAXNREG = "setmaxnreg", r"\bsetmaxnreg\.(inc|dec)\b"
     WGMMA = "wgmma", r"\bttng\.warp_group_dot|\bwgmma\.(mma_async|fence)\b"
     TCGEN05 = "tcgen05 and tensor memory", r"\bttng\.(tc_gen5|tmem)_|\btcgen05\.(alloc|mma|ld|st|fence)\b"
     GATHER = "TMA gather4", r"\bttng\.async_tma_gather\b|\.tile::gather4\b"
-    CLUSTER_GATHER = "TMA gather4 into a cluster's shared memory", r"(?=\S*\.tile::gather4\b)\S*\.shared::cluster\b"
+    CLUSTER_GATHER = "TMA gather4 into a cluster's shared memory", r"bulk(?=\S*::gather4\b)\S*\.shared::cluster\b"
     SCATTER = "TMA scatter4", r"\bttng\.async_tma_scatter\b|\.tile::scatter4\b"
     LAUNCH_CONTROL = "cluster launch control", r"\bttng\.clc_|\bclusterlaunchcontrol\.try_cancel\b"
 

@@ -34,7 +34,9 @@ def stand_in(offline, old_driver, monkeypatch):
     state = types.SimpleNamespace(spoilt=None, found=old_driver, portable_calls=0)
 
     def spoil(results):
-        return {name: x.at[..., 16:24, 0, :].multiply(1.1) if name == state.spoilt else x for name, x in results.items()}
+        return {
+            name: x.at[..., 16:24, 0, :].multiply(1.1) if name == state.spoilt else x for name, x in results.items()
+        }
 
     def portable_forward(_, *given):
         state.portable_calls += 1

@@ -13,7 +13,9 @@ from jax_hopper.kernels.strided import Strided, address, divide, strided
 
 # The tiles that run at one time fill a band of so many rows, whose operands then share L2.
 _BAND_ROWS = 2048
-_MOST_TILES = 2**30
+# Positions and tickets are 32-bit, and overshoot by a tile or by the number of blocks.
+_MOST = 2**30
+_SMALLEST_TILE = 32
 
 
 class Plan(NamedTuple):
@@ -44,6 +46,15 @@ class Tile(NamedTuple):
     stop: tl.tensor
 
 
+def why_too_large(problem: Problem) -> str | None:
+    *stacked, rows, columns = problem.shape
+    row_tiles = triton.cdiv(rows, _SMALLEST_TILE) + problem.inputs.right.shape[-3] * (problem.ragged == "rows")
+    largest = max(rows, columns, problem.depth, math.prod(stacked) * row_tiles * triton.cdiv(columns, _SMALLEST_TILE))
+    return (
+        f"takes fewer than {_MOST} rows, columns, terms in a sum or tiles, got {largest}" if largest >= _MOST else None
+    )
+
+
 def describe(problem: Problem, rows: int, columns: int, step: int) -> Plan:
     """For tiles of `rows` by `columns`, that advance along the depth by `step`."""
     (parts, height, width), sizes = problem.shape[-3:], problem.inputs.group_sizes
@@ -57,8 +68,6 @@ def describe(problem: Problem, rows: int, columns: int, step: int) -> Plan:
         bounds = _bounds(sizes, problem.depth)
         depth_groups = _table((bounds[..., :-1], bounds[..., 1:]), problem.batch)
     tiles = math.prod(problem.batch) * parts * row_tiles * column_tiles
-    if tiles > _MOST_TILES:
-        raise ValueError(f"The matmul kernels count up to {_MOST_TILES} tiles, got {tiles}. Split the batch.")
     band = min(_BAND_ROWS // rows, row_tiles)
     part_depth = triton.cdiv(problem.depth, parts * step) * step
     return Plan(

@@ -26,7 +26,7 @@ def why_not_for(problem: Problem) -> str | None:
             return f"takes and makes rows of a multiple of {_ROW_ALIGNMENT} bytes, got one of {length} in {dtype}"
     if problem.ragged and (rows := math.prod(left.shape[:-1])) > matrices.MOST_ROWS:
         return f"takes up to {matrices.MOST_ROWS} ragged rows, got {rows}"
-    return None
+    return plan.why_too_large(problem)
 
 
 def multiply(target: Target, problem: Problem) -> dict[str, jax.Array]:

@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
 def why_not_for(problem: Problem) -> str | None:
     if problem.precision not in _PRECISIONS:
         return f"takes a precision of default, high or highest, got {problem.precision}"
-    return None
+    return plan.why_too_large(problem)
 
 
 def multiply(target: Target, problem: Problem) -> dict[str, jax.Array]:
