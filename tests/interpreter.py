@@ -40,6 +40,9 @@ def install():
     interpreter._patch_lang(_launch)
     interpreter._patch_lang(tl.standard.cdiv.fn)
     interpreter._patch_lang = lambda _: None
+    # It also builds a table of dtypes for each one that it looks up.
+    look_up, known = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (known if type(kind) is tl.dtype else look_up)(kind)
 
 
 def _teach_bfloat16():

@@ -22,6 +22,10 @@ IMPLEMENTATIONS = ["xla", None, *KERNELS]
 ROUTES = [None, *KERNELS_ON_GPU]
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def why_no_kernel(kernel="portable"):
     if jax.default_backend() != "gpu":
         return "needs an NVIDIA GPU, and JAX sees none"

@@ -4,10 +4,11 @@ import pytest
 
 from tests.attention import judge
 from tests.attention.cases import CASES
-from tests.machine import IMPLEMENTATIONS
+from tests.machine import KERNELS, thorough
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+# On a CPU, None runs the same XLA form as "xla" does.
+@pytest.mark.parametrize("implementation", [thorough("xla"), None, *KERNELS])
 @pytest.mark.parametrize("name", CASES)
 def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
     call = CASES[name]()

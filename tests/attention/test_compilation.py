@@ -13,12 +13,13 @@ from jax.sharding import PartitionSpec as P
 import jax_hopper
 from jax_hopper.ops import choice
 from tests.attention import cases, judge
-from tests.machine import disassemble, lower_for_cuda
+from tests.machine import disassemble, lower_for_cuda, thorough
 
 # Between them: both dtypes, every tile shape, and every option.
 HOPPER_VARIANTS = [
-    *("size64_causal", "size128_float16_grouped", "size256", "long_narrow_causal", "sizes72_72", "sizes192_128"),
-    *("everything64", "everything128", "reproducible_wide", "bias_and_key_mask", "documents"),
+    *("size64_causal", "size256", "everything64"),
+    *map(thorough, ("size128_float16_grouped", "long_narrow_causal", "sizes72_72", "sizes192_128", "everything128")),
+    *map(thorough, ("reproducible_wide", "bias_and_key_mask", "documents")),
 ]
 
 
@@ -45,13 +46,13 @@ def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries):
 @pytest.mark.parametrize(
     ("architecture", "kibibytes", "name"),
     [
-        ("sm_80", 163, "everything128"),
+        thorough("sm_80", 163, "everything128"),
         ("sm_86", 99, "everything256"),
         ("sm_86", 99, "float32_highest_softcap"),
-        ("sm_89", 99, "float32_widest"),
-        ("sm_90a", 227, "everything48"),
-        ("sm_100a", 227, "size128_causal"),
-        ("sm_121a", 99, "sizes512_512"),
+        thorough("sm_89", 99, "float32_widest"),
+        thorough("sm_90a", 227, "everything48"),
+        thorough("sm_100a", 227, "size128_causal"),
+        thorough("sm_121a", 99, "sizes512_512"),
     ],
 )
 def test_portable_kernels_serve_other_gpus_and_float32(architecture, kibibytes, name, offline, binaries):
@@ -80,7 +81,7 @@ def test_operands_reach_the_kernels_in_place(offline):
     assert made <= {"1x2x555x2x128"}
 
 
-@pytest.mark.parametrize("name", ["documents", "everything64"])
+@pytest.mark.parametrize("name", [thorough("documents"), "everything64"])
 def test_nothing_but_mask_and_bias_holds_all_scores(name, offline):
     call = cases.CASES[name]()
     call.options.pop("mask", None)

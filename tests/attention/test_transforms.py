@@ -16,7 +16,7 @@ import jax_hopper
 from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge
-from tests.machine import ROUTES, mesh_of
+from tests.machine import ROUTES, mesh_of, thorough
 
 
 def operands(*batch, heads=4, key_heads=2, length=72):
@@ -170,7 +170,8 @@ def test_sharded_batch_and_heads_need_no_collective(style, implementation):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
-    "spec", [P("data", None, "model"), P(None, "data"), P(("data", "model")), P(None, None, None, "model")]
+    "spec",
+    [P("data", None, "model"), P(None, "data"), thorough(P(("data", "model"))), thorough(P(None, None, None, "model"))],
 )
 def test_any_sharding_sums_the_gradients_of_what_is_shared(kind, spec):
     mesh = mesh_of(kind, None)
