@@ -89,7 +89,7 @@ def test_assembler_suits_the_driver(version, release, attached):
     from jax_hopper.toolchain import assembler
     from tests.toolchain.kernels import payload
 
-    if assembler.suited_to(target.Target(90, cuda=(12, 0))).release != "12.9":
+    if assembler._bundled("ptxas").release != "12.9":
         pytest.skip("this copy of Triton lacks its own assembler for CUDA 12")
     state = attached()
     state.version = version
