@@ -25,6 +25,8 @@ def triton_call(*args: Any, kernel: Any, grid: Any, out_type: Any = None, **kwar
         kwargs["zeroed_outputs"] = tuple(kwargs["zeroed_outputs"])
     call = custom_call.Call.of(*args, kernel=kernel, grid=grid, out_type=out_type, **kwargs)
     arguments, declared = call.arguments(), len(call.params["out_shapes"])
+    if flags := [parameters[path[0]].name for path, x in arguments.items() if isinstance(x, bool)]:
+        raise TypeError(f"{flags[0]} is a bool, which jax-triton cannot pass. Make it a constexpr, or pass an int.")
 
     # A reference is read before the call, updated in place by it, and written back.
     bases = (getattr(x, "base", x) if hasattr(x, "block_shape") else x for x in arguments.values())

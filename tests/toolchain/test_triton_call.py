@@ -192,6 +192,7 @@ def test_target_is_chosen_for_each_call(compilations, capsys):
         ({"backend_options": {"ptx_version": 80}}, ValueError, "ptx_version, which follows from the GPU"),
         ({"backend_options": {"num_warp": 2}}, ValueError, "num_warp, which is not one of"),
         ({"backend_options": {"ptx_options": "--wrong"}}, ToolchainError, r"ptxas 13\.\d cannot assemble"),
+        ({"kernel": kernels.add_to, "WIDTH": 64, "count": True}, TypeError, "count is a bool"),
         ({"WIDHT": 3}, TypeError, "Kernel copy has no parameter WIDHT"),
         ({"kernel": kernels.assembly}, TypeError, "was given no value for CODE"),
         ({"kernel": kernels.copy.fn}, TypeError, "kernel must be a triton.jit or gluon.jit function"),

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jax_hopper.kernels.matmul.problem import Inputs, activate, written
+from jax_hopper.kernels.matmul.problem import Inputs, Problem, activate, written
 from jax_hopper.ops import choice, sharding
 from jax_hopper.ops.matmul import xla
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange
@@ -40,13 +40,18 @@ def _choose(options: _Options, backend: Backend, _: Mapping[str, Any]) -> Leaf:
         problem, restore = arrange(options.contraction, Inputs(**arrays), results["result"], "argument" in results)
         is_empty = 0 in problem.shape or any(x.size == 0 for x in arrays.values())
         kernel = None if is_empty else choice.choose("matmul", implementation, backend, problem)
-        # Measured on Hopper only: see docs/benchmarks.md.
-        if kernel and implementation is None and kernel.name == "portable" and kernel.target.has(Feature.WGMMA):
-            kernel = kernel if problem.ragged else None
-        computed = kernel.calls.multiply(kernel.target, problem) if kernel else xla.multiply(problem)
+        if kernel is None or (implementation is None and _is_slower_than_xla(kernel, problem)):
+            computed = xla.multiply(problem)
+        else:
+            computed = kernel.calls.multiply(kernel.target, problem)
         return {name: restore(x) for name, x in computed.items()}
 
     return leaf
+
+
+def _is_slower_than_xla(kernel: choice.Kernel, problem: Problem) -> bool:
+    """As measured, which is on Hopper only: see docs/benchmarks.md."""
+    return kernel.name == "portable" and kernel.target.has(Feature.WGMMA) and problem.ragged is None
 
 
 _operation = Operation("jax_hopper_matmul", _axes, _choose)
