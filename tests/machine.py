@@ -35,6 +35,13 @@ def why_no_kernel(kernel="portable"):
     return stack.why_unavailable()
 
 
+def needs_older_assembler():
+    from jax_hopper.toolchain import assembler
+
+    if not assembler._bundled("ptxas").release.startswith("12."):
+        pytest.skip("this copy of Triton lacks its own assembler for CUDA 12")
+
+
 def mesh_of(kind, implementation):
     devices = jax.devices("cpu") if implementation is None else jax.devices()[:1]
     shape = (2, 2) if len(devices) >= 4 else (1, 1)

@@ -108,7 +108,7 @@ def test_types_are_promoted_as_by_the_namesakes(left, right, preferred):
     a, b = (np.arange(24).reshape(3, 8) % 3).astype(left), (np.arange(32).reshape(8, 4) % 2).astype(right)
     numbers = GOOD[dot_general]["dimension_numbers"]
     for ours, theirs, more in ((matmul, jnp.matmul, ()), (dot_general, jax.lax.dot_general, (numbers,))):
-        got = ours(a, b, *more, preferred_element_type=preferred)
+        got = ours(*jax.device_put((a, b), jax.devices("cpu")[0]), *more, preferred_element_type=preferred)
         want = jax.eval_shape(lambda: theirs(a, b, *more, preferred_element_type=preferred))  # noqa: B023
         assert got.dtype == want.dtype
         np.testing.assert_array_equal(got, (a.real.astype(float) @ b.astype(float)).astype(want.dtype))

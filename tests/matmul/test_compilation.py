@@ -129,6 +129,17 @@ def test_on_hopper_the_default_leaves_to_xla_what_xla_does_faster(name, offline)
     assert "triton" not in lower_for_cuda(results, *arguments).as_text()
 
 
+@pytest.mark.parametrize("implementation", ["xla", None])
+@pytest.mark.parametrize(("rows", "columns", "summed_in"), [(1, 7, "f32"), (9, 1, "f32"), (9, 7, "bf16")])
+def test_xla_is_asked_for_float32_where_it_would_multiply_in_16_bits(
+    rows, columns, summed_in, implementation, offline, monkeypatch
+):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    product = functools.partial(jax_hopper.matmul, implementation=implementation)
+    text = lower_for_cuda(product, *like((rows, 5), (5, columns))).as_text()
+    assert re.findall(r"dot_general .* -> tensor<[\dx]*(\w+)>", text) == [summed_in]
+
+
 def test_falling_back_on_a_gpu_warns_once_with_the_reason(offline):
     offline("sm_75")
     choice.warn_of_fallback.cache_clear()

@@ -54,6 +54,8 @@ def succeeds(function, *arguments):
 
 @pytest.mark.parametrize("capability", ARCHITECTURES)
 def test_table_and_patterns_agree_with_the_assembler(capability):
+    if capability < 75:
+        machine.needs_older_assembler()
     gpu = Target(capability)
     ptxas = assembler.suited_to(gpu)
     assert succeeds(ptxas.assemble, ptxas.kernel_of("", gpu), gpu)
@@ -102,6 +104,8 @@ def lower(kernel, argument=X, described=False, **options):
     ],
 )
 def test_kernel_is_told_what_the_gpu_lacks(architecture, kernel, options, message, offline):
+    if architecture == "sm_60":
+        machine.needs_older_assembler()
     offline(architecture)
     with pytest.raises(ToolchainError, match=message):
         lower(kernel, **options)

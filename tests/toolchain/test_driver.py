@@ -12,7 +12,7 @@ import pytest
 import jax_hopper
 from jax_hopper import ToolchainError
 from jax_hopper.toolchain import driver, target
-from tests.machine import lower_for_cuda
+from tests.machine import lower_for_cuda, needs_older_assembler
 
 CUBIN = b"\x7fELF" + bytes(60)
 X = jax.ShapeDtypeStruct((64, 64), jnp.float16)
@@ -89,8 +89,7 @@ def test_assembler_suits_the_driver(version, release, attached):
     from jax_hopper.toolchain import assembler
     from tests.toolchain.kernels import payload
 
-    if assembler._bundled("ptxas").release != "12.9":
-        pytest.skip("this copy of Triton lacks its own assembler for CUDA 12")
+    needs_older_assembler()
     state = attached()
     state.version = version
     sent = payload(lambda x: own_kernel(x), X)
@@ -123,6 +122,7 @@ def test_suspect_assembler_gets_no_overlap_to_spoil_in_a_kernel_that_is_not_self
 ):
     from jax_hopper.toolchain import assembler
 
+    needs_older_assembler()
     monkeypatch.setenv("JAX_HOPPER_CACHE_DIR", str(tmp_path))
     awaited, assemble = [], assembler.Assembler.assemble
 

@@ -189,7 +189,7 @@ def _evaluate(
 
     def plain(inputs: Inputs) -> jax.Array:
         bound = functools.partial(product, precision=precision, out_sharding=out_sharding)
-        return xla.compute(bound, inputs, activation, result.dtype)["result"]
+        return xla.compute(bound, inputs, activation, result.dtype, _has_vector(axes, inputs))["result"]
 
     if reason := _why_no_kernel(inputs.left.dtype, result.dtype, out_sharding):
         choice.rule_out_kernels("matmul", implementation, reason)
@@ -202,6 +202,14 @@ def _evaluate(
         return output
     # JAX's own product says how the result is sharded, or why that is unclear.
     return jax.reshard(output, jax.make_jaxpr(plain)(inputs).out_avals[0].sharding)
+
+
+def _has_vector(axes: tuple[Names, ...], inputs: Inputs) -> bool:
+    sides = ((axes[0], inputs.left, axes[1]), (axes[1], inputs.right, axes[0]))
+    return any(
+        all(size == 1 or axis in (*other, GROUPS) for axis, size in zip(own, x.shape, strict=True))
+        for own, x, other in sides
+    )
 
 
 def _why_no_kernel(operands: Any, result: Any, out_sharding: Any) -> str | None:

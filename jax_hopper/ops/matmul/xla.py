@@ -13,12 +13,13 @@ _BY_DEPTH = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ()
 
 
 def compute(
-    product: Callable[..., jax.Array], inputs: Inputs, activation: str | None, dtype: Any
+    product: Callable[..., jax.Array], inputs: Inputs, activation: str | None, dtype: Any, has_vector: bool
 ) -> dict[str, jax.Array]:
-    """`product` takes two operands and a `preferred_element_type`."""
+    """`product` takes two operands and a `preferred_element_type`. `has_vector`: it may have one row, or one column."""
     is_bare = activation is None and inputs.given().keys() <= {"left", "right", "group_sizes"}
-    # Asking for a narrow result spares a pass over it. But on a CPU, XLA would then sum some layouts in 16 bits.
-    is_direct = is_bare and dtype in HALF_TYPES and jax.default_backend() != "cpu"
+    # Asking for a narrow result spares a pass over it. But XLA would then multiply a vector in 16 bits, and on a CPU
+    # sum some layouts so.
+    is_direct = is_bare and dtype in HALF_TYPES and not has_vector and jax.default_backend() != "cpu"
     wide = jnp.float32 if dtype in HALF_TYPES + FLOAT8_TYPES and not is_direct else dtype
     with jax.numpy_dtype_promotion("standard"):
         # Widening is exact, where XLA's own float8 product would sum in about 14 bits.
@@ -39,7 +40,7 @@ def multiply(problem: Problem) -> dict[str, jax.Array]:
         arrays = (left, right, problem.inputs.group_sizes)
         return one(*(jnp.broadcast_to(x, problem.batch + x.shape[len(problem.batch) :]) for x in arrays))
 
-    results = compute(product, problem.inputs, problem.activation, problem.dtype)
+    results = compute(product, problem.inputs, problem.activation, problem.dtype, 1 in problem.shape[-2:])
     return {name: jnp.broadcast_to(results[name], problem.shape) for name in problem.written}
 
 
