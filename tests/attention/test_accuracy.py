@@ -8,7 +8,7 @@ from tests.attention import judge
 from tests.attention.cases import CASES
 from tests.machine import INTERPRETING, KERNELS, thorough
 
-# Their sizes are for the Hopper kernels' sake, and smaller cases show the interpreter the same features.
+# Between them, these take the interpreter as long as all the other cases.
 SLOW_TO_INTERPRET = re.compile(
     r"long_narrow|everything(48|128|256)|multi_query|three_batch|flax_causal_mask(128|256)|block_mask|mask\((2|4|270),"
     r"|.*_wide$|size256$|size256_|sizes256|float32_highest_softcap"
