@@ -103,8 +103,8 @@ def _errors(options: Options, types: Mapping[str, Any], kernel: Kernel) -> dict[
         return {"the output": saved.output, **{f"the {name} gradient": grads[name] for name in DIFFERENTIABLE[:3]}}
 
     def errors(inputs: Inputs, output_grad: jax.Array) -> dict[str, jax.Array]:
-        calls = (functools.partial(call, kernel.target) for call in (kernel.calls.forward, kernel.calls.backward))
-        got = results(next(calls), next(calls), inputs, output_grad)
+        forward, backward = (functools.partial(x, kernel.target) for x in (kernel.calls.forward, kernel.calls.backward))
+        got = results(forward, backward, inputs, output_grad)
         wide = inputs._replace(**{name: getattr(inputs, name).astype(jnp.float32) for name in DIFFERENTIABLE[:3]})
         return jax.tree.map(_worst_fragment, got, results(xla.forward, xla.backward, wide, output_grad))
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, WRITTEN_TYPES, Inputs
+from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, TERMS, WRITTEN_TYPES, Inputs
 from jax_hopper.ops import checks, choice
 from jax_hopper.ops.matmul import arguments, fused, xla
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
@@ -183,7 +183,7 @@ def _evaluate(
     precision, out_sharding, implementation = options
     choice.check(implementation)
     precision = checks.precision(precision, inputs.left.dtype)
-    is_fused = activation is not None or any(x is not None for x in inputs[3:6])
+    is_fused = activation is not None or any(name in TERMS for name in inputs.given())
     if is_fused and not jnp.issubdtype(inputs.left.dtype, jnp.floating):
         raise TypeError(f"A bias, a scale or an activation needs float operands, got {inputs.left.dtype}.")
 
