@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 test lint pytest installs benchmark benchmark-matmul
+.PHONY: demo gpt2 scaling test lint pytest installs benchmark benchmark-matmul benchmark-scaling
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -25,6 +25,9 @@ demo: $(call environment,examples)
 gpt2: $(call environment,examples)
 	$(PYTHON) -m examples.gpt2 $(ARGS)
 
+scaling: $(call environment,examples)
+	$(PYTHON) -m examples.scaling $(ARGS)
+
 test: lint pytest
 
 lint: $(call environment,dev)
@@ -49,6 +52,9 @@ benchmark: $(call environment,examples)
 
 benchmark-matmul: $(call environment,examples)
 	$(PYTHON) -m benchmarks.matmul $(ARGS)
+
+benchmark-scaling: $(call environment,examples)
+	$(PYTHON) -m benchmarks.scaling $(ARGS)
 
 .venv/has-%: pyproject.toml
 	test -x .venv/bin/python || { python=$$(scripts/find-python) && "$$python" -m venv .venv; }

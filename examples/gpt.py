@@ -22,6 +22,8 @@ class Config:
     # Whether attention needs a causal mask from the model. Not if `attention_fn` has `is_causal` bound.
     passes_mask: bool = True
     dot_general: Callable[..., jax.Array] = jax.lax.dot_general
+    # With a policy, the layers are one `scan` of a checkpointed block, and their parameters are stacked.
+    checkpoint_policy: Callable[..., bool] | None = None
 
 
 class Block(nn.Module):
@@ -58,8 +60,15 @@ class GPT(nn.Module):
         places = nn.Embed(config.context, config.width, dtype=config.dtype, name="positions")
         x = embed(tokens) + places(first_position + jnp.arange(tokens.shape[1]))
         mask = nn.make_causal_mask(tokens) if config.passes_mask and not self.decode else None
-        for layer in range(config.layers):
-            x = Block(config, self.decode, name=f"block{layer}")(x, mask)
+        if config.checkpoint_policy:
+            block = nn.remat(Block, prevent_cse=False, policy=config.checkpoint_policy)(
+                config, self.decode, name="blocks"
+            )
+            stacked = {"variable_axes": {"params": 0, "cache": 0}, "split_rngs": {"params": True}}
+            x, _ = nn.scan(lambda block, x, _: (block(x, mask), None), length=config.layers, **stacked)(block, x, None)
+        else:
+            for layer in range(config.layers):
+                x = Block(config, self.decode, name=f"block{layer}")(x, mask)
         x = nn.LayerNorm(epsilon=1e-5, dtype=config.dtype, name="norm")(x)
         table = embed.embedding.astype(config.dtype)
         return jnp.einsum("btd,vd->btv", x, table, _dot_general=config.dot_general).astype(jnp.float32)

@@ -20,10 +20,9 @@ _PROMPT = "The value of "
 
 
 class Run(NamedTuple):
-    implementation: str
-    products: str
+    program: str  # The text of the compiled step.
     losses: list[float]
-    sample: str
+    params: Any
 
 
 def implementation_in(program: str, kernel: str) -> str:
@@ -31,55 +30,72 @@ def implementation_in(program: str, kernel: str) -> str:
     return next((name for name in ("hopper", "portable") if f"{name}_{kernel}" in program), "xla")
 
 
-def train(
-    steps: int, implementation: str | None = None, report: Callable[[str], None] = print, *, products: bool = False
-) -> Run:
-    text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
-    corpus = np.frombuffer(text, np.uint8).astype(np.int32)
+def configure(implementation: str | None, products: bool) -> gpt.Config:
     on_gpu = jax.default_backend() == "gpu"
-    batch, context, width, layers = (32, 256, 256, 4) if on_gpu else (8, 128, 128, 2)
+    context, width, layers = (256, 256, 4) if on_gpu else (128, 128, 2)
     attention_fn = jax_hopper.flax.attention_fn(is_causal=True, implementation=implementation)
     dtype = jnp.bfloat16 if on_gpu else jnp.float32
     config = gpt.Config(128, context, width, width // 64, layers, attention_fn, dtype, passes_mask=False)
-    if products:
-        dot_general = functools.partial(jax_hopper.dot_general, implementation=implementation)
-        config = dataclasses.replace(config, dot_general=dot_general)
-    model = gpt.GPT(config)
+    dot_general = functools.partial(jax_hopper.dot_general, implementation=implementation)
+    return dataclasses.replace(config, dot_general=dot_general) if products else config
+
+
+def initial_params(config: gpt.Config) -> Any:
+    return jax.jit(gpt.GPT(config).init)(jax.random.key(0), np.zeros((1, config.context), np.int32))["params"]
+
+
+def fit(config: gpt.Config, params: Any, steps: int, report: Callable[[str], None], batch_sharding: Any = None) -> Run:
+    """The parameters, and the optimiser's moments with them, stay sharded as they are given."""
+    text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
+    corpus = np.frombuffer(text, np.uint8).astype(np.int32)
     optimiser = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps, 3e-4), b2=0.99)
 
     def loss_of(params: Any, windows: jax.Array) -> jax.Array:
-        logits = model.apply({"params": params}, windows[:, :-1])
+        logits = gpt.GPT(config).apply({"params": params}, windows[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
-    def update(params: Any, moments: Any, windows: jax.Array) -> tuple[Any, Any, jax.Array]:
+    def update(state: Any, windows: jax.Array) -> tuple[Any, jax.Array]:
+        params, moments = state
         loss, grads = jax.value_and_grad(loss_of)(params, windows)
         changes, moments = optimiser.update(grads, moments, params)
-        return optax.apply_updates(params, changes), moments, loss
+        return (optax.apply_updates(params, changes), moments), loss
 
-    starts = np.random.default_rng(0).integers(len(corpus) - context, size=(steps, batch, 1))
-    window = np.arange(context + 1)
-    params = jax.jit(model.init)(jax.random.key(0), corpus[None, :context])["params"]
-    moments = jax.jit(optimiser.init)(params)
+    def windows(start: np.ndarray) -> jax.Array:
+        return jax.device_put(corpus[start + np.arange(config.context + 1)], batch_sharding)
+
+    batch = 32 if jax.default_backend() == "gpu" else 8
+    starts = np.random.default_rng(0).integers(len(corpus) - config.context, size=(steps, batch, 1))
+    state = params, optimiser.init(params)
     size = sum(x.size for x in jax.tree.leaves(params))
     report(f"Training {size:,} parameters on {len(corpus):,} characters, on {jax.devices()[0].device_kind}.")
-    compiled = jax.jit(update).lower(params, moments, corpus[starts[0] + window]).compile()
-    used = [implementation_in(compiled.as_text() or "", kernel) for kernel in ("attention_forward", "matmul")]
-    report(f"Attention implementation: {used[0]}")
-    report(f"Matmul implementation: {used[1]}")
+    shardings = jax.tree.map(lambda x: x.sharding if x.committed else None, state)
+    compiled = (
+        jax.jit(update, donate_argnums=0, out_shardings=(shardings, None)).lower(state, windows(starts[0])).compile()
+    )
+    program = compiled.as_text() or ""
+    report(f"Attention implementation: {implementation_in(program, 'attention_forward')}")
+    report(f"Matmul implementation: {implementation_in(program, 'matmul')}")
 
     losses, began, interval = [], time.perf_counter(), max(1, steps // 12)
     for step, start in enumerate(starts, 1):
-        params, moments, loss = compiled(params, moments, corpus[start + window])
+        state, loss = compiled(state, windows(start))
         losses.append(float(loss))
         if step == 1 or step % interval == 0:
             report(
                 f"step {step:4}/{steps}  loss {np.mean(losses[-interval:]):.3f}  {time.perf_counter() - began:5.1f} s"
             )
+    return Run(program, losses, state[0])
 
+
+def train(
+    steps: int, implementation: str | None = None, report: Callable[[str], None] = print, *, products: bool = False
+) -> Run:
+    config = configure(implementation, products)
+    run = fit(config, initial_params(config), steps, report)
     prompt = np.frombuffer(_PROMPT.encode(), np.uint8).astype(np.int32)
-    sample = bytes(gpt.sample(config, params, prompt, context, 0.6, jax.random.key(1)).tolist()).decode()
-    report(f"Sample: {sample}")
-    return Run(used[0], used[1], losses, sample)
+    sample = gpt.sample(config, run.params, prompt, config.context, 0.6, jax.random.key(1))
+    report(f"Sample: {bytes(sample.tolist()).decode()}")
+    return run
 
 
 def main() -> None:

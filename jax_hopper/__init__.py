@@ -3,26 +3,43 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jax_hopper.toolchain.errors import ToolchainError
+from jax_hopper.toolchain.errors import ToolchainError as ToolchainError
 
 if TYPE_CHECKING:
-    from jax_hopper import flax
-    from jax_hopper.ops.attention.api import attention
-    from jax_hopper.ops.matmul.api import dot_general, gated_matmul, matmul, ragged_dot
-    from jax_hopper.toolchain.api import triton_call
+    from jax_hopper import checkpoint_policies as checkpoint_policies
+    from jax_hopper import flax as flax
+    from jax_hopper.ops.attention.api import attention as attention
+    from jax_hopper.ops.attention.merge import merge_attention as merge_attention
+    from jax_hopper.ops.matmul.api import dot_general as dot_general
+    from jax_hopper.ops.matmul.api import gated_matmul as gated_matmul
+    from jax_hopper.ops.matmul.api import matmul as matmul
+    from jax_hopper.ops.matmul.api import ragged_dot as ragged_dot
+    from jax_hopper.ops.ring.api import ring_attention as ring_attention
+    from jax_hopper.ops.ring.layouts import from_zigzag as from_zigzag
+    from jax_hopper.ops.ring.layouts import to_zigzag as to_zigzag
+    from jax_hopper.toolchain.api import triton_call as triton_call
 
-__all__ = ["ToolchainError", "attention", "dot_general", "flax", "gated_matmul", "matmul", "ragged_dot", "triton_call"]
 __version__ = "0.1.0"
 
 # Names load on first use, so that the doctor starts even where JAX cannot be imported.
-_HOMES = {"attention": "ops.attention.api", "triton_call": "toolchain.api", "flax": "flax"}
+_HOMES = {
+    "attention": "ops.attention.api",
+    "merge_attention": "ops.attention.merge",
+    "ring_attention": "ops.ring.api",
+    **dict.fromkeys(("from_zigzag", "to_zigzag"), "ops.ring.layouts"),
+    **dict.fromkeys(("dot_general", "gated_matmul", "matmul", "ragged_dot"), "ops.matmul.api"),
+    "triton_call": "toolchain.api",
+    "checkpoint_policies": "checkpoint_policies",
+    "flax": "flax",
+}
+__all__ = ["ToolchainError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'ops.matmul.api')}")
-    globals()[name] = module if name == "flax" else getattr(module, name)
+    module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    globals()[name] = module if _HOMES[name] == name else getattr(module, name)
     return globals()[name]
 
 

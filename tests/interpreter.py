@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from jax_hopper.ops import choice
-from jax_hopper.ops.operation import Backend
+from jax_hopper.ops.backend import Backend
 from jax_hopper.toolchain import launch, target
 
 _one_at_a_time = threading.Lock()

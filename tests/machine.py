@@ -5,7 +5,6 @@ import subprocess
 import tempfile
 
 import jax
-import numpy as np
 import pytest
 
 from jax_hopper.toolchain import stack, target
@@ -40,12 +39,6 @@ def needs_older_assembler():
 
     if not assembler._bundled("ptxas").release.startswith("12."):
         pytest.skip("this copy of Triton lacks its own assembler for CUDA 12")
-
-
-def mesh_of(kind, implementation):
-    devices = jax.devices("cpu") if implementation is None else jax.devices()[:1]
-    shape = (2, 2) if len(devices) >= 4 else (1, 1)
-    return jax.make_mesh(shape, ("data", "model"), devices=devices[: np.prod(shape)], axis_types=(kind,) * 2)
 
 
 def lower_for_cuda(function, *arguments):

@@ -1,6 +1,7 @@
 """The examples and the benchmark's tables."""
 
 import dataclasses
+import re
 
 import flax.linen as nn
 import jax
@@ -9,22 +10,38 @@ import pytest
 
 import jax_hopper
 from benchmarks import matmul, report, workloads
-from examples import gpt, train
+from examples import gpt, scaling, train
 
 
 def test_demo_learns_and_names_its_implementation():
     lines = []
     run = train.train(40, None, lines.append, products=True)
     assert np.mean(run.losses[-5:]) < 0.7 * run.losses[0]
-    assert f"Attention implementation: {run.implementation}" in lines
-    assert (run.implementation == run.products == "xla") == (jax.default_backend() != "gpu")
-    assert run.sample.startswith("The value of ") and len(run.sample) > 100
+    for name in ("Attention", "Matmul"):
+        assert (f"{name} implementation: xla" in lines) == (jax.default_backend() != "gpu")
+    assert lines[-1].startswith("Sample: The value of ") and len(lines[-1]) > 100
+
+
+def test_scanned_model_trains_on_a_mesh_as_on_one_device_and_gathers_nothing():
+    with jax.default_device(jax.devices("cpu")[0]):
+        sharded, whole = (scaling.train_on(jax.devices("cpu")[:count], 3) for count in (8, 1))
+    np.testing.assert_allclose(sharded.losses, whole.losses, rtol=1e-2)
+    assert sharded.losses[-1] < sharded.losses[0]
+    assert set(re.findall(r" (all-\w+|all-to-all|collective-permute)(?:-start)?\(", sharded.program)) == {"all-reduce"}
+
+
+@pytest.mark.gpu("hopper")
+def test_scanned_model_runs_its_forward_kernel_once():
+    run = scaling.train_on(jax.devices()[:1], 40)
+    assert len(re.findall("triton_kernel_call.*hopper_attention_forward", run.program)) == 1
+    assert np.mean(run.losses[-5:]) < 0.7 * run.losses[0]
 
 
 @pytest.mark.gpu("hopper")
 def test_demo_trains_on_the_kernels_as_it_does_on_xla():
     ours, theirs = train.train(300, products=True), train.train(300, "xla")
-    assert (ours[:2], theirs[:2]) == (("hopper", "hopper"), ("xla", "xla"))
+    for kernel in ("attention_forward", "matmul"):
+        assert [train.implementation_in(run.program, kernel) for run in (ours, theirs)] == ["hopper", "xla"]
     np.testing.assert_allclose(ours.losses[:20], theirs.losses[:20], rtol=5e-3)
     # Later the runs drift apart step by step, as any two roundings do, but fall together.
     np.testing.assert_allclose(*(np.reshape(run.losses, (-1, 50)).mean(1) for run in (ours, theirs)), rtol=5e-2)

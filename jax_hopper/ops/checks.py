@@ -37,6 +37,14 @@ def positions(name: str, given: Any) -> jax.Array:
     return jnp.clip(converted, max(limits.min, -FARTHEST), min(limits.max, FARTHEST)).astype(jnp.int32)
 
 
+def prng_key(name: str, given: Any) -> Any:
+    try:
+        jax.eval_shape(jax.random.split, given)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be one PRNG key: {error}") from None
+    return given
+
+
 def near(position: int) -> int:
     return max(-FARTHEST, min(position, FARTHEST))
 

@@ -3,12 +3,12 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 
-from jax_hopper.ops.operation import Backend
+from jax_hopper.ops.backend import Backend
 from jax_hopper.toolchain import stack, target
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
@@ -72,6 +72,12 @@ def rule_out_kernels(op: str, implementation: str | None, reason: str) -> None:
     """For a call that is known while tracing to need XLA."""
     if implementation != "xla":
         _fall_back(op, implementation, _UnsuitableError(reason), jax.default_backend() == "gpu")
+
+
+def why_shapes_suit_no_kernel(arrays: Iterable[jax.Array]) -> str | None:
+    if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
+        return "the kernels need every size to be known, and some are symbolic."
+    return None
 
 
 class _UnsuitableError(Exception):

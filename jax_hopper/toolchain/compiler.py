@@ -66,7 +66,7 @@ def gpu(target: Target) -> GPUTarget:
 
 def build(source: Source, target: Target) -> Binary:
     ptxas = assembler.suited_to(target)
-    key = _cache_key(source, target, ptxas)
+    key = _cache_key(source, target)
     with _compiling:
         if source.options.get("debug") or (entry := cache.read(key)) is None:
             entry = _compile(source, target, ptxas).to_bytes()
@@ -74,11 +74,16 @@ def build(source: Source, target: Target) -> Binary:
     return Binary.from_bytes(entry)
 
 
-def _cache_key(source: Source, target: Target, ptxas: assembler.Assembler) -> str:
-    tools = (_RECIPE, triton.__version__, ptxas.release, target.name)
+def tools(target: Target) -> tuple[Any, ...]:
+    """All that decides a cubin, but for its source."""
+    variables = sorted(get_cache_invalidating_env_vars().items())
+    return _RECIPE, triton.__version__, assembler.suited_to(target).release, target.name, variables
+
+
+def _cache_key(source: Source, target: Target) -> str:
     kernel = (source.kernel.cache_key, source.multiples_of_16, source.is_self_tested)
-    settings = (source.signature, source.constants, source.options, get_cache_invalidating_env_vars())
-    return hashlib.sha256(repr((tools, kernel, [_stable(sorted(x.items())) for x in settings])).encode()).hexdigest()
+    settings = [_stable(sorted(x.items())) for x in (source.signature, source.constants, source.options)]
+    return hashlib.sha256(repr((tools(target), kernel, settings)).encode()).hexdigest()
 
 
 def _stable(value: Any) -> Any:

@@ -171,7 +171,7 @@ def huge_logits_one_hot():
     return call
 
 
-def _shifted(shift, **arguments):
+def shifted(shift, **arguments):
     """Small integers, so that every logit is exact, plus a constant."""
     call = random_call(scale=0.125, return_residual=True, **arguments)
     for name, constant in (("query", 8), ("key", shift)):
@@ -180,8 +180,8 @@ def _shifted(shift, **arguments):
     return call
 
 
-CASES["logits_below_any_stand_in_for_infinity"] = functools.partial(_shifted, -65536, is_causal=True)
-CASES["low_logits_in_a_ragged_last_block"] = functools.partial(_shifted, -128, T=70, S=192, D=128)
+CASES["logits_below_any_stand_in_for_infinity"] = functools.partial(shifted, -65536, is_causal=True)
+CASES["low_logits_in_a_ragged_last_block"] = functools.partial(shifted, -128, T=70, S=192, D=128)
 
 
 @case
@@ -204,7 +204,7 @@ for dtype in (jnp.bfloat16, F16, F32):
     CASES[f"gpt2_{np.dtype(dtype)}"] = functools.partial(_gpt2, dtype)
 
 
-def _poisoned(query_lengths, key_lengths, **arguments):
+def poisoned(query_lengths, key_lengths, **arguments):
     call = random_call(query_seq_lengths=query_lengths, key_value_seq_lengths=key_lengths, **arguments)
     for sequence, (queries, keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
         for name, length in (("query", queries), ("output_grad", queries), ("key", keys), ("value", keys)):
@@ -214,11 +214,11 @@ def _poisoned(query_lengths, key_lengths, **arguments):
     return call
 
 
-CASES["nan_past_lengths"] = functools.partial(_poisoned, ints(3, 3), ints(1, 3), T=3, N=1, dtype=F16)
-CASES["nan_past_lengths_long"] = functools.partial(_poisoned, ints(129, 64), ints(70, 256), T=300, D=128)
+CASES["nan_past_lengths"] = functools.partial(poisoned, ints(3, 3), ints(1, 3), T=3, N=1, dtype=F16)
+CASES["nan_past_lengths_long"] = functools.partial(poisoned, ints(129, 64), ints(70, 256), T=300, D=128)
 
 
 @case
 def nan_past_lengths_with_rich_scores():
     scores = {"bias": normal(2, 2, 200, 200), "scale": np.array(0.1, F32), "softcap": 5.0, "sinks": normal(2)}
-    return _poisoned(ints(100, 0), ints(130, 7), D=256, **scores)
+    return poisoned(ints(100, 0), ints(130, 7), D=256, **scores)

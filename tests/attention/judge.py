@@ -43,14 +43,14 @@ def random_call(batch=(2,), T=200, S=None, N=2, K=None, D=64, Dv=None, dtype=jnp
     return Call(arrays, options)
 
 
-def function(call, implementation):
+def function(call, implementation, attend=jax_hopper.attention):
     """A function of `(arrays, traced options)` that gives every result by name, and those two arguments."""
     traced = {name: x for name, x in call.options.items() if any(hasattr(y, "shape") for y in jax.tree.leaves(x))}
 
     def results(arrays, traced):
         primals = {name: x for name, x in arrays.items() if name in _DIFFERENTIABLE}
         options = {**call.options, **traced, "implementation": implementation}
-        returned, pullback = jax.vjp(lambda primals: jax_hopper.attention(**primals, **options), primals)
+        returned, pullback = jax.vjp(lambda primals: attend(**primals, **options), primals)
         if "residual_grad" not in arrays:
             return {"output": returned, **pullback(arrays["output_grad"])[0]}
         grads = pullback((arrays["output_grad"], arrays["residual_grad"]))[0]
@@ -77,12 +77,12 @@ def dropout_pattern(call):
     return np.asarray(weights).swapaxes(-2, -3) > 0
 
 
-def check(call, implementation):
+def check(call, implementation, attend=jax_hopper.attention):
     """A scale's gradient is one number, whose naive error can be small by chance. So it is taken for eight cotangents.
 
     The interpreter is too slow for that, and judges the one.
     """
-    results, (arrays, traced) = function(call, implementation)
+    results, (arrays, traced) = function(call, implementation, attend)
     output_grad, results = arrays["output_grad"], jax.jit(results)
     draws = 8 if "scale" in arrays and not machine.INTERPRETING else 1
     variants = [{**arrays, "output_grad": np.roll(output_grad, draw, -1)} for draw in range(draws)]

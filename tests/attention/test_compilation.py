@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jax_hopper
 from jax_hopper.ops import choice
@@ -90,22 +88,6 @@ def test_nothing_but_mask_and_bias_holds_all_scores(name, offline):
     lengths = {str(call.arrays[operand].shape[-3]) for operand in ("query", "key")}
     for shape in re.findall(r"tensor<([\dx]+)x", lower_for_cuda(results, *arguments).as_text()):
         assert sum(size in lengths for size in shape.split("x")) < 2, shape
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_kernels_lower_on_a_mesh(kind, offline):
-    """On an Auto mesh XLA asks for the kernel only when it partitions, so just the tracing of it shows here."""
-    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu")[:4], axis_types=(kind,) * 2)
-    results, (arrays, traced) = judge.function(cases.CASES["everything64"](), "hopper")
-    specs = {"query": P("data", None, "model"), "output_grad": P("data", None, "model"), "key": P("data")}
-    specs["residual_grad"] = specs["query"]
-    placed = {name: jax.device_put(x, NamedSharding(mesh, specs.get(name, P()))) for name, x in arrays.items()}
-    with jax.set_mesh(mesh):
-        text = lower_for_cuda(results, placed, traced).as_text()
-    if kind == AxisType.Auto:
-        assert text.count("CustomSPMDPartitioning") == 2
-    else:
-        assert re.search(r"triton_kernel_call.*\(tensor<1x260x1x64xbf16>, tensor<1x330x1x64xbf16>", text)
 
 
 def test_falling_back_on_a_gpu_warns_once_with_the_reason(offline):

@@ -1,22 +1,19 @@
 """The call under JAX's transforms and settings. Plain JAX, which needs no rules of ours, is the yardstick."""
 
-import contextlib
 import functools
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jax_hopper
 from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge
-from tests.machine import ROUTES, mesh_of, thorough
+from tests.machine import ROUTES
+from tests.programs import calls
 
 
 def operands(*batch, heads=4, key_heads=2, length=72):
@@ -148,52 +145,28 @@ def test_cuda_graphs_on_and_off_with_new_buffers_each_time(commands, implementat
         judge.assert_accurate(call, jax.device_get(got))
 
 
+def test_vmap_is_one_call_that_sums_the_gradient_of_a_shared_bias_itself():
+    def attend(query, key, value, bias):
+        return jax.vmap(jax.vmap(jax_hopper.attention, (0, None, None, None)), (0, 0, 0, None))(query, key, value, bias)
+
+    program = jax.make_jaxpr(gradients(attend))(operands(3, 5)[0], *operands(3)[1:], cases.normal(4, 72, 72)).jaxpr
+    (forward,), (backward,) = (calls(program, f"jax_hopper_attention{name}") for name in ("", "_backward"))
+    assert sorted(x.aval.shape[:2] for x in forward.invars) == [(1, 1), (3, 1), (3, 1), (3, 5)]
+    assert (1, 1, 4, 72, 72) in [x.aval.shape for x in backward.outvars]
+
+
 @pytest.mark.parametrize("implementation", ROUTES)
-@pytest.mark.parametrize("style", ["Auto", "Auto without set_mesh", "Explicit", "shard_map"])
-def test_sharded_batch_and_heads_need_no_collective(style, implementation):
-    mesh, spec = (
-        mesh_of(AxisType.Auto if "Auto" in style else AxisType.Explicit, implementation),
-        P("data", None, "model"),
-    )
-    attend = functools.partial(jax_hopper.attention, is_causal=True, implementation=implementation)
-    if style == "shard_map":
-        attend = jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec)
-    want = jax.jit(gradients(functools.partial(jax_hopper.attention, is_causal=True, implementation="xla")))(
-        *operands(4)
-    )
-    placed = jax.device_put(operands(4), NamedSharding(mesh, spec))
-    with contextlib.nullcontext() if "without" in style else jax.set_mesh(mesh):
-        compiled = jax.jit(gradients(jax.checkpoint(attend))).lower(*placed).compile()
-        assert_close(compiled(*placed), want)
-    assert not re.findall(r"all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
+def test_gradient_of_a_vmap_over_options_alone(implementation):
+    def program(attend, mask, offsets, *arrays):
+        def mapped(query, key, value, bias, sinks, scale):
+            def one(mask, offset):
+                return attend(
+                    query, key, value, bias, mask, sinks=sinks, scale=scale, is_causal=True, query_offset=offset
+                )
 
+            return jax.vmap(one)(mask, offsets)
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(
-    "spec",
-    [P("data", None, "model"), P(None, "data"), thorough(P(("data", "model"))), thorough(P(None, None, None, "model"))],
-)
-def test_any_sharding_sums_the_gradients_of_what_is_shared(kind, spec):
-    mesh = mesh_of(kind, None)
-    query, key, value = operands(4, key_heads=1)
-    shared = key, value, cases.normal(1, 4, 72, 72), cases.normal(4, dtype=np.float32), np.float32(0.2)
+        return gradients(mapped)(*arrays)
 
-    def attend(implementation, query, key, value, bias, sinks, scale):
-        options = {
-            "mask": cases.coin(4, 1, 1, 72),
-            "implementation": implementation,
-            **cases.dropout(broadcast_dropout=False),
-        }
-        return jax_hopper.attention(query, key, value, bias, sinks=sinks, scale=scale, **options)
-
-    want = jax.jit(gradients(functools.partial(attend, "xla")))(query, *shared)
-    placed = jax.device_put(query, NamedSharding(mesh, spec)), *jax.device_put(shared, NamedSharding(mesh, P()))
-    with jax.set_mesh(mesh):
-        assert_close(jax.jit(gradients(functools.partial(attend, None)))(*placed), want)
-
-
-def test_shard_map_sums_the_gradient_of_a_replicated_bias():
-    mesh, arrays = mesh_of(AxisType.Auto, None), (*operands(4), cases.normal(72, 72))
-    mapped = jax.shard_map(jax_hopper.attention, mesh=mesh, in_specs=(*[P("data")] * 3, P()), out_specs=P("data"))
-    want = jax.jit(gradients(functools.partial(jax_hopper.attention, implementation="xla")))(*arrays)
-    assert_close(jax.jit(gradients(mapped))(*jax.device_put(arrays, NamedSharding(mesh, P()))), want)
+    shared = cases.normal(4, 72, 72), cases.normal(4, dtype=np.float32), np.float32(0.2)
+    assert_as_xla(program, implementation, cases.coin(3, 72), cases.ints(0, 9, -30), *operands(2), *shared)

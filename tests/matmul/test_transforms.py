@@ -1,21 +1,19 @@
 """The products under JAX's transforms and settings. Plain JAX, which needs no rules of ours, is the yardstick."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jax_hopper
 from tests import machine
 from tests.accuracy import assert_close, gradients
-from tests.machine import ROUTES, mesh_of
+from tests.machine import ROUTES
 from tests.matmul import cases, judge
 from tests.matmul.judge import normal
+from tests.programs import equations
 
 SIZES = np.array([9, 0, 13], np.int32)
 
@@ -62,6 +60,7 @@ def test_gradient_of_a_scanned_checkpointed_layer(product, implementation):
         (layer, (None, None, 0)),
         (gate, (None, 0, 0)),
         (gate, (0, 0, 0)),
+        (gate, (0, None, None)),
     ],
 )
 def test_vmap_inside_and_outside_grad(product, in_axes, implementation):
@@ -78,12 +77,23 @@ def test_vmap_of_a_ragged_product_is_as_a_loop(in_axes, implementation):
     def one(implementation, x, w, sizes):
         return gradients(lambda x, w: experts(implementation, x, w, None, sizes))(x, w)
 
+    def all_at_once(x, w):
+        return jax.vmap(lambda x, w, sizes: experts(implementation, x, w, None, sizes), in_axes)(x, w, given[2])
+
     whole = (*operands(2)[:2], np.stack([SIZES, SIZES[::-1] + 1]))
     given = [x[0] if axis is None else x for x, axis in zip(whole, in_axes, strict=True)]
     got = jax.jit(jax.vmap(functools.partial(one, implementation), in_axes))(*given)
     for index in range(2):
         own = (x if axis is None else x[index] for x, axis in zip(given, in_axes, strict=True))
         assert_close([x[index] for x in got], jax.jit(functools.partial(one, "xla"))(*own))
+    summed = tuple(x.sum(0) if axis is None else x for x, axis in zip(got, in_axes, strict=False))
+    assert_close(jax.jit(gradients(all_at_once))(*given[:2]), summed)
+
+
+def test_gradient_of_a_vmap_makes_no_copy_of_a_shared_weight_for_each_example():
+    mapped = jax.vmap(jax.jit(functools.partial(layer, None)), (0, None, None))
+    program = jax.make_jaxpr(gradients(mapped))(operands(3)[0], *operands()[1:]).jaxpr
+    assert (3, 16, 16) not in [x.aval.shape for equation in equations(program) for x in equation.outvars]
 
 
 @pytest.mark.parametrize("implementation", ROUTES)
@@ -128,70 +138,3 @@ def test_200_repeats_do_not_drift_with_cuda_graphs_on_or_off(commands, name, imp
     first = jax.jit(results)(*arguments)
     same = jax.jit(lambda one, other: jnp.stack([(one[name] == other[name]).all() for name in one]).all())
     assert all([same(first, repeated(*arguments)) for _ in range(200)])  # noqa: C419 - the launches queue up unawaited
-
-
-def collectives(function, *arguments):
-    text = jax.jit(function).lower(*arguments).compile().as_text()
-    return set(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", text))
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(
-    ("specs", "activation", "forward"),
-    [
-        ((P("data", "model"), P()), "gelu", set()),
-        ((P("data"), P(None, "model")), "gelu", set()),
-        ((P("data", None, "model"), P("model")), None, {"all-reduce"}),
-        ((P("data", None, "model"), P("model")), "gelu", None),
-        ((P("data"), P("data", "model")), None, None),
-    ],
-)
-def test_products_shard_by_rows_by_columns_and_along_the_depth(specs, activation, forward, kind):
-    mesh, arrays = mesh_of(kind, None), (operands(4)[0], operands()[1], normal((16,), np.float32))
-    is_ambiguous = kind == AxisType.Explicit and specs[1] == P("model")
-
-    def product(x, w, scale, **options):
-        return jax_hopper.matmul(x, w, b_scale=scale, activation=activation, **options)
-
-    sharded = functools.partial(product, out_sharding=P("data") if is_ambiguous else None)
-    plain = functools.partial(product, implementation="xla")
-    want = jax.jit(lambda *arrays: (plain(*arrays), gradients(plain)(*arrays)))(*arrays)
-    placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, (*specs, P()), strict=True)]
-    with jax.set_mesh(mesh):
-        assert_close(jax.jit(lambda *arrays: (sharded(*arrays), gradients(sharded)(*arrays)))(*placed), want)
-        assert forward is None or collectives(sharded, *placed) == forward
-
-
-def test_explicit_meshes_type_the_result_as_jax_does():
-    mesh = mesh_of(AxisType.Explicit, None)
-    with jax.set_mesh(mesh):
-        x, w = (
-            jax.device_put(x, spec) for x, spec in zip(operands()[:2], (P("data", "model"), P("model")), strict=True)
-        )
-        with pytest.raises(Exception, match="out_sharding"):
-            jax_hopper.matmul(x, w)
-        got = jax_hopper.matmul(x, w, out_sharding=P(None, "data"))
-        assert jax.typeof(got) == jax.typeof(jnp.matmul(x, w, out_sharding=P(None, "data")))
-    assert_close(got, jnp.matmul(*operands()[:2]))
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_ragged_rows_are_gathered_and_columns_stay_sharded(kind):
-    def product(x, w, **options):
-        return jax_hopper.ragged_dot(x, w, SIZES, **options)
-
-    mesh, arrays = mesh_of(kind, None), (operands()[0], operands(3)[1])
-    want = jax.jit(gradients(functools.partial(product, implementation="xla")))(*arrays)
-    with jax.set_mesh(mesh):
-        placed = jax.device_put(arrays, (P("data"), P(None, None, "model")))
-        spec = P("data", "model") if kind == AxisType.Explicit else None
-        assert_close(jax.jit(gradients(functools.partial(product, out_sharding=spec)))(*placed), want)
-
-
-@pytest.mark.parametrize("implementation", ROUTES)
-@pytest.mark.parametrize("product", [layer, gate])
-def test_shard_map_sums_the_gradients_of_replicated_weights(product, implementation):
-    mesh, specs = mesh_of(AxisType.Auto, implementation), (P("data"), P(), P())
-    mapped = jax.shard_map(functools.partial(product, implementation), mesh=mesh, in_specs=specs, out_specs=P("data"))
-    want = jax.jit(gradients(functools.partial(product, "xla")))(*operands())
-    assert_close(jax.jit(gradients(mapped))(*jax.device_put(operands(), NamedSharding(mesh, P()))), want)

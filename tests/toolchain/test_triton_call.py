@@ -12,7 +12,7 @@ import pytest
 
 from jax_hopper import ToolchainError, triton_call
 from jax_hopper.toolchain import stack
-from tests.machine import disassemble, lower_for_cuda, mesh_of
+from tests.machine import disassemble, lower_for_cuda
 
 if reason := stack.why_unavailable():
     pytest.skip(reason, allow_module_level=True)
@@ -168,7 +168,7 @@ def test_side_effect_survives_an_unused_result(offline):
 
 
 def test_result_varies_inside_shard_map_under_remat_and_a_gradient(offline):
-    mesh = mesh_of(jax.sharding.AxisType.Auto, None)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
     mapped = jax.shard_map(
         jax.checkpoint(own_kernel.make_rms_norm()), mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data")
     )

@@ -21,6 +21,8 @@ class Options:
     precision: Any
     reproducible: bool
     implementation: str | None
+    # For the backward pass: these keys are only some of those that the saved results were taken over.
+    is_part: bool = False
 
 
 class Inputs(NamedTuple):
@@ -83,11 +85,21 @@ def dropout_gain(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
+def score_is_product(options: Options, inputs: Inputs) -> bool:
+    return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
+
+
+def unit(options: Options, inputs: Inputs) -> float:
+    """A score is a logit divided by this, which the softmax folds into a multiplication that it makes anyway."""
+    if options.fixed_scale is not None and score_is_product(options, inputs):
+        return options.fixed_scale
+    return options.softcap if options.softcap is not None and inputs.bias is None else 1.0
+
+
 class Outputs(NamedTuple):
     output: jax.Array
     residual: jax.Array
-    # The residual as [*batch, N, T], in two parts so that the backward pass is exact for huge scores. They mean
-    # something only to the implementation that made them.
+    # The residual is `log_sums + shifts * unit`. In two parts, each [*batch, N, T], it is exact for huge scores.
     log_sums: jax.Array
     shifts: jax.Array
 
@@ -107,3 +119,8 @@ class Cotangents(NamedTuple):
 
 # The type of each gradient that is asked for. One that lacks an axis, or has size 1 in it, is summed over that axis.
 type Wanted = Mapping[str, jax.ShapeDtypeStruct]
+
+
+def sum_to(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size != array.shape[axis])
+    return (array.sum(axes, keepdims=True) if axes else array).astype(like.dtype)

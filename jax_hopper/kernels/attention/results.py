@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import scoring
+from jax_hopper.kernels.attention import problem, scoring
 from jax_hopper.kernels.attention.problem import Inputs, Options, Outputs, Saved, Wanted
 from jax_hopper.kernels.attention.statistics import Statistics
 
 
 def outputs(options: Options, inputs: Inputs, saved: Saved) -> Outputs:
-    residual = saved.log_sums + saved.shifts * scoring.unit(options, inputs)
+    residual = saved.log_sums + saved.shifts * problem.unit(options, inputs)
     return Outputs(saved.output, residual.swapaxes(-1, -2), saved.log_sums, saved.shifts)
 
 
@@ -29,12 +29,7 @@ def gradients(
     if inputs.sinks is not None:
         shape = (*wanted["query"].shape[:-3], statistics.heads, statistics.padded_length)
         offsets, shifts, deltas = (x.reshape(shape) for x in statistics[:3])
-        unit = scoring.unit(options, inputs)
+        unit = problem.unit(options, inputs)
         sinks = (inputs.sinks.astype(jnp.float32) / unit)[..., None]
         grads["sinks"] = -(jnp.exp2((sinks - shifts) * (unit * scoring.LOG2E.value) - offsets) * deltas).sum(-1)
-    return {name: sum_to(grad, wanted[name]) for name, grad in grads.items()}
-
-
-def sum_to(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    axes = tuple(axis for axis, size in enumerate(like.shape) if size != array.shape[axis])
-    return (array.sum(axes, keepdims=True) if axes else array).astype(like.dtype)
+    return {name: problem.sum_to(grad, wanted[name]) for name, grad in grads.items()}

@@ -1,7 +1,4 @@
-"""How a product of query and key becomes a score, and which weights dropout keeps.
-
-A score is a logit divided by a positive `unit`, which the softmax folds into a multiplication that it makes anyway.
-"""
+"""How a product of query and key becomes a score, and which weights dropout keeps."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +9,7 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention import problem
 from jax_hopper.kernels.attention.positions import look_up, per_head, per_position
-from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.kernels.attention.problem import Inputs, Options, unit
 from jax_hopper.kernels.strided import Strided, address, strided
 
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -53,16 +50,6 @@ class Scoring(NamedTuple):
     dropout: Dropout | None
 
 
-def _is_product(options: Options, inputs: Inputs) -> bool:
-    return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
-
-
-def unit(options: Options, inputs: Inputs) -> float:
-    if options.fixed_scale is not None and _is_product(options, inputs):
-        return options.fixed_scale
-    return options.softcap if options.softcap is not None and inputs.bias is None else 1.0
-
-
 def describe(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Scoring:
     queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
     softcap = bias = dropout = sinks = None
@@ -83,7 +70,7 @@ def describe(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Scorin
     if inputs.sinks is not None:
         sinks = per_head(inputs.sinks.astype(jnp.float32) / unit(options, inputs), batch)
     scale = None if inputs.scale is None else per_head(inputs.scale.astype(jnp.float32), batch)
-    is_product = tl.constexpr(_is_product(options, inputs))
+    is_product = tl.constexpr(problem.score_is_product(options, inputs))
     return Scoring(
         unit(options, inputs) * LOG2E.value, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout
     )

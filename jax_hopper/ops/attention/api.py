@@ -1,14 +1,13 @@
 """The public call."""
 
-import dataclasses
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.ops import checks, choice
 from jax_hopper.ops.attention import arguments, fused, xla
 
@@ -88,27 +87,17 @@ def attention(
         ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
         ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
     """
-    del force_fp32_for_softmax
-    choice.check(implementation)
+    options, inputs = arguments.checked(SimpleNamespace(**locals()))
     with_residual = checks.flag("return_residual", return_residual)
-    fields, sizes = arguments.operands(query, key, value, dtype)
-    fields |= arguments.band(sizes, is_causal, local_window_size, query_offset, key_ranges)
-    fields |= arguments.padding(sizes, query_seq_lengths, key_value_seq_lengths, segment_ids, mask)
-    fields |= arguments.scores(sizes, scale, softcap, bias, sinks)
-    fields |= arguments.dropout(sizes, dropout_rng, dropout_rate, broadcast_dropout, deterministic)
-    fields["precision"] = checks.precision(precision, fields["query"].dtype)
-    fields |= {"reproducible": checks.flag("reproducible", reproducible), "implementation": implementation}
-    options = Options(**{field.name: fields.pop(field.name) for field in dataclasses.fields(Options)})
-    inputs = Inputs(**fields)
-
     einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
-    hooked = einsums != xla.Einsums()
-    if hooked:
+    reason = choice.why_shapes_suit_no_kernel(inputs.given().values())
+    if einsums != xla.Einsums():
         reason = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
+    if reason:
         choice.rule_out_kernels("attention", implementation, reason)
     if module is not None:
         _sow(module, xla.softmax(options, inputs, einsums)[0].astype(inputs.query.dtype))
-    if hooked or implementation == "xla":
+    if reason or implementation == "xla":
         output, residual, *_ = xla.forward(options, inputs, einsums)
         return (output, residual) if with_residual else output
     results = fused.attend(options, with_residual, inputs)

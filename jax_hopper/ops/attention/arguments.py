@@ -1,13 +1,17 @@
 """Turns the public arguments, group by group, into the fields of `Inputs` and `Options`."""
 
 import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.ops import checks
+from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.ops import checks, choice
+from jax_hopper.ops.meshes import typed
 
 type Fields = dict[str, Any]
 
@@ -21,6 +25,7 @@ class Sizes:
     queries: int
     keys: int
     size: int
+    varying: frozenset[Any]  # The manual axes along which devices hold different operands.
 
     def per_score(self, name: str, array: jax.Array) -> jax.Array:
         return checks.broadcastable(
@@ -30,6 +35,24 @@ class Sizes:
     def shared(self, array: jax.Array) -> jax.Array:
         """Adds the batch axes to an array that is the same for the whole batch."""
         return array.reshape((1,) * len(self.batch) + array.shape)
+
+
+def _in_order(length: int) -> jax.Array:
+    return jnp.arange(length, dtype=jnp.int32)
+
+
+def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = _in_order) -> tuple[Options, Inputs]:
+    """`given` has every argument of `attention`. `positions` places so many queries in their sequence."""
+    choice.check(given.implementation)
+    fields, sizes = operands(given.query, given.key, given.value, given.dtype)
+    fields |= band(sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges)
+    fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
+    fields |= scores(sizes, given.scale, given.softcap, given.bias, given.sinks)
+    fields |= dropout(sizes, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic)
+    fields["precision"] = checks.precision(given.precision, fields["query"].dtype)
+    fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "implementation": given.implementation}
+    options = Options(**{x.name: fields.pop(x.name) for x in dataclasses.fields(Options) if x.name in fields})
+    return options, Inputs(**fields)
 
 
 def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Sizes]:
@@ -49,10 +72,13 @@ def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Size
     if common not in _DTYPES:
         source = "query, key and value" if dtype is None else "dtype"
         raise TypeError(f"{source} must be one of {', '.join(map(str, _DTYPES))}, got {common}.")
-    return {name: array.astype(common) for name, array in arrays.items()}, Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1])
+    sizes = Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1], typed.varying(arrays))
+    return {name: array.astype(common) for name, array in arrays.items()}, sizes
 
 
-def band(sizes: Sizes, is_causal: Any, window: Any, offset: Any, ranges: Any) -> Fields:
+def band(
+    sizes: Sizes, positions: Callable[[int], jax.Array], is_causal: Any, window: Any, offset: Any, ranges: Any
+) -> Fields:
     """Bounds that are known while tracing become `behind` and `ahead`, and the others a range for each query."""
     left, right = _window(window)
     if checks.flag("is_causal", is_causal):
@@ -67,7 +93,7 @@ def band(sizes: Sizes, is_causal: Any, window: Any, offset: Any, ranges: Any) ->
     else:
         fields = {"behind": None, "ahead": None}
         shifts = checks.broadcastable("query_offset", checks.positions("query_offset", offset), sizes.batch, "[*batch]")
-        own_key = shifts[..., None] + sizes.shared(jnp.arange(sizes.queries, dtype=jnp.int32))
+        own_key = shifts[..., None] + sizes.shared(positions(sizes.queries))
         starts += [] if left is None else [own_key - checks.near(left)]
         stops += [] if right is None else [own_key + checks.near(right + 1)]
     if ranges is not None:
@@ -159,13 +185,13 @@ def dropout(sizes: Sizes, rng: Any, rate: Any, broadcast: Any, deterministic: An
         return {"dropout_rate": 0.0}
     if rng is None:
         raise ValueError(f"dropout_rate={rate} needs a dropout_rng, or deterministic=True.")
-    try:
-        for_queries, for_keys = jax.random.split(rng)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"dropout_rng must be one PRNG key: {error}") from None
-    patterns = (
-        (1,) * (len(sizes.batch) + 1) if checks.flag("broadcast_dropout", broadcast) else (*sizes.batch, sizes.heads)
-    )
+    for_queries, for_keys = jax.random.split(checks.prng_key("dropout_rng", rng))
+    patterns = (1,) * (len(sizes.batch) + 1)
+    if not checks.flag("broadcast_dropout", broadcast):
+        patterns = (*sizes.batch, sizes.heads)
+        # Inside `shard_map`, one key would give every shard of the batch or the heads the same patterns.
+        if axes := tuple(sorted(sizes.varying - typed.varying(for_queries))):
+            for_queries = jax.random.fold_in(for_queries, jax.lax.axis_index(axes))
     return {
         "dropout_rate": rate,
         "query_noise": jax.random.bits(for_queries, (*patterns, sizes.queries), jnp.uint32),

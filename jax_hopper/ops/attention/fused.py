@@ -6,11 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Outputs, Saved
-from jax_hopper.ops import choice, sharding
+from jax_hopper import checkpoint_policies
+from jax_hopper.kernels.attention.problem import (
+    AXES,
+    DIFFERENTIABLE,
+    Cotangents,
+    Inputs,
+    Options,
+    Outputs,
+    Saved,
+    sum_to,
+)
+from jax_hopper.ops import choice
 from jax_hopper.ops.attention import self_test, xla
-from jax_hopper.ops.operation import Arrays, Axes, Backend, Leaf, Operation, Types
+from jax_hopper.ops.backend import Backend
+from jax_hopper.ops.meshes import typed
+from jax_hopper.ops.operation import Arrays, Axes, Leaf, Operation, Types
 
 _AXES = {
     **AXES,
@@ -58,48 +71,79 @@ def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any
 _forward = Operation("jax_hopper_attention", lambda _: Axes(_AXES, ("heads",)), _choose_forward)
 _backward = Operation("jax_hopper_attention_backward", lambda _: Axes(_AXES, ("heads",)), _choose_backward)
 
-type _Results = tuple[jax.Array, jax.Array | None]
+type Results = tuple[jax.Array, jax.Array | None]
 
 
-def attend(options: Options, with_residual: bool, inputs: Inputs) -> _Results:
-    """The output and, if asked for, the residual."""
-    output, residual = _attend(options, with_residual, sharding.vary_alike(inputs))
-    *spec, _ = jax.typeof(inputs.query).sharding.spec
-    if any(spec):
-        output = sharding.shard_like(output, jax.P(*spec, None))
-        residual = None if residual is None else sharding.shard_like(residual, jax.P(*spec))
-    return output, residual
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(options: Options, with_residual: bool, inputs: Inputs) -> _Results:
-    return _attend_and_save(options, with_residual, inputs)[0]
-
-
-def _attend_and_save(options: Options, with_residual: bool, inputs: Inputs) -> tuple[_Results, tuple[Inputs, Saved]]:
-    *batch, length, heads, _ = inputs.query.shape
-    per_head = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
-    results = {
-        "output": jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), inputs.query.dtype),
+def _output_types(inputs: Inputs) -> dict[str, jax.ShapeDtypeStruct]:
+    batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.query.dtype
+    per_head = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float64 if dtype == jnp.float64 else jnp.float32)
+    return {
+        "output": jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), dtype),
         "residual": jax.ShapeDtypeStruct((*batch, length, heads), jnp.float32),
         "log_sums": per_head,
         "shifts": per_head,
     }
-    outputs = Outputs(**_forward(options, inputs.given(), results))
-    saved = Saved(outputs.output, outputs.log_sums, outputs.shifts)
-    return (outputs.output, outputs.residual if with_residual else None), (inputs, saved)
 
 
-def _gradients(options: Options, _: bool, kept: tuple[Inputs, Saved], cotangents: _Results) -> tuple[Inputs]:
-    inputs, saved = kept
+def forward(options: Options, inputs: Inputs) -> Outputs:
+    return Outputs(**_forward(options, inputs.given(), _output_types(inputs)))
+
+
+def backward(options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> dict[str, jax.Array]:
     primals = {name: array for name, array in inputs.given().items() if name in DIFFERENTIABLE}
-    incoming = {f"{name}_grad": x for name, x in zip(Cotangents._fields, cotangents, strict=True) if x is not None}
-    wanted = {f"{name}_grad": jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in primals.items()}
+    incoming = {f"{name}_grad": x for name, x in cotangents._asdict().items() if x is not None}
+    # Kernels give these three for the whole batch, though `vmap` may have shared them.
+    whole = {name: inputs.batch + primals[name].shape[-3:] for name in ("query", "key", "value")}
+    wanted = {f"{name}_grad": jax.ShapeDtypeStruct(whole.get(name, x.shape), x.dtype) for name, x in primals.items()}
     grads = _backward(options, {**inputs.given(), **saved._asdict(), **incoming}, wanted)
-    placed = {
-        name: sharding.shard_like(grads[f"{name}_grad"], jax.typeof(x).sharding.spec) for name, x in primals.items()
-    }
-    return (Inputs(**placed),)
+    return {name: sum_to(grads[f"{name}_grad"], jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in primals.items()}
+
+
+def keep(outputs: Outputs, with_residual: bool) -> tuple[Results, Saved]:
+    """What a `custom_vjp` returns and what it saves, under the name that checkpoint policies know."""
+    output, residual, *statistics = (checkpoint_name(x, checkpoint_policies.ATTENTION) for x in outputs)
+    return (output, residual if with_residual else None), Saved(output, *statistics)
+
+
+def placed(grads: Mapping[str, jax.Array], inputs: Inputs) -> Inputs:
+    primals = inputs.given()
+    return Inputs(**{name: typed.shard_like(x, jax.typeof(primals[name]).sharding.spec) for name, x in grads.items()})
+
+
+def like_query(results: Results, query: jax.Array) -> Results:
+    """With the query's Explicit sharding."""
+    (*spec, _), (output, residual) = jax.typeof(query).sharding.spec, results
+    if not any(spec):
+        return results
+    residual = None if residual is None else typed.shard_like(residual, jax.P(*spec))
+    return typed.shard_like(output, jax.P(*spec, None)), residual
+
+
+def attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
+    """The output and, if asked for, the residual."""
+    types = dict(list(_output_types(inputs).items())[: 1 + with_residual])
+    results = _forward(options, typed.vary_alike(inputs).given(), types, _with_gradient)
+    return like_query((results["output"], results.get("residual")), inputs.query)
+
+
+def _with_gradient(options: Options, arrays: Arrays, results: Types) -> Arrays:
+    output, residual = _attend(options, "residual" in results, Inputs(**arrays))
+    return {"output": output} if residual is None else {"output": output, "residual": residual}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
+    return _attend_and_save(options, with_residual, inputs)[0]
+
+
+def _attend_and_save(options: Options, with_residual: bool, inputs: Inputs) -> tuple[Results, tuple[Inputs, Saved]]:
+    results, saved = keep(forward(options, inputs), with_residual)
+    return results, (inputs, saved)
+
+
+def _gradients(options: Options, _: bool, kept: tuple[Inputs, Saved], cotangents: Results) -> tuple[Inputs]:
+    inputs, saved = kept
+    return (placed(backward(options, inputs, saved, Cotangents(*cotangents)), inputs),)
 
 
 _attend.defvjp(_attend_and_save, _gradients)

@@ -36,7 +36,9 @@ def check(options: Options, types: Mapping[str, Any], kernel: Kernel) -> None:
     ptxas = assembler.suited_to(kernel.target)
     if kernel.name == "hopper" and ptxas.is_suspect:
         small = tuple((name, _shrunk(name, x, types)) for name, x in types.items() if name in AXES)
-        if fault := _fault(dataclasses.replace(options, implementation=None), small, kernel, ptxas.release):
+        if fault := _fault(
+            dataclasses.replace(options, implementation=None, is_part=False), small, kernel, ptxas.release
+        ):
             if options.implementation != "hopper":
                 warnings.warn(f"jax_hopper.attention is taking a slower route: {fault}", RuntimeWarning, stacklevel=2)
             raise fault

@@ -23,7 +23,86 @@ _NO_HOOKS = Einsums()
 
 
 def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> Outputs:
-    weights, log_sums = softmax(options, inputs, einsums)
+    weights, log_sums, shifts = softmax(options, inputs, einsums)
+    residual = (log_sums + shifts * problem.unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
+    outputs = Outputs(_weighted_values(options, inputs, weights, einsums), residual, log_sums, shifts)
+    rank = len(batch := inputs.batch)
+    return Outputs(*(x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]) for x in outputs))
+
+
+def backward(
+    options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: Wanted
+) -> dict[str, jax.Array]:
+    def results(primals: dict[str, jax.Array]) -> Cotangents:
+        if options.is_part:
+            return _share_of(saved, options, inputs._replace(**primals))
+        output, residual, *_ = forward(options, inputs._replace(**primals))
+        return Cotangents(output, None if cotangents.residual is None else residual)
+
+    if options.is_part:
+        # Adding to the sum of weights raises the residual, and shrinks the output.
+        output, output_grad = (x.astype(saved.log_sums.dtype) for x in (saved.output, cotangents.output))
+        total_grad = -(output * jnp.where(output == 0, 0, output_grad)).sum(-1)
+        if cotangents.residual is not None:
+            total_grad += cotangents.residual
+        cotangents = cotangents._replace(residual=total_grad)
+    given = inputs.given()
+    like, pullback = jax.vjp(results, {name: jnp.broadcast_to(given[name], x.shape) for name, x in wanted.items()})
+    return pullback(jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like))[0]
+
+
+def _share_of(saved: Saved, options: Options, inputs: Inputs) -> Cotangents:
+    """What these keys add to the output and to the sum of weights, if the softmax's denominator is held fixed."""
+    scores, sinks = _scores(options, inputs, _NO_HOOKS)
+    shifts, log_sums = saved.shifts[..., None], jnp.where(saved.log_sums == -jnp.inf, 0, saved.log_sums)[..., None]
+    weights, sink_weights = (
+        jnp.exp((x - shifts) * problem.unit(options, inputs) - log_sums)
+        for x in (scores, -jnp.inf if sinks is None else sinks)
+    )
+    total = weights.sum(-1) + sink_weights[..., 0]
+    return Cotangents(_weighted_values(options, inputs, weights, _NO_HOOKS), total.swapaxes(-1, -2))
+
+
+def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The weights, [*batch, N, T, S], then `log_sums` and `shifts`. No step makes a NaN, even to discard it."""
+    (scores, sinks), unit = _scores(options, inputs, einsums), problem.unit(options, inputs)
+    top = scores.max(-1, keepdims=True, initial=-jnp.inf)
+    if sinks is not None:
+        top = jnp.maximum(top, sinks)
+    empty = top == -jnp.inf
+    top = jax.lax.stop_gradient(jnp.where(empty, 0, top))
+    weights = jnp.exp((scores - top) * unit)
+    total = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp((sinks - top) * unit)
+    total = jnp.where(empty, 1, total)
+    return weights / total, jnp.where(empty, -jnp.inf, jnp.log(total))[..., 0], top[..., 0]
+
+
+def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Array, jax.Array | None]:
+    """Of the keys, with -inf where they are hidden, and of the sinks."""
+    query, key = _zero_past(inputs.query, inputs.query_length), _zero_past(inputs.key, inputs.key_length)
+    heads, wide, unit = query.shape[-2], _wide(query.dtype), problem.unit(options, inputs)
+    scale: Any = options.fixed_scale if inputs.scale is None else inputs.scale.astype(wide)[..., None, None, None]
+    if einsums.scores:
+        # Flax scales the queries first, and a quantising hook has been calibrated to that.
+        scaled, scale = (query.astype(wide) * scale).astype(query.dtype), 1.0
+        scores = einsums.scores("...qhd,...khd->...hqk", scaled, _repeat_heads(key, heads)).astype(wide)
+    else:
+        scores = _einsum(options, "...tkgd,...skd->...kgts", _group(query, -2, key), key)
+        scores = scores.reshape(*scores.shape[:-4], heads, *scores.shape[-2:])
+    if options.softcap is None:
+        scores *= scale / unit
+    else:
+        scores = jnp.tanh(scores * (scale / options.softcap)) * (options.softcap / unit)
+    if inputs.bias is not None:
+        scores += inputs.bias.astype(wide)
+    for visible in _restrictions(options, inputs):
+        scores = jnp.where(visible, scores, -jnp.inf)
+    return scores, None if inputs.sinks is None else inputs.sinks.astype(wide)[..., None, None] / unit
+
+
+def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsums: Einsums) -> jax.Array:
     if inputs.query_noise is not None and inputs.key_noise is not None:
         kept = _survives_dropout(inputs.query_noise, inputs.key_noise, options.dropout_rate)
         weights = jnp.where(kept, weights * problem.dropout_gain(options.dropout_rate), 0)
@@ -35,60 +114,7 @@ def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> O
     else:
         output = _einsum(options, "...kgts,...skd->...tkgd", _group(weights, -3, value), value)
         output = output.reshape(*output.shape[:-3], heads, value.shape[-1])
-    output = _zero_past(output.astype(value.dtype), inputs.query_length)
-    log_sums = log_sums.astype(jnp.float32)
-    outputs = Outputs(output, log_sums.swapaxes(-1, -2), log_sums, jnp.zeros_like(log_sums))
-    rank = len(batch := inputs.batch)
-    return Outputs(*(x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]) for x in outputs))
-
-
-def backward(
-    options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: Wanted
-) -> dict[str, jax.Array]:
-    del saved  # The weights are recomputed whole.
-
-    def results(primals: dict[str, jax.Array]) -> Cotangents:
-        output, residual, *_ = forward(options, inputs._replace(**primals))
-        return Cotangents(output, None if cotangents.residual is None else residual)
-
-    given = inputs.given()
-    like, pullback = jax.vjp(results, {name: jnp.broadcast_to(given[name], x.shape) for name, x in wanted.items()})
-    return pullback(jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like))[0]
-
-
-def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> tuple[jax.Array, jax.Array]:
-    """The weights, [*batch, N, T, S], and the log of their denominator. No step makes a NaN, even to discard it."""
-    scores = _scores(options, inputs, einsums)
-    for visible in _restrictions(options, inputs):
-        scores = jnp.where(visible, scores, -jnp.inf)
-    top = scores.max(-1, keepdims=True, initial=-jnp.inf)
-    sinks = None if inputs.sinks is None else inputs.sinks.astype(scores.dtype)[..., None, None]
-    if sinks is not None:
-        top = jnp.maximum(top, sinks)
-    empty = top == -jnp.inf
-    top = jax.lax.stop_gradient(jnp.where(empty, 0, top))
-    weights = jnp.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
-    if sinks is not None:
-        total += jnp.exp(sinks - top)
-    total = jnp.where(empty, 1, total)
-    return weights / total, jnp.where(empty, -jnp.inf, top + jnp.log(total))[..., 0]
-
-
-def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> jax.Array:
-    query, key = _zero_past(inputs.query, inputs.query_length), _zero_past(inputs.key, inputs.key_length)
-    heads, wide = query.shape[-2], _wide(query.dtype)
-    scale: Any = options.fixed_scale if inputs.scale is None else inputs.scale.astype(wide)[..., None, None, None]
-    if einsums.scores:
-        # Flax scales the queries first, and a quantising hook has been calibrated to that.
-        scaled = (query.astype(wide) * scale).astype(query.dtype)
-        scores = einsums.scores("...qhd,...khd->...hqk", scaled, _repeat_heads(key, heads)).astype(wide)
-    else:
-        scores = _einsum(options, "...tkgd,...skd->...kgts", _group(query, -2, key), key)
-        scores = scores.reshape(*scores.shape[:-4], heads, *scores.shape[-2:]) * scale
-    if options.softcap is not None:
-        scores = options.softcap * jnp.tanh(scores / options.softcap)
-    return scores if inputs.bias is None else scores + inputs.bias.astype(wide)
+    return _zero_past(output.astype(value.dtype), inputs.query_length)
 
 
 def _restrictions(options: Options, inputs: Inputs) -> list[jax.Array]:

@@ -191,7 +191,7 @@ def _evaluate(
         bound = functools.partial(product, precision=precision, out_sharding=out_sharding)
         return xla.compute(bound, inputs, activation, result.dtype, _has_vector(axes, inputs))["result"]
 
-    if reason := _why_no_kernel(inputs.left.dtype, result.dtype, out_sharding):
+    if reason := _why_no_kernel(inputs, result.dtype, out_sharding):
         choice.rule_out_kernels("matmul", implementation, reason)
     if reason or implementation == "xla":
         return plain(inputs)
@@ -212,10 +212,10 @@ def _has_vector(axes: tuple[Names, ...], inputs: Inputs) -> bool:
     )
 
 
-def _why_no_kernel(operands: Any, result: Any, out_sharding: Any) -> str | None:
-    for dtype in (operands, result):
+def _why_no_kernel(inputs: Inputs, result: Any, out_sharding: Any) -> str | None:
+    for dtype in (inputs.left.dtype, result):
         if dtype not in WRITTEN_TYPES + FLOAT8_TYPES:
             return f"the kernels take bfloat16, float16, float32, float8_e4m3fn and float8_e5m2, got {dtype}."
     if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
         return "the kernels make no unreduced results."
-    return None
+    return choice.why_shapes_suit_no_kernel(inputs.given().values())

@@ -74,7 +74,7 @@ def product_shape(names: tuple[str, str], left: tuple[int, ...], right: tuple[in
         form = "[..., N, K]" if transposed else "[..., K, N]"
         raise ValueError(f"{names[1]} must be {form} with K = {left[-1]}, as {names[0]} is {left}, got {right}.")
     try:
-        return np.broadcast_shapes(left[:-2], right[:-2]), left[-2:-1], tuple(columns)
+        return jnp.broadcast_shapes(left[:-2], right[:-2]), left[-2:-1], tuple(columns)
     except ValueError:
         raise ValueError(f"The batch axes of {names[0]} {left} and {names[1]} {right} must broadcast.") from None
 

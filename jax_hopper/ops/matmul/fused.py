@@ -1,43 +1,39 @@
 """A contraction and its epilogue as one operation, whose `custom_vjp` is made of more of the same."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jax_hopper.kernels.matmul.problem import Inputs, Problem, activate, written
-from jax_hopper.ops import choice, sharding
+from jax_hopper import checkpoint_policies
+from jax_hopper.kernels.matmul.problem import Inputs, Problem, activate, finish, written
+from jax_hopper.ops import choice
+from jax_hopper.ops.backend import Backend
 from jax_hopper.ops.matmul import xla
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange
-from jax_hopper.ops.operation import Arrays, Axes, Backend, Leaf, Operation, Types
+from jax_hopper.ops.meshes import typed
+from jax_hopper.ops.meshes.shard import Shard
+from jax_hopper.ops.operation import Arrays, Axes, Compute, Leaf, Operation, Types, add_up_shards
 from jax_hopper.toolchain.architectures import Feature
 
 _SCALES = ("left_scale", "right_scale")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    contraction: Contraction
-    is_linear: bool  # If so, devices may each sum a part of the depth.
-
-
-def _axes(options: _Options) -> Axes:
-    contraction = options.contraction
+def _axes(contraction: Contraction) -> Axes:
     names = {name: contraction.axes_of(name) for name in (*Inputs._fields, "result", "argument", "up_sums")}
-    free = contraction.result + contraction.left if options.is_linear else contraction.result
-    return Axes(names, tuple(axis for axis in dict.fromkeys(free) if axis not in (GROUPS, RAGGED)))
+    return Axes(names, tuple({*contraction.result, *contraction.left} - {GROUPS}), (RAGGED,))
 
 
-def _choose(options: _Options, backend: Backend, _: Mapping[str, Any]) -> Leaf:
+def _choose(contraction: Contraction, backend: Backend, _: Mapping[str, Any]) -> Leaf:
     """The choice waits for the shard's shapes, since they decide whether TMA can address its rows."""
-    implementation = options.contraction.implementation
+    implementation = contraction.implementation
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
-        problem, restore = arrange(options.contraction, Inputs(**arrays), results["result"], "argument" in results)
+        problem, restore = arrange(contraction, Inputs(**arrays), results["result"], "argument" in results)
         is_empty = 0 in problem.shape or any(x.size == 0 for x in arrays.values())
         kernel = None if is_empty else choice.choose("matmul", implementation, backend, problem)
         if kernel is None or (implementation is None and _is_slower_than_xla(kernel, problem)):
@@ -54,18 +50,42 @@ def _is_slower_than_xla(kernel: choice.Kernel, problem: Problem) -> bool:
     return kernel.name == "portable" and kernel.target.has(Feature.WGMMA) and problem.ragged is None
 
 
-_operation = Operation("jax_hopper_matmul", _axes, _choose)
+def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, arrays: Arrays, results: Types) -> Arrays:
+    inputs = Inputs(**arrays)
+    if inputs.group_sizes is not None and RAGGED in shard.split.along:
+        inputs = inputs._replace(group_sizes=_sizes_between(inputs.group_sizes, *shard.span(RAGGED)))
+    if not shard.is_partial("result") or (contraction.activation is None and inputs.bias is None):
+        return add_up_shards(compute, shard, contraction, inputs.given(), results)
+    # A bias or an activation must wait for the whole depth.
+    bare, like = contraction.between("left", "right", "result"), results["result"]
+    wide = {"result": like.update(dtype=jnp.float32)}
+    rights = (right for right in (inputs.right, inputs.up) if right is not None)
+    sums = (add_up_shards(compute, shard, bare, {"left": inputs.left, "right": x}, wide)["result"] for x in rights)
+    finished = finish(inputs, contraction.activation, *sums)
+    return {name: finished[name].astype(like.dtype) for name in results}
+
+
+def _sizes_between(sizes: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
+    """How many of those rows each group has. The running sum stops at the last, so that it cannot overflow."""
+    ends = jax.lax.associative_scan(lambda x, y: x + jnp.minimum(y, stop - x), jnp.minimum(sizes, stop), axis=-1)
+    return jnp.diff(jnp.maximum(ends - start, 0), prepend=0)
+
+
+_operation = Operation("jax_hopper_matmul", _axes, _choose, _on_shard)
 
 
 def _run(
     contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, keeps: bool = False
 ) -> dict[str, jax.Array]:
-    options = _Options(contraction, contraction.activation is None and inputs.bias is None)
-    return _operation(options, inputs.given(), dict.fromkeys(written(inputs, keeps), result))
+    return _operation(contraction, inputs.given(), dict.fromkeys(written(inputs, keeps), result))
 
 
 def contract(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:
-    return _contract(contraction, result, sharding.vary_alike(inputs))
+    return _operation(contraction, typed.vary_alike(inputs).given(), {"result": result}, _with_gradient)["result"]
+
+
+def _with_gradient(contraction: Contraction, arrays: Arrays, results: Types) -> Arrays:
+    return {"result": _contract(contraction, results["result"], Inputs(**arrays))}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -83,7 +103,8 @@ def _contract_and_save(
     contraction: Contraction, result: jax.ShapeDtypeStruct, primals: Any
 ) -> tuple[jax.Array, _Saved]:
     inputs = Inputs(**{name: x.value for name, x in primals.given().items()})
-    output, *kept = _run(contraction, inputs, result, contraction.activation is not None).values()
+    results = _run(contraction, inputs, result, contraction.activation is not None)
+    output, *kept = (checkpoint_name(x, checkpoint_policies.MATMUL) for x in results.values())
     return output, _Saved(inputs, {name: None for name, x in primals.given().items() if x.perturbed}, tuple(kept))
 
 
@@ -99,7 +120,7 @@ def _gradients(contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _S
         sums_grads[0] = _scaled(sums_grads[0], inputs, _SCALES)
         grads |= _operand_grads(contraction, saved, sums_grads)
     placed = {
-        name: sharding.shard_like(grad.astype(inputs[name].dtype), jax.typeof(inputs[name]).sharding.spec)
+        name: typed.shard_like(grad.astype(inputs[name].dtype), jax.typeof(inputs[name]).sharding.spec)
         for name, grad in grads.items()
     }
     return (Inputs(*map(placed.get, Inputs._fields)),)  # type: ignore[arg-type]
@@ -115,7 +136,7 @@ def _term_grads(
         # Scales are seldom learnt, so the sums are made again rather than kept.
         bare, wide = contraction.between("left", "right", "result"), result.update(dtype=jnp.float32)
         sums = _run(bare, Inputs(saved.inputs.left, saved.inputs.right), wide)["result"]
-        product = _widened(argument_grad) * sharding.shard_like(sums, jax.typeof(argument_grad).sharding.spec)
+        product = _widened(argument_grad) * typed.shard_like(sums, jax.typeof(argument_grad).sharding.spec)
         spread |= {name: _scaled(product, inputs, tuple({*_SCALES} - {name})) for name in scales}
     return {
         name: grad.sum([axis for axis, size in enumerate(inputs[name].shape) if size == 1], keepdims=True)
@@ -126,19 +147,31 @@ def _term_grads(
 def _operand_grads(contraction: Contraction, saved: _Saved, sums_grads: list[jax.Array]) -> dict[str, jax.Array]:
     inputs, grads = saved.inputs.given(), {}
 
-    def run(names: tuple[str, str, str], left: jax.Array, right: jax.Array) -> jax.Array:
-        primal = inputs[names[2]]
-        operands = Inputs(left.astype(primal.dtype), right.astype(primal.dtype), group_sizes=saved.inputs.group_sizes)
-        grad = _run(contraction.between(*names), operands, jax.ShapeDtypeStruct(primal.shape, primal.dtype))["result"]
-        return sharding.shard_like(grad, jax.typeof(primal).sharding.spec)
+    def run(names: tuple[str, str, str], sums_grad: jax.Array) -> jax.Array:
+        primal, other = inputs[names[2]], inputs[names[names[0] == "result"]]
+        mapped = range(primal.ndim - len(contraction.axes_of(names[2])))
+        shared = [axis for axis in mapped if primal.shape[axis] == 1]
+        if is_ragged := saved.inputs.group_sizes is not None:
+            # A ragged product sums along one axis only.
+            shape = sums_grad.shape[: len(mapped)] + primal.shape[len(mapped) :]
+        else:
+            shape, sums_grad = primal.shape, _summed(sums_grad, [axis for axis in shared if other.shape[axis] == 1])
+        left, right = (sums_grad.astype(primal.dtype) if name == "result" else other for name in names[:2])
+        operands = Inputs(left, right, group_sizes=saved.inputs.group_sizes)
+        grad = _run(contraction.between(*names), operands, jax.ShapeDtypeStruct(shape, primal.dtype))["result"]
+        return typed.shard_like(_summed(grad, shared) if is_ragged else grad, jax.typeof(primal).sharding.spec)
 
     for name, sums_grad in zip(("right", "up"), sums_grads, strict=False):
         if name in saved.wanted:
-            grads[name] = run(("left", "result", name), inputs["left"], sums_grad)
+            grads[name] = run(("left", "result", name), sums_grad)
         if "left" in saved.wanted:
-            share = run(("result", name, "left"), sums_grad, inputs[name])
+            share = run(("result", name, "left"), sums_grad)
             grads["left"] = grads["left"] + share if "left" in grads else share
     return grads
+
+
+def _summed(array: jax.Array, axes: list[int]) -> jax.Array:
+    return array.sum(axes, keepdims=True) if axes else array
 
 
 def _widened(array: jax.Array) -> jax.Array:

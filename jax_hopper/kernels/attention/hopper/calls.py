@@ -49,7 +49,9 @@ def _forward_tiles(options: Options, inputs: Inputs) -> tiles.Forward:
     queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
     behind, ahead = blocks.reach(options, queries, keys)
     span = min(queries // 2 + ahead + 1, keys) - max(queries // 2 - behind, 0)
-    is_plain = set(inputs.given()) <= {"query", "key", "value", "sinks"} and options.softcap is None
+    is_plain = (
+        set(inputs.given()) <= {"query", "key", "value", "sinks", "key_start", "key_stop"} and options.softcap is None
+    )
     loads_per_score = inputs.bias is not None or inputs.query_noise is not None
     return tiles.forward(
         (inputs.query.shape[-1], inputs.value.shape[-1]), min(queries, span), is_plain, loads_per_score

@@ -1,0 +1,172 @@
+"""Times `vmap` against the same work given as a batch, and one device's share of a ring against plain attention."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+import jax_hopper
+from benchmarks import command, report, timing
+from benchmarks.workloads import normal
+
+TOKENS, DEVICES = 131072, 8
+type Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    function: Callable[..., jax.Array]
+    shapes: Shapes
+    flops: float  # Forward.
+
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in self.shapes]
+
+    def lowered(self) -> list[Any]:
+        """The forward pass, the same saving for the backward one, and the backward one."""
+        saving = jax.jit(lambda *arrays: jax.vjp(self.function, *arrays)).lower(*self.types())
+        backward = jax.jit(lambda output, pullback: pullback(output)).lower(*saving.out_info)
+        return [jax.jit(self.function).lower(*self.types()), saving, backward]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    ours: Side
+    plain: Side
+    backward_flops: float  # As a multiple of the forward pass's.
+    bar: float | None
+    is_same: bool = True  # Whether both compute the same, so that their results can be compared.
+
+
+_ATTEND = functools.partial(jax_hopper.attention, implementation="triton")
+
+
+def _heads(batch: int, length: int, heads: tuple[int, int, int]) -> Shapes:
+    return tuple((batch, length, count, heads[2]) for count in (heads[0], heads[1], heads[1]))
+
+
+def _mapped(name: str, function: Any, in_axes: Any, shapes: Shapes, flops: float, backward_flops: float) -> Workload:
+    sides = (Side(f, shapes, flops) for f in (jax.vmap(function, in_axes), function))
+    return Workload(f"vmap: {name}", *sides, backward_flops, 0.97)
+
+
+def _share(device: int, *arrays: jax.Array, **options: Any) -> jax.Array:
+    """One device's program. What it would send, it keeps, and XLA cannot tell."""
+    with mock.patch.multiple(
+        jax.lax,
+        axis_size=lambda _: DEVICES,
+        axis_index=lambda _: jax.lax.optimization_barrier(jnp.int32(device)),
+    ):
+        return jax_hopper.ring_attention(*arrays, axis_name="ring", implementation="triton", **options)
+
+
+def _whole_ring(*arrays: jax.Array, layout: str, **options: Any) -> jax.Array:
+    """Every device's part in turn, with a copy for each transfer."""
+    attend = functools.partial(jax_hopper.ring_attention, axis_name="ring", layout=layout, implementation="triton")
+    slices = (jax_hopper.to_zigzag(x, DEVICES).reshape(DEVICES, 1, -1, *x.shape[2:]) for x in arrays)
+    output = jax.vmap(functools.partial(attend, **options), axis_name="ring")(*slices)
+    return jax_hopper.from_zigzag(output.reshape(arrays[0].shape), DEVICES)
+
+
+def _ring(heads: tuple[int, int, int], layout: str, causal: bool, device: int | None) -> Workload:
+    """Plain attention gets the whole sequence and an eighth of the heads: as much work, for as long."""
+    fewer = (heads[0] // DEVICES, heads[1] // DEVICES, heads[2])
+    flops = 4 * fewer[0] * fewer[2] * TOKENS**2 / (1 + causal)
+    plain = Side(functools.partial(_ATTEND, is_causal=causal), _heads(1, TOKENS, fewer), flops)
+    name = f"{layout}{' causal' * causal}, {{}}/{{}} heads, D={{}}"
+    if device is None:
+        ours = Side(functools.partial(_whole_ring, layout=layout, is_causal=causal), plain.shapes, flops)
+        return Workload(f"whole ring: {name.format(*fewer)}", ours, plain, 2.5, None)
+    own_flops = flops * (2 * device + 1) / DEVICES if causal and layout == "contiguous" else flops
+    share = functools.partial(_share, device, layout=layout, is_causal=causal)
+    ours = Side(share, _heads(1, TOKENS // DEVICES, heads), own_flops)
+    return Workload(f"ring device {device}: {name.format(*heads)}", ours, plain, 2.5, 0.9, is_same=False)
+
+
+_LLAMA, _PRODUCT = (32, 8, 128), ((8, 1024, 4096), (4096, 14336))
+WORKLOADS = [
+    _mapped("attention", functools.partial(_ATTEND, is_causal=True), 0, _heads(8, 4096, _LLAMA), 2.0**40, 2.5),
+    _mapped(
+        "matmul, shared weights",
+        functools.partial(jax_hopper.matmul, implementation="triton"),
+        *((0, None), _PRODUCT, 2.0 * 8192 * 4096 * 14336, 2),
+    ),
+    _mapped(
+        "gated_matmul, shared weights",
+        functools.partial(jax_hopper.gated_matmul, implementation="triton"),
+        *((0, None, None), _PRODUCT + _PRODUCT[1:], 4.0 * 8192 * 4096 * 14336, 2),
+    ),
+    _ring(_LLAMA, "zigzag", True, 0),
+    _ring(_LLAMA, "zigzag", True, 7),
+    _ring(_LLAMA, "contiguous", True, 7),
+    _ring(_LLAMA, "contiguous", False, 3),
+    _ring((16, 16, 128), "zigzag", True, 3),
+    _ring((32, 8, 64), "zigzag", True, 3),
+    _ring((16, 8, 256), "zigzag", True, 3),
+    _ring(_LLAMA, "zigzag", True, None),
+]
+
+
+def lower(workload: Workload) -> list[list[Any]]:
+    def kept(arrays: Any, *_: Any) -> Any:
+        return jax.lax.optimization_barrier(arrays)
+
+    with mock.patch.object(jax.lax, "ppermute", jax.lax.ppermute if workload.is_same else kept):
+        return [side.lowered() for side in (workload.ours, workload.plain)]
+
+
+def measure(workload: Workload, programs: list[list[Any]]) -> list[report.Row]:
+    sides, calls = {"ours": workload.ours, "plain": workload.plain}, {}
+    for (name, side), (forward, saving, backward) in zip(sides.items(), programs, strict=True):
+        arrays = [normal(seed, shape, jnp.bfloat16) for seed, shape in enumerate(side.shapes)]
+        calls[name] = functools.partial(forward, *arrays), functools.partial(backward, *saving(*arrays))
+    if workload.is_same:
+        for got, want in zip(*(jax.tree.leaves([call() for call in own]) for own in calls.values()), strict=True):
+            if not (error := float(_relative_error(got, want))) < 1e-2:
+                raise RuntimeError(f"{workload.name}: wrong results, with a relative error of {error}.")
+    rows = []
+    for index, (direction, factor) in enumerate((("forward", 1), ("backward", workload.backward_flops))):
+        seconds = timing.race({name: own[index] for name, own in calls.items()})
+        rates = {name: factor * side.flops / seconds[name] / 1e12 for name, side in sides.items()}
+        rows.append({"workload": workload.name, "pass": direction, "bar": workload.bar, "tflops": rates})
+    return rows
+
+
+@jax.jit
+def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
+    got, want = (x.astype(jnp.float32).ravel() for x in (got, want))
+    return jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
+
+
+def table(rows: list[report.Row]) -> str:
+    def cells(row: report.Row) -> list[str]:
+        ours, plain = row["tflops"].values()
+        return [f"{ours:.0f} / {plain:.0f}", f"{ours / plain:.2f}"]
+
+    lines = (
+        [forward["workload"], *cells(forward), *cells(backward), report.number(forward["bar"], 2)]
+        for forward, backward in zip(rows[::2], rows[1::2], strict=True)
+    )
+    return report.table(["TFLOP/s, this / plain", "Forward", "Ratio", "Backward", "Ratio", "Bar"], lines)
+
+
+def main() -> None:
+    workloads, output = command.choose(__doc__, WORKLOADS, "benchmark-scaling", "vmap|zigzag")
+    with ThreadPoolExecutor() as pool:
+        compiling = [jax.tree.map(lambda x: pool.submit(x.compile), lower(workload)) for workload in workloads]
+    rows = []
+    for workload, futures in zip(workloads, compiling, strict=True):
+        print(f"Timing {workload.name}.", file=sys.stderr)
+        rows += measure(workload, jax.tree.map(lambda future: future.result(), futures))
+    command.save(output, table(rows), rows, "jax.cuda.*plugin")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Joins the results of attention over separate sets of keys."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_hopper.ops import checks
+
+
+def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
+    """The output and the residual of attention over the keys of all the parts. It is plain JAX, under any transform.
+
+    Each part is what `attention(..., return_residual=True)` returns for the same queries: an output of
+    `[*batch, T, N, Dv]`, and a residual of `[*batch, T, N]`. Give `sinks` to one part only.
+    """
+    if not parts:
+        raise ValueError("merge_attention needs at least one part, (output, residual), got none.")
+    outputs: list[jax.Array] = []
+    residuals: list[jax.Array] = []
+    for index, part in enumerate(parts):
+        output, residual = checks.pair(f"Part {index}", part, "(output, residual)")
+        outputs.append(checks.floats(f"The output of part {index}", output))
+        if (shape := outputs[-1].shape) != outputs[0].shape or len(shape) < 3:
+            raise ValueError(f"The outputs must have one shape, [*batch, T, N, Dv], got {[x.shape for x in outputs]}.")
+        name = f"The residual of part {index}"
+        residuals.append(checks.shaped(name, checks.floats(name, residual), shape[:-1], "[*batch, T, N]"))
+    dtype = jnp.result_type(*outputs)
+    wide = [widened(x.astype(dtype)) for x in outputs]
+    output, residual = combine(wide, [x.astype(wide[0].dtype) for x in residuals])
+    return output.astype(dtype), residual.astype(jnp.float32)
+
+
+def widened(array: jax.Array) -> jax.Array:
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def combine(outputs: Sequence[jax.Array], log_sums: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """No step makes a NaN, even where no part has seen a key."""
+    top = functools.reduce(jnp.maximum, log_sums)
+    empty = top == -jnp.inf
+    top = jax.lax.stop_gradient(jnp.where(empty, 0, top))
+    weights = [jnp.exp(log_sum - top) for log_sum in log_sums]
+    total = jnp.where(empty, 1, functools.reduce(operator.add, weights))
+    terms = (output * (weight / total)[..., None] for output, weight in zip(outputs, weights, strict=True))
+    return functools.reduce(operator.add, terms), jnp.where(empty, -jnp.inf, top + jnp.log(total))

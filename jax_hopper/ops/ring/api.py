@@ -1,0 +1,94 @@
+"""The public call."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Hashable
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.ops import checks, choice
+from jax_hopper.ops.attention import arguments, fused, xla
+from jax_hopper.ops.attention.api import attention
+from jax_hopper.ops.meshes import typed
+from jax_hopper.ops.ring import passes
+from jax_hopper.ops.ring.layouts import Layout
+from jax_hopper.ops.ring.route import Route
+
+_SIGNATURE = inspect.signature(attention)
+# Each needs something for every pair of a query and a key.
+_REFUSED = ("bias", "mask", "module", "qk_attn_weights_einsum", "attn_weights_value_einsum")
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    layout: str = "contiguous",
+    **attention_options: Any,
+) -> Any:
+    """`attention` over a sequence that is sharded along `axis_name`. Call it inside `jax.shard_map`.
+
+    Args:
+        query: This device's slice, `[*batch, T / devices, N, D]`. Likewise `key` and `value`.
+        axis_name: The mesh axis, or a tuple of them, along which the sequence is sharded.
+        layout: `"contiguous"`: each device holds one slice, in axis order. `"zigzag"`: device `i` of `n` holds slices
+            `i` and `2n - 1 - i` of `2n`, which balances causal work. See `to_zigzag`.
+        **attention_options: Those of `attention`, but for `bias`, `mask`, `module` and the einsum hooks. Arrays with an
+            entry for each position, such as `segment_ids`, are sharded as the query is. Lengths, offsets and the values
+            of `key_ranges` count in the whole sequence, in its original order.
+
+    Returns:
+        This device's slice of what `attention` returns.
+    """
+    given = _bound(query, key, value, attention_options)
+    try:
+        order, device = Layout(layout, jax.lax.axis_size(axis_name)), jax.lax.axis_index(axis_name)
+    except NameError:
+        raise ValueError(f"axis_name must name an axis of an enclosing jax.shard_map, got {axis_name!r}.") from None
+    if given.dropout_rng is not None:
+        given.dropout_rng = jax.random.fold_in(checks.prng_key("dropout_rng", given.dropout_rng), device)
+    options, inputs = arguments.checked(given, functools.partial(order.positions, device))
+    with_residual = checks.flag("return_residual", given.return_residual)
+    if reason := choice.why_shapes_suit_no_kernel(inputs.given().values()):
+        raise ValueError(f"ring_attention cannot plan its route: {reason}")
+    route = Route.plan(axis_name, order, options, inputs)
+    inputs, device = typed.vary_alike((_with_band_as_ranges(options, inputs, order, device), device))
+    options = dataclasses.replace(options, behind=None, ahead=None)
+    if options.implementation == "xla":
+        results: Any = passes.forward(xla.forward, route, options, inputs, device)[:2]
+    else:
+        results = fused.like_query(passes.attend(route, options, with_residual, inputs, device), inputs.query)
+    return results if with_residual else results[0]
+
+
+def _bound(query: ArrayLike, key: ArrayLike, value: ArrayLike, options: dict[str, Any]) -> SimpleNamespace:
+    if unknown := sorted(options.keys() - _SIGNATURE.parameters.keys()):
+        raise TypeError(f"ring_attention got options that jax_hopper.attention does not have: {unknown}.")
+    if refused := [name for name in _REFUSED if options.get(name) is not None]:
+        raise ValueError(
+            f"ring_attention cannot take {refused}, which would span the keys of every device. Say who sees whom "
+            "with is_causal, local_window_size, segment_ids, key_ranges or lengths."
+        )
+    bound = _SIGNATURE.bind(query, key, value, **options)
+    bound.apply_defaults()
+    return SimpleNamespace(**bound.arguments)
+
+
+def _with_band_as_ranges(options: Options, inputs: Inputs, layout: Layout, device: jax.Array) -> Inputs:
+    """Where the band crosses a block differs from device to device, and all run one program."""
+    length, start, stop = inputs.query.shape[-3], inputs.key_start, inputs.key_stop
+    positions = layout.positions(device, length).reshape(*[1] * len(inputs.batch), length)
+    if options.behind is not None:
+        start = positions - options.behind if start is None else jnp.maximum(start, positions - options.behind)
+    if options.ahead is not None:
+        stop = positions + options.ahead + 1 if stop is None else jnp.minimum(stop, positions + options.ahead + 1)
+    own_length = layout.count_before(inputs.query_length, device, length)
+    return inputs._replace(key_start=start, key_stop=stop, query_length=own_length)

@@ -1,0 +1,15 @@
+"""What a traced program does."""
+
+from jax.extend import core
+
+
+def equations(program):
+    """Of a jaxpr or an equation: each one inside it, as often as it runs if every branch does."""
+    for equation in getattr(program, "eqns", [program]):
+        yield equation
+        inner = [x for jaxpr in core.jaxprs_in_params(equation.params) for x in equations(jaxpr)]
+        yield from inner * (equation.params["length"] if equation.primitive.name == "scan" else 1)
+
+
+def calls(program, primitive):
+    return [equation for equation in equations(program) if equation.primitive.name == primitive]
