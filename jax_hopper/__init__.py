@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jax_hopper import flax as flax
     from jax_hopper.ops.attention.api import attention as attention
     from jax_hopper.ops.attention.merge import merge_attention as merge_attention
+    from jax_hopper.ops.attention.paged import paged_attention as paged_attention
     from jax_hopper.ops.matmul.api import dot_general as dot_general
     from jax_hopper.ops.matmul.api import gated_matmul as gated_matmul
     from jax_hopper.ops.matmul.api import matmul as matmul
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the doctor starts even where JAX cannot be imported.
 _HOMES = {
     "attention": "ops.attention.api",
+    "paged_attention": "ops.attention.paged",
     "merge_attention": "ops.attention.merge",
     "ring_attention": "ops.ring.api",
     **dict.fromkeys(("from_zigzag", "to_zigzag"), "ops.ring.layouts"),

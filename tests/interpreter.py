@@ -18,6 +18,7 @@ from jax_hopper.ops.backend import Backend
 from jax_hopper.toolchain import launch, target
 
 _one_at_a_time = threading.Lock()
+_NARROW = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn, tl.float8e5: jnp.float8_e5m2}
 
 
 def install():
@@ -30,12 +31,20 @@ def install():
 
     choice.choose = as_if_on_gpu
     # So few multiprocessors that small cases both do and do not split their sums.
-    target.resolve = lambda devices=None: target.Target(80, multiprocessors=4)
+    target.resolve = lambda devices=None: target.Target(89, multiprocessors=4)
     _teach_bfloat16()
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(
         builder.options, sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "tf32x3", "bf16x3")
     )
+    # It takes a comparison's result for the type of its operands, and so would splat a flag as an integer.
+    type(builder).create_splat = lambda _, kind, x: interpreter.TensorHandle(
+        np.full(kind.shape, x.data[0]), x.dtype.scalar
+    )
+    _speed_up()
+
+
+def _speed_up():
     # The interpreter patches the language anew in every call of a helper, which takes most of its time.
     interpreter._patch_lang(_launch)
     interpreter._patch_lang(tl.standard.cdiv.fn)
@@ -51,14 +60,17 @@ def _teach_bfloat16():
     cast = builder.cast_impl
 
     def widened(handle):
-        if handle.dtype.scalar != tl.bfloat16:
+        if handle.dtype.scalar not in _NARROW:
             return handle
-        return interpreter.TensorHandle(handle.data.view(jnp.bfloat16).astype(np.float32), tl.float32)
+        return interpreter.TensorHandle(handle.data.view(_NARROW[handle.dtype.scalar]).astype(np.float32), tl.float32)
 
     def cast_impl(self, source, to):
+        source = widened(source)
         if to.scalar == tl.bfloat16:
             return interpreter.TensorHandle(source.data.astype(jnp.bfloat16).view(np.uint16), tl.bfloat16)
-        return cast(self, widened(source), to)
+        if to.scalar.is_fp8():
+            return interpreter.TensorHandle(source.data.astype(_NARROW[to.scalar]).view(np.uint8), to.scalar)
+        return cast(self, source, to)
 
     def create_dot(self, left, right, sums, *_):
         # In float64, so that a product and its transpose agree to the bit, as they do on tensor cores.
@@ -66,12 +78,14 @@ def _teach_bfloat16():
         return interpreter.TensorHandle((product + sums.data).astype(np.float32), tl.float32)
 
     builder.cast_impl = cast_impl
+    builder.create_fp_to_fp = lambda self, source, to, rounding: cast_impl(self, source, to)
     builder.create_dot = create_dot
 
 
 def _as_triton(leaf):
     if isinstance(leaf, np.ndarray):
-        kind = tl.int1 if leaf.dtype == bool else getattr(tl, leaf.dtype.name)
+        names = {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}
+        kind = getattr(tl, names.get(leaf.dtype.name, leaf.dtype.name))
         pointer = tl.pointer_type(kind)
         return tl.tensor(interpreter.TensorHandle(np.array([leaf.ctypes.data], np.uint64), pointer), pointer)
     if isinstance(leaf, float):

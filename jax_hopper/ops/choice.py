@@ -121,6 +121,6 @@ def _kernel(op: str, name: str, gpu: target.Target, problem: tuple[Any, ...]) ->
         raise ToolchainError(f"the {name} kernel needs {needed} is {gpu.name}.", "XLA runs on any GPU.")
     assembler.check(gpu)
     calls = importlib.import_module(f"jax_hopper.kernels.{op}.{name}.calls")
-    if reason := calls.why_not_for(*problem):
+    if reason := calls.why_not_for(gpu, *problem):
         raise _UnsuitableError(f"the {name} kernel {reason}.")
     return Kernel(name, calls, gpu)

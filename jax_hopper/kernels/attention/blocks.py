@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import dense_mask
-from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.kernels.attention.problem import Inputs, Options, lengths
 from jax_hopper.toolchain.target import Target
 
 _HIDDEN, _EDGE, _OPEN = dense_mask.HIDDEN.value, dense_mask.EDGE.value, dense_mask.OPEN.value
@@ -22,14 +22,14 @@ def reach(options: Options, queries: int, keys: int) -> tuple[int, int]:
     return behind, ahead
 
 
-def key_stops(inputs: Inputs) -> jax.Array | None:
+def key_stops(options: Options, inputs: Inputs) -> jax.Array | None:
     """Where each query's keys end, lengths included: [*batch, T]."""
     stops = [] if inputs.key_stop is None else [inputs.key_stop]
     if inputs.key_length is not None:
         stops.append(inputs.key_length[..., None])
     if inputs.query_length is not None:
         exists = jnp.arange(inputs.query.shape[-3], dtype=jnp.int32) < inputs.query_length[..., None]
-        stops.append(exists.astype(jnp.int32) * inputs.key.shape[-3])
+        stops.append(exists.astype(jnp.int32) * lengths(options, inputs)[1])
     return functools.reduce(jnp.minimum, stops) if stops else None
 
 
@@ -68,16 +68,21 @@ def _per_block(reduce: Callable[..., jax.Array], values: jax.Array, block: int) 
     return reduce(padded.reshape(*values.shape[:-1], -1, block), -1)
 
 
-def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
-    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+def key_ranges(options: Options, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    """Each query's start and stop, by the band, the ranges and the lengths. If it sees nothing they are `S` and 0."""
+    queries, keys = lengths(options, inputs)
     behind, ahead = reach(options, queries, keys)
     position = jnp.arange(queries, dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
     start, stop = jnp.maximum(position - behind, 0), jnp.minimum(position + ahead + 1, keys)
     if inputs.key_start is not None:
         start = jnp.maximum(start, inputs.key_start)
-    if (stops := key_stops(inputs)) is not None:
+    if (stops := key_stops(options, inputs)) is not None:
         stop = jnp.minimum(stop, stops)
-    start, stop = jnp.where(start < stop, start, keys), jnp.where(start < stop, stop, 0)
+    return jnp.where(start < stop, start, keys), jnp.where(start < stop, stop, 0)
+
+
+def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
+    (start, stop), keys = key_ranges(options, inputs), lengths(options, inputs)[1]
     least_start, most_start, least_stop, most_stop = (
         _per_block(reduce, bound, tile[0])[..., None] for bound in (start, stop) for reduce in (jnp.min, jnp.max)
     )

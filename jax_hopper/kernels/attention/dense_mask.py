@@ -31,17 +31,19 @@ class Packed(NamedTuple):
     summaries: jax.Array  # [*batch, heads, blocks of queries, blocks of keys]
 
 
+def readable(mask: jax.Array) -> jax.Array:
+    return mask if mask.dtype in _READABLE else mask != 0
+
+
 def pack(target: Target, mask: jax.Array) -> Packed:
     *leading, queries, keys = mask.shape
-    if mask.dtype not in _READABLE:
-        mask = mask != 0
     # In pairs, since a tile of 128 reads two blocks.
     query_blocks, key_blocks = (1 if size == 1 else 2 * triton.cdiv(size, 2 * BLOCK.value) for size in (queries, keys))
     results = launch.launch(
         attention_pack_mask,
         target,
         blocks=math.prod(leading) * query_blocks * key_blocks,
-        mask=strided(mask.reshape(-1, 1, queries, keys), (math.prod(leading),)),
+        mask=strided(readable(mask).reshape(-1, 1, queries, keys), (math.prod(leading),)),
         lengths=(queries, keys // math.gcd(keys, 8)),
         counts=(query_blocks, key_blocks),
         outputs={

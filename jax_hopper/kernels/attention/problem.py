@@ -23,6 +23,7 @@ class Options:
     implementation: str | None
     # For the backward pass: these keys are only some of those that the saved results were taken over.
     is_part: bool = False
+    page_size: int | None = None
 
 
 class Inputs(NamedTuple):
@@ -44,6 +45,10 @@ class Inputs(NamedTuple):
     # Random words, from which `DROPOUT_MIX` makes one for each pair.
     query_noise: jax.Array | None = None
     key_noise: jax.Array | None = None
+    # For a paged cache, whose key and value hold the slots of all pages in a row, and may be narrower than the query.
+    page_table: jax.Array | None = None
+    key_scale: jax.Array | None = None
+    value_scale: jax.Array | None = None
 
     def given(self) -> dict[str, jax.Array]:
         return {name: array for name, array in self._asdict().items() if array is not None}
@@ -69,11 +74,25 @@ AXES = {
     "key_segments": ("keys",),
     "query_noise": ("heads", "queries"),
     "key_noise": ("keys",),
+    "page_table": ("pages",),
+    "key_scale": ("heads",),
+    "value_scale": ("heads",),
 }
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 
 # A pair's word is `x = (query_noise ^ key_noise) * first; (x ^ x >> 16) * second`. Every implementation drops the same.
 DROPOUT_MIX = (0x7FEB352D, 0x846CA68B)
+
+
+def lengths(options: Options, inputs: Inputs) -> tuple[int, int]:
+    """How many queries and keys a sequence has room for."""
+    if inputs.page_table is None or options.page_size is None:
+        return inputs.query.shape[-3], inputs.key.shape[-3]
+    return inputs.query.shape[-3], inputs.page_table.shape[-1] * options.page_size
+
+
+def is_decoding(queries: int, keys: int) -> bool:
+    return queries <= 16 and queries < keys
 
 
 def dropout_threshold(rate: float) -> int:

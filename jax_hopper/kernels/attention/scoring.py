@@ -9,7 +9,7 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention import problem
 from jax_hopper.kernels.attention.positions import look_up, per_head, per_position
-from jax_hopper.kernels.attention.problem import Inputs, Options, unit
+from jax_hopper.kernels.attention.problem import Inputs, Options, lengths, unit
 from jax_hopper.kernels.strided import Strided, address, strided
 
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -48,10 +48,12 @@ class Scoring(NamedTuple):
     bias: Bias | None
     sinks: Strided | None  # As scores.
     dropout: Dropout | None
+    key_scale: Strided | None
+    value_scale: Strided | None
 
 
 def describe(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Scoring:
-    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+    queries, keys = lengths(options, inputs)
     softcap = bias = dropout = sinks = None
     if options.softcap is not None:
         quick = _HAS_QUICK_TANH and inputs.query.dtype != jnp.float32
@@ -71,8 +73,10 @@ def describe(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Scorin
         sinks = per_head(inputs.sinks.astype(jnp.float32) / unit(options, inputs), batch)
     scale = None if inputs.scale is None else per_head(inputs.scale.astype(jnp.float32), batch)
     is_product = tl.constexpr(problem.score_is_product(options, inputs))
+    exponent_unit, scales = unit(options, inputs) * LOG2E.value, (inputs.key_scale, inputs.value_scale)
     return Scoring(
-        unit(options, inputs) * LOG2E.value, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout
+        *(exponent_unit, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout),
+        *(per_head(x, batch) for x in scales),
     )
 
 
@@ -83,6 +87,24 @@ def scale_of(scoring: Scoring, batch: tl.tensor) -> tl.tensor:
     else:
         scale = scoring.fixed_scale
     return scale
+
+
+@triton.jit
+def key_scale_of(scoring: Scoring, batch: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+    scale = 1.0
+    if scoring.key_scale is not None:
+        scale = look_up(scoring.key_scale, batch, key_head)
+    return scale
+
+
+@triton.jit
+def output_gain(scoring: Scoring, batch: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+    gain = 1.0
+    if scoring.dropout is not None:
+        gain = scoring.dropout.gain
+    if scoring.value_scale is not None:
+        gain *= look_up(scoring.value_scale, batch, key_head)
+    return gain
 
 
 @triton.jit

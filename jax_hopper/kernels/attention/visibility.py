@@ -11,7 +11,7 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention import blocks, dense_mask
 from jax_hopper.kernels.attention.positions import look_up, per_position
-from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.kernels.attention.problem import Inputs, Options, lengths
 from jax_hopper.kernels.strided import Strided, address, strided
 from jax_hopper.toolchain.target import Target
 
@@ -36,13 +36,13 @@ class Visibility(NamedTuple):
 
 def restrictions(target: Target, options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Visibility:
     """Enough to mask a block, but not to plan a tile."""
-    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+    queries, keys = lengths(options, inputs)
     return Visibility(
         queries,
         keys,
         *blocks.reach(options, queries, keys),
         per_position(inputs.key_start, queries, batch),
-        per_position(blocks.key_stops(inputs), queries, batch),
+        per_position(blocks.key_stops(options, inputs), queries, batch),
         per_position(inputs.query_segments, queries, batch),
         per_position(inputs.key_segments, keys, batch),
         None if inputs.mask is None else strided(dense_mask.pack(target, inputs.mask).by_query, batch),
@@ -78,6 +78,18 @@ def is_even(view: Visibility) -> bool:
 def span(view: Visibility, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A row's columns in the band. Both ends rise with the row, so a tile's first and last row bound the rest."""
     return tl.maximum(row - view.behind, 0), tl.minimum(row + view.ahead + 1, view.columns)
+
+
+@triton.jit
+def own_span(view: Visibility, batch: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """As `span`, but empty for a row that does not exist, and within the range of a row that is a query."""
+    start, stop = span(view, rows)
+    if not view.transposed:
+        if view.key_start is not None:
+            start = tl.maximum(start, look_up(view.key_start, batch, 0, rows))
+        if view.key_stop is not None:
+            stop = tl.minimum(stop, look_up(view.key_stop, batch, 0, rows))
+    return start, tl.where(rows < view.rows, stop, 0)
 
 
 @triton.jit
@@ -119,15 +131,12 @@ def visit(
 def hide_by_position(
     view: Visibility, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor
 ) -> tl.tensor:
-    """Applies the restrictions other than the band and the mask."""
+    """Applies the restrictions other than `own_span` and the mask."""
     if view.transposed:
-        queries, keys = columns, rows
-    else:
-        queries, keys = rows, columns
-    if view.key_start is not None:
-        scores = tl.where(keys >= look_up(view.key_start, batch, 0, queries), scores, float("-inf"))
-    if view.key_stop is not None:
-        scores = tl.where(keys < look_up(view.key_stop, batch, 0, queries), scores, float("-inf"))
+        if view.key_start is not None:
+            scores = tl.where(rows >= look_up(view.key_start, batch, 0, columns), scores, float("-inf"))
+        if view.key_stop is not None:
+            scores = tl.where(rows < look_up(view.key_stop, batch, 0, columns), scores, float("-inf"))
     if view.query_segments is not None:
         row_ids = look_up(view.key_segments if view.transposed else view.query_segments, batch, 0, rows)
         column_ids = look_up(view.query_segments if view.transposed else view.key_segments, batch, 0, columns)
@@ -146,8 +155,8 @@ def hide(
     scores: tl.tensor,
 ) -> tl.tensor:
     """Applies every restriction to at most 64 columns from `first`."""
-    start, stop = span(view, rows)
-    visible = (start <= columns) & (columns < stop) & (rows < view.rows)
+    start, stop = own_span(view, batch, rows)
+    visible = (start <= columns) & (columns < stop)
     if view.mask is not None:
         visible &= dense_mask.allows(view.mask, batch, head, tl.minimum(rows, view.rows - 1), first, columns)
     return hide_by_position(view, batch, rows, columns, tl.where(visible, scores, float("-inf")))

@@ -15,7 +15,7 @@ from jax_hopper.ops.meshes import typed
 
 type Fields = dict[str, Any]
 
-_DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
+DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Sizes:
     queries: int
     keys: int
     size: int
-    varying: frozenset[Any]  # The manual axes along which devices hold different operands.
+    varying: frozenset[Any] = frozenset()  # The manual axes along which devices hold different operands.
 
     def per_score(self, name: str, array: jax.Array) -> jax.Array:
         return checks.broadcastable(
@@ -37,11 +37,11 @@ class Sizes:
         return array.reshape((1,) * len(self.batch) + array.shape)
 
 
-def _in_order(length: int) -> jax.Array:
+def in_order(length: int) -> jax.Array:
     return jnp.arange(length, dtype=jnp.int32)
 
 
-def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = _in_order) -> tuple[Options, Inputs]:
+def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = in_order) -> tuple[Options, Inputs]:
     """`given` has every argument of `attention`. `positions` places so many queries in their sequence."""
     choice.check(given.implementation)
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
@@ -51,8 +51,12 @@ def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = _in_
     fields |= dropout(sizes, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic)
     fields["precision"] = checks.precision(given.precision, fields["query"].dtype)
     fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "implementation": given.implementation}
-    options = Options(**{x.name: fields.pop(x.name) for x in dataclasses.fields(Options) if x.name in fields})
-    return options, Inputs(**fields)
+    return separated(fields)
+
+
+def separated(fields: Fields) -> tuple[Options, Inputs]:
+    arrays = {name: field for name, field in fields.items() if name in Inputs._fields}
+    return Options(**{name: field for name, field in fields.items() if name not in arrays}), Inputs(**arrays)
 
 
 def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Sizes]:
@@ -64,16 +68,22 @@ def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Size
         raise ValueError(
             f"Expected query [*batch, T, N, D], key [*batch, S, K, D] and value [*batch, S, K, Dv], got {shapes}."
         )
-    if q[-2] % k[-2] if k[-2] else q[-2]:
-        raise ValueError(f"The {q[-2]} heads of query must be a multiple of the {k[-2]} heads of key, got {shapes}.")
-    if q[-1] == 0:
-        raise ValueError(f"The head size of query and key must be at least 1, got {shapes}.")
+    check_heads(q, k, shapes)
     common = jnp.result_type(*arrays.values()) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-    if common not in _DTYPES:
+    if common not in DTYPES:
         source = "query, key and value" if dtype is None else "dtype"
-        raise TypeError(f"{source} must be one of {', '.join(map(str, _DTYPES))}, got {common}.")
+        raise TypeError(f"{source} must be one of {', '.join(map(str, DTYPES))}, got {common}.")
     sizes = Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1], typed.varying(arrays))
     return {name: array.astype(common) for name, array in arrays.items()}, sizes
+
+
+def check_heads(query: tuple[int, ...], key: tuple[int, ...], shapes: str) -> None:
+    if query[-2] % key[-2] if key[-2] else query[-2]:
+        raise ValueError(
+            f"The {query[-2]} heads of query must be a multiple of the {key[-2]} heads of key, got {shapes}."
+        )
+    if query[-1] == 0:
+        raise ValueError(f"The head size of query and key must be at least 1, got {shapes}.")
 
 
 def band(

@@ -1,7 +1,7 @@
 """Attention as one operation for each direction, joined by `custom_vjp`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from jax_hopper.kernels.attention.problem import (
     Options,
     Outputs,
     Saved,
+    is_decoding,
+    lengths,
     sum_to,
 )
 from jax_hopper.ops import choice
@@ -39,24 +41,33 @@ def _inputs_among(arrays: Mapping[str, Any]) -> Inputs:
     return Inputs(**{name: arrays[name] for name in Inputs._fields if name in arrays})
 
 
-def _implementation(direction: str, options: Options, backend: Backend, types: Mapping[str, Any]) -> Callable[..., Any]:
-    is_empty = any(0 in array.shape for array in types.values())
+def _kernel(options: Options, backend: Backend, types: Mapping[str, Any]) -> choice.Kernel | None:
+    if any(0 in array.shape for array in types.values()):
+        return None
     test = functools.partial(self_test.check, options, types)
-    kernel = (
-        None
-        if is_empty
-        else choice.choose("attention", options.implementation, backend, options, types, self_test=test)
-    )
-    return functools.partial(getattr(kernel.calls, direction), kernel.target) if kernel else getattr(xla, direction)
+    return choice.choose("attention", options.implementation, backend, options, types, self_test=test)
 
 
 def _choose_forward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
-    forward = _implementation("forward", options, backend, types)
-    return lambda arrays, _: forward(options, Inputs(**arrays))._asdict()
+    kernel = _kernel(options, backend, types)
+
+    def leaf(arrays: Arrays, results: Types) -> Arrays:
+        inputs = Inputs(**arrays)
+        if kernel is None:
+            return xla.forward(options, inputs)._asdict()
+        # A backward pass must make the very scores that its statistics came from, which the decode kernel's may not be.
+        if "log_sums" not in results and is_decoding(*lengths(options, inputs)):
+            from jax_hopper.kernels.attention.decode import calls
+
+            return calls.forward(kernel.target, options, inputs)._asdict()
+        return kernel.calls.forward(kernel.target, options, inputs)._asdict()
+
+    return leaf
 
 
 def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
-    backward = _implementation("backward", options, backend, types)
+    kernel = _kernel(options, backend, types)
+    backward = functools.partial(kernel.calls.backward, kernel.target) if kernel else xla.backward
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
         saved = Saved(*(arrays[name] for name in Saved._fields))
@@ -127,6 +138,8 @@ def attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
 
 
 def _with_gradient(options: Options, arrays: Arrays, results: Types) -> Arrays:
+    if options.page_size:
+        raise TypeError('The kernels of paged_attention have no derivatives. Pass implementation="xla" for them.')
     output, residual = _attend(options, "residual" in results, Inputs(**arrays))
     return {"output": output} if residual is None else {"output": output, "residual": residual}
 

@@ -34,7 +34,8 @@ def check(options: Options, types: Mapping[str, Any], kernel: Kernel) -> None:
     from jax_hopper.toolchain import assembler
 
     ptxas = assembler.suited_to(kernel.target)
-    if kernel.name == "hopper" and ptxas.is_suspect:
+    # A paged kernel is built to await each `wgmma` there, as any other is.
+    if kernel.name == "hopper" and ptxas.is_suspect and options.page_size is None:
         small = tuple((name, _shrunk(name, x, types)) for name, x in types.items() if name in AXES)
         if fault := _fault(
             dataclasses.replace(options, implementation=None, is_part=False), small, kernel, ptxas.release

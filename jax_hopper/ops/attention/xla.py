@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention import problem
+from jax_hopper.kernels.attention import pages, problem
 from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
 
 
@@ -23,11 +23,21 @@ _NO_HOOKS = Einsums()
 
 
 def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> Outputs:
+    inputs = _unpaged(options, inputs)
     weights, log_sums, shifts = softmax(options, inputs, einsums)
     residual = (log_sums + shifts * problem.unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
     outputs = Outputs(_weighted_values(options, inputs, weights, einsums), residual, log_sums, shifts)
     rank = len(batch := inputs.batch)
     return Outputs(*(x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]) for x in outputs))
+
+
+def _unpaged(options: Options, inputs: Inputs) -> Inputs:
+    if options.page_size is None:
+        return inputs
+    table = pages.live_table(options, inputs)
+    positions = jnp.arange(problem.lengths(options, inputs)[1], dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
+    key, value = (pages.gather(x, table, options.page_size, positions).astype(inputs.query.dtype) for x in inputs[1:3])
+    return inputs._replace(key=key, value=value, page_table=None)
 
 
 def backward(
@@ -91,6 +101,8 @@ def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Arr
     else:
         scores = _einsum(options, "...tkgd,...skd->...kgts", _group(query, -2, key), key)
         scores = scores.reshape(*scores.shape[:-4], heads, *scores.shape[-2:])
+    if inputs.key_scale is not None:
+        scores *= _repeat_heads(inputs.key_scale[..., None].astype(wide), heads)[..., None]
     if options.softcap is None:
         scores *= scale / unit
     else:
@@ -114,6 +126,8 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
     else:
         output = _einsum(options, "...kgts,...skd->...tkgd", _group(weights, -3, value), value)
         output = output.reshape(*output.shape[:-3], heads, value.shape[-1])
+    if inputs.value_scale is not None:
+        output *= _repeat_heads(inputs.value_scale[..., None, :, None].astype(output.dtype), heads)
     return _zero_past(output.astype(value.dtype), inputs.query_length)
 
 

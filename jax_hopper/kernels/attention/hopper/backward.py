@@ -36,8 +36,8 @@ def _plan(
     schedule: Schedule,
     heads: gl.tensor,
 ) -> None:
-    KEYS: gl.constexpr = key.descriptor.block_shape[2]
-    QUERIES: gl.constexpr = query.descriptor.block_shape[2]
+    KEYS: gl.constexpr = key.rows
+    QUERIES: gl.constexpr = query.rows
     share = divide(statistics.heads, heads)[0]
     any_shift = gl.load(schedule.counter + 1) != 0
     step, item = gl.to_tensor(0), gl.to_tensor(0)

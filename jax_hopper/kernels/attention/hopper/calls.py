@@ -10,12 +10,21 @@ import jax.numpy as jnp
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention import blocks, results, scoring, sharing, statistics, visibility
+from jax_hopper.kernels.attention import blocks, pages, results, scoring, sharing, statistics, visibility
 from jax_hopper.kernels.attention.hopper import operands, query_sums, tiles
 from jax_hopper.kernels.attention.hopper.backward import hopper_attention_backward
 from jax_hopper.kernels.attention.hopper.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.portable.calls import Passes
-from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
+from jax_hopper.kernels.attention.problem import (
+    Cotangents,
+    Inputs,
+    Options,
+    Outputs,
+    Saved,
+    Wanted,
+    is_decoding,
+    lengths,
+)
 from jax_hopper.kernels.hopper.fragments import ROWS
 from jax_hopper.toolchain.launch import TensorDescriptor, launch
 from jax_hopper.toolchain.target import Target
@@ -25,12 +34,19 @@ _L2_BUDGET = 12 << 20
 _MOST_TILES = 2**30
 
 
-def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
+def why_not_for(_: Target, options: Options, types: Mapping[str, Any]) -> str | None:
     dtype, sizes = types["query"].dtype, (types["query"].shape[-1], types["value"].shape[-1])
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 and float16, got {dtype}"
     if any(size % 8 or size > 256 for size in sizes):
         return f"takes head sizes that are multiples of 8 up to 256, got {sizes[0]} and {sizes[1]}"
+    if options.page_size and not is_decoding(*lengths(options, Inputs(**types))):
+        if (stored := {types["key"].dtype, types["value"].dtype}) != {dtype}:
+            return (
+                f"takes over 16 queries only with pages of their own dtype, {dtype}, got {', '.join(map(str, stored))}"
+            )
+        if options.page_size % 8:
+            return f"takes over 16 queries only with pages of a multiple of 8 slots, got {options.page_size}"
     return None
 
 
@@ -46,7 +62,7 @@ def _schedule(
 
 
 def _forward_tiles(options: Options, inputs: Inputs) -> tiles.Forward:
-    queries, keys = inputs.query.shape[-3], inputs.key.shape[-3]
+    queries, keys = lengths(options, inputs)
     behind, ahead = blocks.reach(options, queries, keys)
     span = min(queries // 2 + ahead + 1, keys) - max(queries // 2 - behind, 0)
     is_plain = (
@@ -60,7 +76,9 @@ def _forward_tiles(options: Options, inputs: Inputs) -> tiles.Forward:
 
 def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
     batch, shape = inputs.batch, _forward_tiles(options, inputs)
-    (length, heads, size), (key_length, key_heads, value_size) = inputs.query.shape[-3:], inputs.value.shape[-3:]
+    (heads, size), (key_heads, value_size) = inputs.query.shape[-2:], inputs.value.shape[-2:]
+    length, key_length = lengths(options, inputs)
+    paging = (pages.live_table(options, inputs), options.page_size) if options.page_size else None
     view = visibility.describe(target, options, inputs, batch, (shape.queries, shape.keys), transposed=False)
     problems, count = math.prod(batch) * heads, cdiv(length, shape.queries)
     cohort = max(1, _L2_BUDGET // (2 * key_length * (size + value_size))) * (heads // key_heads)
@@ -72,8 +90,8 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         blocks=min(problems * count, target.multiprocessors),
         # A NaN in a hidden query or key is masked with its score. Only values need their tails cleared.
         query=operands.describe(inputs.query, batch, heads, (ROWS.value, shape.key_width)),
-        key=operands.describe(inputs.key, batch, heads, (shape.keys, shape.key_width)),
-        value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length),
+        key=operands.describe(inputs.key, batch, heads, (shape.keys, shape.key_width), None, paging),
+        value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length, paging),
         view=view,
         rule=scoring.describe(options, inputs, batch),
         schedule=_schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, view),
@@ -83,7 +101,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
             "output": operands.descriptor(output, ROWS.value, shape.output_width),
         },
         updates=("schedule",),
-        is_self_tested=True,
+        is_self_tested=paging is None,
         TILES=shape,
     )
     return results.outputs(options, inputs, Saved(*(written[name] for name in Saved._fields)))

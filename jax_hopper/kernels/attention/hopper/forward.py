@@ -90,7 +90,7 @@ def _plan(
     pipes: Pipes, query: Operand, key: Operand, value: Operand, view: Visibility, rule: Scoring, schedule: Schedule
 ) -> None:
     ROWS: gl.constexpr = pipes.groups * fragments.ROWS
-    KEYS: gl.constexpr = key.descriptor.block_shape[2]
+    KEYS: gl.constexpr = key.rows
     step, item, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     values = Head(value, step, step, step)
     ticket = schedule.first()

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from jax_hopper.kernels.attention import pages
 from jax_hopper.kernels.attention.positions import look_up
 from jax_hopper.kernels.hopper import fragments
 from jax_hopper.kernels.hopper.aggregate import aggregate
@@ -29,12 +30,19 @@ class Tail(NamedTuple):
     starts: Strided
 
 
+class Pages(NamedTuple):
+    table: Strided  # -1 puts a box before the array, where it reads zeros.
+    size: gl.constexpr
+
+
 class Operand(NamedTuple):
     descriptor: TensorDescriptor
     batch: BatchMap
     head_repeats: int
+    rows: gl.constexpr  # Of a tile.
     size: gl.constexpr
     tail: Tail | None
+    pages: Pages | None
 
 
 def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int) -> TensorDescriptor:
@@ -49,21 +57,38 @@ def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int)
 
 
 def describe(
-    array: jax.Array, batch: tuple[int, ...], heads: int, tile: tuple[int, int], lengths: jax.Array | None = None
+    array: jax.Array,
+    batch: tuple[int, ...],
+    heads: int,
+    tile: tuple[int, int],
+    lengths: jax.Array | None = None,
+    paging: tuple[jax.Array, int] | None = None,
 ) -> Operand:
-    """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows past `lengths` read zero."""
+    """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows past `lengths` read zero.
+
+    `paging` is a live table and the size of its pages.
+    """
     length, own_heads, size = array.shape[-3:]
-    box = tile[0], min(tile[1], _WIDEST_BOX)
-    tail = None
+    rows, columns = tile[0], min(tile[1], _WIDEST_BOX)
+    tail = paged = None
+    if paging is not None:
+        table, page_size = paging
+        length, rows = table.shape[-1] * page_size, math.gcd(rows, page_size)
+        # The last tile may overhang the table.
+        table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, tile[0] // page_size + 1)], constant_values=-1)
+        paged = Pages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
     if lengths is not None:
         lengths = jnp.broadcast_to(jnp.clip(lengths, 0, length), batch)
         starts = lengths // tile[0] * tile[0]
-        rows = (starts[..., None] + jnp.arange(tile[0], dtype=jnp.int32))[..., None, None]
-        block = jnp.where(rows < lengths[..., None, None, None], jnp.take_along_axis(array, rows, -3, mode="clip"), 0)
-        tail = Tail(descriptor(block, *box), strided(starts[..., None, None, None], batch))
-    return Operand(
-        descriptor(array, *box), batch_map(array.shape[:-3], batch), heads // own_heads, gl.constexpr(size), tail
-    )
+        places = starts[..., None] + jnp.arange(tile[0], dtype=jnp.int32)
+        if paging is None:
+            block = jnp.take_along_axis(array, places[..., None, None], -3, mode="clip")
+        else:
+            block = pages.gather(array, *paging, places)
+        block = jnp.where((places < lengths[..., None])[..., None, None], block, 0)
+        tail = Tail(descriptor(block, tile[0], columns), strided(starts[..., None, None, None], batch))
+    place = batch_map(array.shape[:-3], batch), heads // own_heads
+    return Operand(descriptor(array, rows, columns), *place, gl.constexpr(tile[0]), gl.constexpr(size), tail, paged)
 
 
 @aggregate
@@ -82,13 +107,32 @@ class Head:
     @gluon.jit
     def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
         if self.operand.tail is None:
-            _load(self.operand.descriptor, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
+            self._load_in_place(row, barrier, tile)
         else:
             past = row - look_up(self.operand.tail.starts, self.batch)
             if past < 0:
-                _load(self.operand.descriptor, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
+                self._load_in_place(row, barrier, tile)
             else:
                 _load(self.operand.tail.descriptor, (self.batch, self.own_head, past), barrier, tile, self.operand.size)
+
+    @gluon.jit
+    def _load_in_place(
+        self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor
+    ) -> None:
+        source = self.operand.descriptor
+        if self.operand.pages is None:
+            _load(source, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
+        else:
+            RUN: gl.constexpr = source.block_shape[2]
+            SIZE: gl.constexpr = self.operand.pages.size
+            # All look-ups go first, so that their latencies overlap.
+            slots: gl.tuple = ()
+            for first in gl.static_range(0, self.operand.rows, RUN):
+                entry, within = divide(row + first, gl.to_tensor(SIZE))
+                slots += (look_up(self.operand.pages.table, self.batch, 0, entry) * SIZE + within,)
+            for run in gl.static_range(len(slots)):
+                place = (self.own_batch, self.own_head, slots[run])
+                _load(source, place, barrier, tile.slice(run * RUN, RUN, 0), self.operand.size)
 
 
 @gluon.jit
@@ -108,7 +152,7 @@ def _load(
 @gluon.jit
 def tile_bytes(operand: Operand) -> gl.constexpr:
     BOX: gl.constexpr = operand.descriptor.block_shape[3]
-    return operand.descriptor.block_type.nbytes * ((operand.size + BOX - 1) // BOX)
+    return 2 * operand.rows * BOX * ((operand.size + BOX - 1) // BOX)
 
 
 @aggregate

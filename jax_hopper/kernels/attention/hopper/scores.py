@@ -46,8 +46,8 @@ def hide(
     """As `visibility.hide`, but the band and the dense mask become one word for each row of a thread."""
     COLUMNS: gl.constexpr = scores.shape[1]
     rows = row + fragments.rows()
-    start, stop = visibility.span(view, rows)
-    bits = fragments.columns_between(start - column, gl.where(rows < view.rows, stop, 0) - column)
+    start, stop = visibility.own_span(view, batch, rows)
+    bits = fragments.columns_between(start - column, stop - column)
     if view.mask is not None:
         member, existing = fragments.quad_members(), gl.minimum(rows, view.rows - 1)[:, None]
         allowed = gl.zeros_like(bits)

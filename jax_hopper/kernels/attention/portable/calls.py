@@ -8,28 +8,25 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import blocks, results, scoring, sharing, statistics, visibility
+from jax_hopper.kernels.attention import blocks, pages, results, scoring, sharing, statistics, visibility
 from jax_hopper.kernels.attention.portable import backward as kernels
 from jax_hopper.kernels.attention.portable import operands, tiles
 from jax_hopper.kernels.attention.portable.forward import portable_attention_forward
 from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
 from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
 _DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-# Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
-_PRECISIONS = {
-    jax.lax.Precision.DEFAULT: "bf16x3",
-    jax.lax.Precision.HIGH: "bf16x3",
-    jax.lax.Precision.HIGHEST: "tf32x3",
-}
 
 
-def why_not_for(options: Options, types: Mapping[str, Any]) -> str | None:
+def why_not_for(target: Target, options: Options, types: Mapping[str, Any]) -> str | None:
     if (dtype := types["query"].dtype) not in _DTYPES:
         return f"takes bfloat16, float16 and float32, got {dtype}"
-    if options.precision not in _PRECISIONS:
+    if options.precision not in operands.PRECISIONS:
         return f"takes a precision of default, high or highest, got {options.precision}"
+    if jnp.float8_e4m3fn in (types["key"].dtype, types["value"].dtype) and not target.has(Feature.FLOAT8):
+        return f"cannot read float8_e4m3fn on {target.name}"
     return None
 
 
@@ -37,33 +34,29 @@ def _settings(
     kernel: tiles.Kernel, target: Target, options: Options, inputs: Inputs
 ) -> tuple[tuple[int, int], dict[str, Any]]:
     """The tile, as queries by keys, and the arguments of `launch` that follow from it."""
-    precision = _PRECISIONS[options.precision] if inputs.query.dtype == jnp.float32 else None
-    shape = tiles.choose(kernel, target, (operands.width(inputs.key), operands.width(inputs.value)), precision)
+    precision, (_, key, value) = (
+        operands.precision(options, inputs),
+        operands.describe_all(options, inputs, inputs.batch),
+    )
+    shape = tiles.choose(kernel, target, (key.width.value, value.width.value), precision)
     queries, keys = (shape.visited, shape.own) if kernel == "key_value" else (shape.own, shape.visited)
     constants = {"QUERIES": queries, "KEYS": keys, "PRECISION": precision}
     return (queries, keys), {"warps": shape.warps, "stages": shape.stages, **constants}
 
 
-def _operands(inputs: Inputs, batch: tuple[int, ...]) -> tuple[operands.Operand, operands.Operand, operands.Operand]:
-    heads = inputs.query.shape[-2]
-    return (
-        operands.describe(inputs.query, batch, heads, inputs.query_length),
-        operands.describe(inputs.key, batch, heads, inputs.key_length),
-        operands.describe(inputs.value, batch, heads, inputs.key_length),
-    )
-
-
 def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
     batch, (length, heads, _) = inputs.batch, inputs.query.shape[-3:]
     tile, settings = _settings("forward", target, options, inputs)
-    query, key, value = _operands(inputs, batch)
+    if inputs.page_table is not None:
+        inputs = inputs._replace(page_table=pages.live_table(options, inputs))
+    query, key, value = operands.describe_all(options, inputs, batch)
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
     output = jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), inputs.query.dtype)
     saved = launch.launch(
         portable_attention_forward,
         target,
-        blocks=math.prod(batch) * heads * cdiv(length, tile[0]) * operands.parts(inputs.value),
-        PARTS=operands.parts(inputs.value),
+        blocks=math.prod(batch) * heads * cdiv(length, tile[0]) * operands.parts(value),
+        PARTS=operands.parts(value),
         query=query,
         key=key,
         value=value,
@@ -102,8 +95,8 @@ class Passes:
         self.batch = wanted["query"].shape[:-3]
         self.heads = inputs.query.shape[-2]
         self.call = kernels.Call(
-            *_operands(inputs, self.batch),
-            operands.describe(cotangents.output, self.batch, self.heads, inputs.query_length),
+            *operands.describe_all(options, inputs, self.batch),
+            operands.describe(cotangents.output, inputs.query, self.batch, inputs.query_length),
             prepared,
             visibility.restrictions(target, options, inputs, self.batch),
             scoring.describe(options, inputs, self.batch),
@@ -115,7 +108,7 @@ class Passes:
 
     def query_grad(self) -> jax.Array:
         tile, settings = _settings("query", *self.problem)
-        parts = operands.parts(self.inputs.query)
+        parts = operands.parts(self.call.query)
         return launch.launch(
             kernels.portable_attention_query_grad,
             self.target,
@@ -128,7 +121,7 @@ class Passes:
 
     def key_value_grads(self) -> dict[str, jax.Array]:
         tile, settings = _settings("key_value", *self.problem)
-        parts = max(operands.parts(self.inputs.key), operands.parts(self.inputs.value))
+        parts = max(operands.parts(self.call.key), operands.parts(self.call.value))
         per_head = math.prod(self.batch) * cdiv(self.call.key.length, tile[1]) * parts
         partial = sharing.KeyGradients(self.target, self.heads, per_head, self.wanted)
         grads = launch.launch(

@@ -40,6 +40,7 @@ def portable_attention_forward(
     rows = tile * QUERIES + tl.arange(0, QUERIES)
     queries = operands.load(query, operands.at(query, batch, head), tile * QUERIES, part, QUERIES)
     key_head, value_head = operands.at(key, batch, head), operands.at(value, batch, head)
+    key_scale = scoring.key_scale_of(rule, batch, head // key.head_repeats)
     top = tl.full([QUERIES], float("-inf"), tl.float32)
     if rule.sinks is not None:
         top = tl.zeros([QUERIES], tl.float32) + look_up(rule.sinks, batch, head)
@@ -52,9 +53,9 @@ def portable_attention_forward(
         first, is_edge = visibility.visit(view, cursor, step, tile, QUERIES, KEYS)
         columns = first + tl.arange(0, KEYS)[None, :]
         keys = operands.load(key, key_head, first, part, KEYS)
-        values = operands.load(value, value_head, first, part, KEYS).part
+        values = operands.load(value, value_head, first, part, KEYS).part.to(queries.part.dtype)
         bias = scoring.load_bias(rule, batch, head, rows[:, None], columns)
-        scores = scoring.scores(rule, batch, operands.product(key, queries, keys, PRECISION), bias)[0]
+        scores = scoring.scores(rule, batch, operands.product(key, queries, keys, PRECISION) * key_scale, bias)[0]
         if is_edge:
             scores = visibility.hide(view, batch, head, rows[:, None], first, columns, scores)
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -66,9 +67,7 @@ def portable_attention_forward(
         if rule.dropout is not None:
             weights = tl.where(scoring.survives(rule.dropout, batch, head, rows[:, None], columns), weights, 0.0)
         sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision=PRECISION)
-    normaliser = 1.0 / tl.where(total == 0, 1.0, total)
-    if rule.dropout is not None:
-        normaliser *= rule.dropout.gain
+    normaliser = scoring.output_gain(rule, batch, head // key.head_repeats) / tl.where(total == 0, 1.0, total)
     place = (batch, tile * QUERIES, head, part)
     operands.store(output, (query.length, query.heads), place, sums * normaliser[:, None], value.size)
     places = (batch * query.heads + head).to(tl.int64) * query.length + rows

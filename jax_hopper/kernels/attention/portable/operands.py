@@ -12,9 +12,23 @@ import triton
 import triton.language as tl
 
 from jax_hopper.kernels.attention.positions import look_up, per_head
-from jax_hopper.kernels.strided import BatchMap, Strided, batch_map, divide, own_batch
+from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.kernels.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
 
 _WIDEST_ROW_BYTES = 512
+# Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
+PRECISIONS = {
+    jax.lax.Precision.DEFAULT: "bf16x3",
+    jax.lax.Precision.HIGH: "bf16x3",
+    jax.lax.Precision.HIGHEST: "tf32x3",
+}
+
+
+class Pages(NamedTuple):
+    table: Strided  # An entry that names no page reads as zeros.
+    capacity: int  # Of a sequence, in rows.
+    count: int
+    size: tl.constexpr
 
 
 class Operand(NamedTuple):
@@ -24,6 +38,7 @@ class Operand(NamedTuple):
     heads: int
     head_repeats: int
     lengths: Strided | None  # Rows past these read as zeros.
+    pages: Pages | None
     size: tl.constexpr
     width: tl.constexpr  # Of its tiles.
 
@@ -36,30 +51,50 @@ class Tile(NamedTuple):
     exist: tl.tensor
 
 
-def width(array: Any) -> int:
-    return min(max(16, int(triton.next_power_of_2(array.shape[-1]))), _WIDEST_ROW_BYTES // array.dtype.itemsize)
+def precision(options: Options, inputs: Inputs) -> str | None:
+    return PRECISIONS[options.precision] if inputs.query.dtype == jnp.float32 else None
 
 
-def parts(array: Any) -> int:
-    return int(triton.cdiv(array.shape[-1], width(array)))
+def parts(operand: Operand) -> int:
+    return int(triton.cdiv(operand.size.value, operand.width.value))
 
 
-def describe(array: jax.Array, batch: tuple[int, ...], heads: int, lengths: jax.Array | None) -> Operand:
-    """An operand that serves `batch` and `heads`, of which the array may have fewer."""
-    length, own_heads, size = array.shape[-3:]
-    limits = None if lengths is None else per_head(jnp.minimum(lengths, length), batch)
-    sizes = tl.constexpr(size), tl.constexpr(width(array))
-    return Operand(array, batch_map(array.shape[:-3], batch), length, own_heads, heads // own_heads, limits, *sizes)
+def describe(
+    array: jax.Array, query: jax.Array, batch: tuple[int, ...], lengths: jax.Array | None, pages: Pages | None = None
+) -> Operand:
+    """An operand that serves `batch` and the query's heads, of which it may have fewer, in the query's dtype."""
+    length, heads, size = array.shape[-3:]
+    limits = None if lengths is None else per_head(jnp.minimum(lengths, pages.capacity if pages else length), batch)
+    width = min(max(16, int(triton.next_power_of_2(size))), _WIDEST_ROW_BYTES // query.dtype.itemsize)
+    place = batch_map(array.shape[:-3], batch), length, heads, query.shape[-2] // heads
+    return Operand(array, *place, limits, pages, tl.constexpr(size), tl.constexpr(width))
+
+
+def describe_all(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> tuple[Operand, Operand, Operand]:
+    pages = None
+    if inputs.page_table is not None and (size := options.page_size):
+        table = strided(inputs.page_table[..., None, None, :], batch)
+        pages = Pages(table, inputs.page_table.shape[-1] * size, inputs.key.shape[-3] // size, tl.constexpr(size))
+    return (
+        describe(inputs.query, inputs.query, batch, inputs.query_length),
+        describe(inputs.key, inputs.query, batch, inputs.key_length, pages),
+        describe(inputs.value, inputs.query, batch, inputs.key_length, pages),
+    )
 
 
 @triton.jit
-def at(operand: Operand, batch: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where one head of one sequence starts, and its length."""
+def between(operand: Operand, batch: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tuple:
+    """One head of one sequence. Its rows outside those bounds read as zeros."""
     first = own_batch(operand.batch, batch).to(tl.int64) * operand.length * operand.heads
+    return operand.base + (first + divide(head, operand.head_repeats)[0]) * operand.size, batch, start, stop
+
+
+@triton.jit
+def at(operand: Operand, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
     length = operand.length
     if operand.lengths is not None:
         length = look_up(operand.lengths, batch)
-    return operand.base + (first + divide(head, operand.head_repeats)[0]) * operand.size, length
+    return between(operand, batch, head, 0, length)
 
 
 @triton.jit
@@ -74,9 +109,27 @@ def _load_part(operand: Operand, rows: tl.tensor, exist: tl.tensor, part: tl.ten
 
 @triton.jit
 def load(operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS: tl.constexpr) -> Tile:
-    base, length = head
+    """`row` is a multiple of `ROWS`."""
+    base, batch, start, stop = head
     numbers = row + tl.arange(0, ROWS)[:, None]
-    rows, exist = base + numbers.to(tl.int64) * operand.heads * operand.size, numbers < length
+    exist = (start <= numbers) & (numbers < stop)
+    if operand.pages is not None:
+        SIZE: tl.constexpr = operand.pages.size
+        owners = row if SIZE % ROWS == 0 else numbers
+        entries = address(operand.pages.table, batch, 0, 0, owners.to(tl.uint32) // SIZE) + tl.zeros_like(owners)
+        page = tl.load(entries, owners < stop, -1)
+        exist &= (page >= 0) & (page < operand.pages.count)
+        numbers = page * SIZE + (numbers.to(tl.uint32) % SIZE).to(tl.int32)
+    rows = base + numbers.to(tl.int64) * operand.heads * operand.size
+    return Tile(_load_part(operand, rows, exist, part), rows, exist)
+
+
+@triton.jit
+def load_rows(
+    operand: Operand, batch: tl.tensor, positions: tl.tensor, heads: tl.tensor, exist: tl.tensor, part: tl.tensor
+) -> Tile:
+    """Each row has a position and a head of its own."""
+    rows = at(operand, batch, heads)[0] + positions.to(tl.int64) * operand.heads * operand.size
     return Tile(_load_part(operand, rows, exist, part), rows, exist)
 
 
@@ -84,13 +137,13 @@ def load(operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS
 def product(like: Operand, left: Tile, right: Tile, PRECISION: tl.constexpr) -> tl.tensor:
     """`left @ right.T` over the whole head."""
     if like.size <= like.width:
-        sums = tl.dot(left.part, tl.trans(right.part), input_precision=PRECISION)
+        sums = tl.dot(left.part, tl.trans(right.part.to(left.part.dtype)), input_precision=PRECISION)
     else:
         sums = tl.zeros([left.part.shape[0], right.part.shape[0]], tl.float32)
         for part in tl.range((like.size + like.width - 1) // like.width, num_stages=1):
             own = _load_part(like, left.rows, left.exist, part)
             other = _load_part(like, right.rows, right.exist, part)
-            sums = tl.dot(own, tl.trans(other), sums, input_precision=PRECISION)
+            sums = tl.dot(own, tl.trans(other.to(own.dtype)), sums, input_precision=PRECISION)
     return sums
 
 

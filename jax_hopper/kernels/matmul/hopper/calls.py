@@ -16,7 +16,7 @@ from jax_hopper.toolchain.target import Target
 _ROW_ALIGNMENT = 16
 
 
-def why_not_for(problem: Problem) -> str | None:
+def why_not_for(_: Target, problem: Problem) -> str | None:
     left, right = problem.inputs[:2]
     if left.dtype not in HALF_TYPES + FLOAT8_TYPES:
         return f"takes bfloat16, float16 and float8, got {left.dtype}"

@@ -1,0 +1,128 @@
+"""Caches to decode from, and each library's way to read one."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_hopper
+from benchmarks.contenders import OURS
+from benchmarks.workloads import normal
+
+HEADS, KEY_HEADS, SIZE = 32, 8, 128
+FLOAT8, FLAX_MASK = "Float8", "Flax's mask"
+PAGE_SIZES = (256, 64, 16)
+_FAR_BEYOND_L2 = 2**29
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    batch: int
+    capacity: int
+    queries: int = 1
+    filling: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"B={self.batch} S={self.capacity}{f' T={self.queries}' * (self.queries > 1)} {self.filling}".strip()
+
+    @property
+    def is_on_grid(self) -> bool:
+        return self.queries == 1 and not self.filling
+
+    @property
+    def lengths(self) -> np.ndarray:
+        shares = {"": 1, "one eighth full": 1 / 8, "uneven": 1 / np.arange(1, self.batch + 1)}[self.filling]
+        return (self.capacity * shares * np.ones(self.batch)).astype(np.int32)
+
+    @property
+    def bytes(self) -> int:
+        """That one call must read from a bfloat16 cache."""
+        return int(self.lengths.sum()) * 2 * KEY_HEADS * SIZE * 2
+
+    @property
+    def layers(self) -> int:
+        return int(np.clip(2**34 // self.bytes, 2, 32))
+
+    def caches(self) -> list[tuple[jax.Array, jax.Array]]:
+        """The layers take turns among these, so that none finds its cache in L2."""
+        shape = (self.batch, self.capacity, KEY_HEADS, SIZE)
+        count = min(self.layers, -(-_FAR_BEYOND_L2 // self.bytes))
+        return [(_cache(2 * index, shape), _cache(2 * index + 1, shape)) for index in range(count)]
+
+    def query(self) -> jax.Array:
+        return normal(99, (self.batch, self.queries, HEADS, SIZE), jnp.bfloat16)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cache(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    """Up to 16 sequences are drawn, and the rest are copies. Float8 holds each value exactly."""
+    drawn = jax.random.normal(jax.random.key(seed), (min(shape[0], 16), *shape[1:]), jnp.bfloat16)
+    rounded = jax.lax.reduce_precision(jnp.round(drawn * 2**6) / 2**6, 8, 3)
+    return jnp.tile(rounded, (shape[0] // len(drawn), 1, 1, 1))
+
+
+class Contender(NamedTuple):
+    attend: Callable[..., jax.Array]  # Takes a query, a key and a value cache, the lengths, and a page table.
+    page_size: int | None = None
+    dtype: Any = jnp.bfloat16
+
+
+def page_table(workload: Workload, page_size: int) -> np.ndarray:
+    """Pages lie anywhere in the pool."""
+    count = workload.batch * workload.capacity // page_size
+    return np.random.default_rng(0).permutation(count).reshape(workload.batch, -1).astype(np.int32)
+
+
+def contenders(workload: Workload) -> Iterator[tuple[str, Contender]]:
+    """A peer may come in several settings, named after a comma, of which the fastest counts."""
+    is_causal = workload.queries > 1
+
+    def ours(query: Any, key: Any, value: Any, lengths: Any, _: Any) -> jax.Array:
+        placed = {"is_causal": True, "query_offset": lengths - workload.queries} if is_causal else {}
+        return jax_hopper.attention(query, key, value, key_value_seq_lengths=lengths, implementation="triton", **placed)
+
+    def masked(query: Any, key: Any, value: Any, lengths: Any, _: Any) -> jax.Array:
+        mask = (jnp.arange(workload.capacity) < lengths[:, None, None, None]).astype(jnp.float32)
+        # Each of Flax's layers makes a mask of its own, which XLA cannot tell is the same.
+        mask, query = jax.lax.optimization_barrier((mask, query))
+        return jax_hopper.attention(query, key, value, mask=mask, implementation="triton")
+
+    def paged(page_size: int, query: Any, key: Any, value: Any, lengths: Any, table: Any) -> jax.Array:
+        pages = (x.reshape(-1, page_size, KEY_HEADS, SIZE) for x in (key, value))
+        scales = {"key_scale": 1.0, "value_scale": 1.0} if key.dtype.itemsize == 1 else {}
+        return jax_hopper.paged_attention(query, *pages, table, lengths, implementation="triton", **scales)
+
+    def cudnn(has_lengths: bool, query: Any, key: Any, value: Any, lengths: Any, _: Any) -> jax.Array:
+        lengths = lengths if has_lengths else None
+        return jax.nn.dot_product_attention(query, key, value, key_value_seq_lengths=lengths, implementation="cudnn")
+
+    def flash3(splits: int, query: Any, key: Any, value: Any, lengths: Any, _: Any) -> jax.Array:
+        from flash_attn3_jax import flash_mha_with_kvcache
+
+        return flash_mha_with_kvcache(query, key, value, cache_seqlens=lengths, is_causal=is_causal, num_splits=splits)
+
+    yield OURS, Contender(ours)
+    if workload.is_on_grid:
+        yield from ((f"Pages of {size}", Contender(functools.partial(paged, size), size)) for size in PAGE_SIZES)
+        yield FLOAT8, Contender(functools.partial(paged, 64), 64, jnp.float8_e4m3fn)
+    if not is_causal:
+        yield FLAX_MASK, Contender(masked)
+        yield "cuDNN", Contender(functools.partial(cudnn, True))
+    if workload.is_on_grid:
+        yield "cuDNN, no lengths", Contender(functools.partial(cudnn, False))
+    if importlib.util.find_spec("flash_attn3_jax"):
+        splits = {1: (8, 16, 32), 16: (1, 2, 4, 16) if workload.filling else (1, 2, 4)}.get(workload.batch, (1,))
+        yield from ((f"FA3, {count} splits", Contender(functools.partial(flash3, count))) for count in splits)
+
+
+WORKLOADS = [
+    *(Workload(batch, capacity) for batch in (1, 16, 128) for capacity in (2048, 32768)),
+    *(Workload(16, 32768, filling=filling) for filling in ("one eighth full", "uneven")),
+    *(Workload(16, 32768, queries) for queries in (4, 16)),
+]

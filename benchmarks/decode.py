@@ -1,0 +1,136 @@
+"""Times many steps of decoding inside one jitted loop, beside every installed peer and a plain copy."""
+
+import functools
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import caches, command, report, timing
+from benchmarks.caches import FLAX_MASK, FLOAT8, PAGE_SIZES, WORKLOADS, Contender, Workload
+from benchmarks.contenders import OURS
+from benchmarks.report import Row, number
+from benchmarks.workloads import normal
+
+_PEERS = ("cuDNN", "FA3")
+
+
+def steps(workload: Workload) -> int:
+    """Enough that starting the call takes no share of its time."""
+    return int(np.clip(2**35 // (workload.layers * workload.bytes), 1, 32))
+
+
+def arguments(workload: Workload, contender: Contender, layers: Any) -> tuple[Any, ...]:
+    table = contender.page_size and jnp.asarray(caches.page_table(workload, contender.page_size))
+    stored = jax.tree.map(lambda x: x.astype(contender.dtype), layers)
+    return workload.query(), stored, jnp.asarray(workload.lengths), table
+
+
+def lower(workload: Workload, contender: Contender) -> Any:
+    """The program gives the first layer's output, to be checked, and the last one's."""
+
+    def loop(query: jax.Array, layers: list[Any], lengths: jax.Array, table: Any) -> Any:
+        def step(_: jax.Array, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            # Real queries and lengths change with each step, so nothing that follows from them may leave the loop.
+            output, _, own_lengths = jax.lax.optimization_barrier((query, *state[1:]))
+            outputs = []
+            for layer in range(workload.layers):
+                # Each layer's output is the next one's query, so that no two overlap.
+                output = contender.attend(output, *layers[layer % len(layers)], own_lengths, table)
+                outputs.append(output)
+            return outputs[0], output, own_lengths
+
+        return jax.lax.fori_loop(0, steps(workload), step, (query, query, lengths))[:2]
+
+    return jax.jit(loop).lower(*jax.eval_shape(lambda: arguments(workload, contender, workload.caches())))
+
+
+def check(name: str, got: jax.Array, query: Any, layers: Any, lengths: Any, table: Any) -> None:
+    """Holds the last sequence's last query to attention in NumPy."""
+    last = slice(-1, None) if table is None else table[-1]
+    pools = (x if table is None else x.reshape(table.size, -1, *x.shape[2:]) for x in layers[0])
+    key, value = (np.asarray(x[last], np.float32).reshape(-1, *x.shape[2:])[: int(lengths[-1])] for x in pools)
+    rows = np.asarray(query[-1, -1], np.float32).reshape(caches.KEY_HEADS, -1, caches.SIZE)
+    weights = np.exp(rows @ key.transpose(1, 2, 0) * caches.SIZE**-0.5)
+    want = (weights / weights.sum(-1, keepdims=True)) @ value.swapaxes(0, 1)
+    error = np.linalg.norm(np.asarray(got[-1, -1], np.float32).ravel() - want.ravel()) / np.linalg.norm(want)
+    if not error < 1e-2:
+        raise RuntimeError(f"{name}: wrong results, with a relative error of {error}.")
+
+
+def measure(workload: Workload, programs: Mapping[str, tuple[Contender, Any]]) -> Row:
+    layers, calls = workload.caches(), {}
+    for name, (contender, program) in programs.items():
+        own = arguments(workload, contender, layers)
+        calls[name] = functools.partial(program, *own)
+        if not name.startswith(_PEERS):
+            check(f"{workload.name}, {name}", calls[name]()[0], *own)
+    times: dict[str, float] = {}
+    for name, seconds in timing.race(calls).items():
+        each = 1e6 * seconds / (steps(workload) * workload.layers)
+        times[name.split(",")[0]] = min(each, times.get(name.split(",")[0], each))
+    return {
+        "workload": workload.name,
+        "bytes": workload.bytes,
+        "is_on_grid": workload.is_on_grid,
+        "microseconds": times,
+    }
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written in a second, by the driver's copy or by a kernel, whichever is faster."""
+    array = normal(0, (2**30,), jnp.bfloat16)
+    seconds = timing.race(
+        {name: functools.partial(jax.jit(getattr(jnp, name)), array) for name in ("copy", "negative")}
+    )
+    return 2 * array.nbytes / min(seconds.values())
+
+
+def tables(rows: Sequence[Row], bandwidth: float) -> str:
+    def lead(row: Row) -> float:
+        return min(row["microseconds"].get(peer, np.inf) for peer in _PEERS) / row["microseconds"][OURS]
+
+    def main_cells(row: Row) -> list[str]:
+        times, rate = row["microseconds"], 1e6 * row["bytes"] / row["microseconds"][OURS]
+        figures = [number(times.get(name), 1) for name in (OURS, *_PEERS, FLAX_MASK)]
+        return [row["workload"], *figures, number(lead(row), 2), f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}"]
+
+    def paged_cells(row: Row) -> list[str]:
+        times = row["microseconds"]
+        costs = [f"{times[name] / times[OURS] - 1:+.1%}" for name in paged]
+        return [row["workload"], *costs, number(times["Pages of 64"] / times[FLOAT8], 2)]
+
+    paged, grid = [f"Pages of {size}" for size in PAGE_SIZES], [row for row in rows if row["is_on_grid"]]
+    header = ["µs for each call", OURS, *_PEERS, FLAX_MASK, "Ratio to fastest peer", "GB/s", "Of a copy"]
+    parts = [f"A plain copy moves {bandwidth / 1e9:.0f} GB/s.", report.table(header, map(main_cells, rows))]
+    if grid:
+        parts.append(
+            f"Geometric mean of the ratios, for full caches and T=1: {statistics.geometric_mean(map(lead, grid)):.2f}."
+        )
+        parts.append(
+            report.table(["Time over a contiguous cache", *paged, "Float8's speed-up"], map(paged_cells, grid))
+        )
+    return "\n\n".join(parts)
+
+
+def main() -> None:
+    workloads, output = command.choose(__doc__, WORKLOADS, "benchmark-decode", "B=16")
+    with ThreadPoolExecutor() as pool:
+        compiling = [
+            {name: (x, pool.submit(lower(workload, x).compile)) for name, x in caches.contenders(workload)}
+            for workload in workloads
+        ]
+    rows = []
+    for workload, futures in zip(workloads, compiling, strict=True):
+        print(f"Timing {workload.name}.", file=sys.stderr)
+        rows.append(measure(workload, {name: (x, future.result()) for name, (x, future) in futures.items()}))
+    command.save(output, tables(rows, copy_bandwidth()), rows, r"nvidia.cudnn.cu|flash.attn3")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The public call for a paged cache."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES
+from jax_hopper.ops import checks, choice
+from jax_hopper.ops.attention import arguments, fused, xla
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    key_scale: ArrayLike | None = None,
+    value_scale: ArrayLike | None = None,
+    return_residual: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Causal attention of each sequence's last `T` tokens over its paged cache, which already holds them.
+
+    Slots past a length, and pages and table entries that no query sees, may hold anything, NaN included. A live entry
+    that names no page reads as a page of zeros. Only `implementation="xla"` has gradients.
+
+    Args:
+        query: `[B, T, N, D]`. Query `i` is token `lengths[b] - T + i`, and gives zeros if that is negative.
+        key_pages: `[pages, page_size, K, D]`, in a float type that may be float8.
+        value_pages: `[pages, page_size, K, Dv]`.
+        page_table: `[B, pages_per_sequence]` integers: the page of each stretch of `page_size` tokens.
+        lengths: `[B]` integers.
+        key_scale: For float8 pages, a scalar or `[K]`. A key is its stored value times this.
+        value_scale: Likewise, for values.
+
+    The other arguments, the results and the errors are those of `attention`.
+    """
+    choice.check(implementation)
+    with_residual = checks.flag("return_residual", return_residual)
+    query, key, value = _operands(query, key_pages, value_pages)
+    (batch, queries, heads, size), (_, page_size, key_heads, _) = query.shape, key.shape
+    table = checks.positions("page_table", page_table)
+    if table.ndim != 2 or len(table) != batch:
+        raise ValueError(f"page_table must have shape [B, pages_per_sequence] with B = {batch}, got {table.shape}.")
+    lengths = checks.shaped("lengths", checks.positions("lengths", lengths), (batch,), "[B]")
+    sizes = arguments.Sizes((batch,), heads, queries, table.shape[1] * page_size, size)
+    fields = {
+        "query": query,
+        **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
+        **{"page_table": table, "page_size": page_size, "key_length": lengths},
+        "key_scale": _scale("key", key_scale, key.dtype, key_heads),
+        "value_scale": _scale("value", value_scale, value.dtype, key_heads),
+        **arguments.band(sizes, arguments.in_order, True, local_window_size, lengths - queries, None),
+        **arguments.scores(sizes, scale, softcap, None, sinks),
+        **{"precision": checks.precision(None, query.dtype), "implementation": implementation},
+    }
+    options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
+    if reason := choice.why_shapes_suit_no_kernel(inputs.given().values()):
+        choice.rule_out_kernels("attention", implementation, reason)
+    is_plain = reason or implementation == "xla"
+    results = xla.forward(options, inputs)[:2] if is_plain else fused.attend(options, with_residual, inputs)
+    return results if with_residual else results[0]
+
+
+def _operands(query: Any, key_pages: Any, value_pages: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The pages keep their types, since a cast would copy the cache. Kernels widen them as they read."""
+    given = {"query": query, "key_pages": key_pages, "value_pages": value_pages}
+    arrays = {name: checks.floats(name, array) for name, array in given.items()}
+    shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+    q, k, v = (array.shape for array in arrays.values())
+    if len(q) != 4 or len(k) != 4 or k[-1] != q[-1] or v[:-1] != k[:-1] or 0 in k[:2]:
+        raise ValueError(
+            "Expected query [B, T, N, D], key_pages [pages, page_size, K, D] and value_pages "
+            f"[pages, page_size, K, Dv] with at least one slot, got {shapes}."
+        )
+    arguments.check_heads(q, k, shapes)
+    for name, array in arrays.items():
+        if array.dtype not in (allowed := arguments.DTYPES + FLOAT8_TYPES * (name != "query")):
+            raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, got {array.dtype}.")
+    dtype = jnp.result_type(*(array for array in arrays.values() if array.dtype not in FLOAT8_TYPES))
+    return arrays["query"].astype(dtype), arrays["key_pages"], arrays["value_pages"]
+
+
+def _scale(kind: str, given: Any, dtype: Any, heads: int) -> jax.Array | None:
+    if given is None:
+        return None
+    if dtype not in FLOAT8_TYPES:
+        raise ValueError(f"{kind}_scale is for float8 pages, and {kind}_pages is {dtype}.")
+    scale = checks.array(f"{kind}_scale", given, (jnp.floating, jnp.integer), "real numbers").astype(jnp.float32)
+    return checks.broadcastable(f"{kind}_scale", scale, (heads,), "[K]")[None]

@@ -1,0 +1,126 @@
+"""`attention` with few queries and no gradient, which takes the decode kernel."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_hopper
+from tests import machine
+from tests.accuracy import assert_close, gradients
+from tests.attention import cases, judge
+from tests.attention.cases import F16, F32, coin, ints, normal
+from tests.machine import KERNELS, thorough
+
+
+def step(T=1, S=300, N=4, K=1, **arguments):
+    return judge.random_call(T=T, S=S, N=N, K=K, return_residual=True, **arguments)
+
+
+def uneven(queries, lengths):
+    return cases.poisoned(np.full_like(lengths, queries), lengths, batch=lengths.shape, T=queries, S=700, N=4, K=2)
+
+
+CASES = {
+    "one long sequence": lambda: step(batch=(1,), S=1500, N=8, K=2, D=128),
+    "no batch axis, ungrouped": lambda: step(batch=(), N=3, K=3, D=40, Dv=72, dtype=F16),
+    "uneven lengths with NaN past them": lambda: uneven(2, ints(700, 0, 1, 64, 65, 9999, 333)),
+    "more sequences than one look covers": lambda: step(
+        batch=(3, 50), S=20, N=1, D=16, key_value_seq_lengths=np.arange(150).reshape(3, 50) % 23
+    ),
+    "speculative": lambda: step(T=5, N=6, K=2, is_causal=True, query_offset=ints(295, -2)),
+    "several tiles of rows": lambda: step(batch=(1,), T=16, S=130, N=7, is_causal=True, query_offset=114),
+    "window, softcap and sinks": lambda: step(
+        T=3, K=2, local_window_size=(70, 0), query_offset=ints(200, 7), softcap=4.0, sinks=normal(4, dtype=F32) * 3
+    ),
+    "sinks alone": lambda: step(sinks=np.array([2, -np.inf, 300, 0], F32), key_value_seq_lengths=ints(0, 5)),
+    "Flax's mask": lambda: step(mask=(np.arange(300) <= ints(190, 0)[:, None, None, None]).astype(F32), dtype=F32),
+    "everything": lambda: step(
+        **{"T": 4, "mask": coin(2, 4, 4, 300), "bias": normal(4, 4, 300), "scale": np.array(-0.1, F32)},
+        **{"key_ranges": (ints(3, 70, 0, 299), 290), "query_seq_lengths": ints(3, 4)},
+        segment_ids=(ints([7, 7, 0, -1], [0, 3, 3, 3]), np.stack([cases.documents(100, 150, -10, 40)] * 2)),
+        **cases.dropout(broadcast_dropout=False),
+    ),
+    "mask over queries alone": lambda: step(T=2, mask=np.array([[True], [False]])),
+    "low logits": lambda: cases.shifted(-(2**22), T=2, S=400),
+    "widest": lambda: step(batch=(1,), D=256, S=200),
+    "latent heads in parts": lambda: step(batch=(1,), D=576, Dv=512, S=100, N=20),
+    "float32 at highest": lambda: step(batch=(1,), D=128, S=100, dtype=F32, precision="highest"),
+}
+
+
+def attend(call, implementation):
+    arrays = {name: x for name, x in call.arrays.items() if not name.endswith("_grad")}
+    options = {**call.options, "return_residual": True, "implementation": implementation}
+    return jax.jit(lambda arrays: jax_hopper.attention(**arrays, **options)), arrays
+
+
+@pytest.mark.parametrize("implementation", [thorough(None), *KERNELS])
+@pytest.mark.parametrize("name", CASES)
+def test_results_meet_the_accuracy_rule(name, implementation):
+    call = CASES[name]()
+    if implementation == "hopper" and not call.suits_hopper:
+        implementation = "triton"
+    function, arrays = attend(call, implementation)
+    judge.assert_accurate(call, dict(zip(("output", "residual"), jax.device_get(function(arrays)), strict=True)))
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": ((np.arange(400) >= 70) & (np.arange(400) < 201)).astype(F32)},
+        {"local_window_size": (130, 0), "query_offset": ints(200)},
+        {"segment_ids": (ints([7]), cases.documents(70, 131, 199)[None])},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_only_the_keys_that_are_seen_are_read(options, implementation):
+    """A weight of zero times a NaN would show."""
+    function, arrays = attend(step(batch=(1,), S=400, **options), implementation)
+    clean = np.asarray(function(arrays)[0])
+    hidden = ((np.arange(400) < 70) | (np.arange(400) > 200))[:, None, None]
+    np.testing.assert_array_equal(
+        function({**arrays, "value": np.where(hidden, np.nan, arrays["value"]).astype(clean.dtype)})[0], clean
+    )
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_vmap_with_a_shared_cache(implementation):
+    def mapped(implementation, query, key, lengths):
+        one = functools.partial(jax_hopper.attention, key=key, value=key, implementation=implementation)
+        return jax.vmap(lambda query, length: one(query, key_value_seq_lengths=length))(query, lengths)
+
+    arrays = normal(3, 2, 1, 2, 16), normal(2, 150, 1, 16), ints([9, 150], [70, 33], [0, 5])
+    assert_close(*(jax.jit(functools.partial(mapped, name))(*arrays) for name in (implementation, "xla")))
+
+
+@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
+def test_200_repeats_of_a_large_uneven_batch_do_not_drift(implementation):
+    lengths = np.random.default_rng(0).integers(3000, size=40)
+    function, arrays = attend(step(batch=(40,), S=3000, N=8, K=2, D=128, key_value_seq_lengths=lengths), implementation)
+    first, *others = (function(jax.device_put(arrays))[0] for arrays in [jax.device_put(arrays)] * 200)
+    assert all(jnp.array_equal(first, other) for other in others)
+    assert_close(
+        first,
+        jax_hopper.attention(
+            *(arrays[name] for name in ("query", "key", "value")), key_value_seq_lengths=lengths, implementation="xla"
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "transform", "kernel"),
+    [
+        (1, 300, None, "attention_decode"),
+        (16, 17, None, "attention_decode"),
+        (17, 300, None, "hopper_attention_forward"),
+        (16, 16, None, "hopper_attention_forward"),
+        (1, 300, gradients, "hopper_attention_forward"),
+    ],
+)
+def test_few_queries_take_the_decode_kernel_unless_differentiated(queries, keys, transform, kernel, built_by):
+    function = transform(jax_hopper.attention) if transform else jax_hopper.attention
+    assert built_by(function, (normal(2, queries, 2, 64), *[normal(2, keys, 2, 64)] * 2))[0].name == kernel

@@ -1,0 +1,202 @@
+"""`paged_attention`, held to the accuracy rule of attention over the same tokens in order."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jax_hopper
+from tests import machine
+from tests.accuracy import assert_close
+from tests.attention import judge
+from tests.attention.cases import F16, F32, ints, normal
+from tests.machine import KERNELS, thorough
+from tests.scaling.cases import collectives
+
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+
+@dataclasses.dataclass
+class Paged:
+    call: judge.Call  # The same, as a call of `attention`.
+    arrays: dict
+    options: dict
+
+    def function(self, implementation):
+        options = {**self.options, "return_residual": True, "implementation": implementation}
+        return jax.jit(lambda arrays: jax_hopper.paged_attention(**arrays, **options))
+
+    def check(self, implementation):
+        results = jax.device_get(self.function(implementation)(self.arrays))
+        judge.assert_accurate(self.call, dict(zip(("output", "residual"), results, strict=True)))
+
+
+def paged(page_size, lengths, T=1, stored=None, scales=None, N=4, K=2, D=64, Dv=None, dtype=jnp.bfloat16, **options):
+    """Pages lie in no order. Whatever no query sees holds NaN, or in the table a wild number."""
+    lengths, rng = ints(*lengths), np.random.default_rng(3)
+    batch, each = len(lengths), -(-int(lengths.max()) // page_size) + 1
+    placed = {"is_causal": True, "query_offset": lengths - T, "key_value_seq_lengths": lengths}
+    call = judge.random_call((batch,), T, each * page_size, N, K, D, Dv, dtype, **placed, **options)
+    table = rng.permutation(batch * each + 2)[: batch * each].reshape(batch, each).astype(np.int32)
+    positions, behind = np.arange(each * page_size), (options.get("local_window_size") or (10**6,))[0]
+    is_live = (positions < lengths[:, None]) & (positions // page_size >= (lengths[:, None] - T - behind) // page_size)
+    arrays = {"query": call.arrays["query"], "lengths": lengths}
+    for name, kind, scale in zip(("key", "value"), stored or (dtype,) * 2, scales or (None,) * 2, strict=True):
+        tokens = call.arrays[name].astype(kind)
+        call.arrays[name] = tokens.astype(np.float64) * np.reshape(1 if scale is None else scale, (-1, 1))
+        pool = np.full((batch * each + 2, page_size, *tokens.shape[2:]), np.nan, kind)
+        pool[table] = np.where(is_live[..., None, None], tokens, pool.flat[0]).reshape(*table.shape, *pool.shape[1:])
+        arrays |= {f"{name}_pages": pool, f"{name}_scale": scale}
+    wild = rng.choice(ints(-1, 2**31 - 1, -(2**31), *range(9)), table.shape)
+    return Paged(call, arrays | {"page_table": np.where(is_live[:, ::page_size], table, wild)}, options)
+
+
+def _huge_queries():
+    """Far beyond float16, in which the kernel multiplies them."""
+    case = paged(32, (100,), stored=(E4M3, E4M3), scales=(2.0**-40, None))
+    case.arrays["query"] *= 2.0**40
+    return case
+
+
+_RICH = {"local_window_size": (50, 0), "softcap": 6.0, "sinks": normal(4, dtype=F32)}
+CASES = {
+    **{f"pages of {size}": functools.partial(paged, size, (300, 0, 1, size), D=128) for size in (16, 48, 64, 256)},
+    "speculative": lambda: paged(32, (130, 3, 64), T=4, N=6, dtype=F16, D=80, Dv=32),
+    "window, softcap and sinks": lambda: paged(16, (200, 20), T=2, **_RICH),
+    "float32 queries": lambda: paged(16, (90,), dtype=F32, stored=(jnp.bfloat16,) * 2, scale=np.array(0.2, F32)),
+    "float8": lambda: paged(64, (300, 70), D=128, stored=(E4M3, E4M3), scales=(0.7, np.array([0.1, 3], F32))),
+    "float8 keys alone": lambda: paged(16, (70,), T=3, stored=(E5M2, F16), dtype=F16, scales=(ints(1, 2), None)),
+    "float8 with huge queries": _huge_queries,
+    **{
+        f"prefill, pages of {size}": functools.partial(paged, size, (333, 70, 40), T=70, D=128)
+        for size in (16, 48, 256)
+    },
+    "prefill with a window": lambda: paged(32, (400, 30), T=30, **_RICH),
+    "prefill in float8": lambda: paged(64, (100,), T=20, stored=(E4M3, E5M2), scales=(np.array([0.5, 1.5], F32), 0.3)),
+    "prefill, odd pages": lambda: paged(20, (64,), T=17, D=24),
+}
+_NOT_FOR_HOPPER = {
+    "float32 queries": "takes bfloat16 and float16",
+    "prefill in float8": "only with pages of their own dtype",
+    "prefill, odd pages": "a multiple of 8 slots, got 20",
+}
+
+
+@pytest.mark.parametrize("implementation", [thorough("xla"), None, *KERNELS])
+@pytest.mark.parametrize("name", CASES)
+def test_results_meet_the_accuracy_rule(name, implementation):
+    if implementation == "hopper" and name in _NOT_FOR_HOPPER:
+        with pytest.raises(ValueError, match=_NOT_FOR_HOPPER[name]):
+            CASES[name]().check(implementation)
+    else:
+        CASES[name]().check(implementation)
+
+
+@pytest.mark.parametrize("implementation", [None, *KERNELS])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_live_entry_that_names_no_page_reads_zeros_and_a_length_stops_at_the_table(queries, implementation):
+    case = paged(16, (96, 80), T=queries, D=128)
+    case.arrays["page_table"] = case.arrays["page_table"][:, :5].copy()
+    case.call.options["key_value_seq_lengths"] = ints(80, 80)
+    for entry, page in ((0, -1), (2, len(case.arrays["key_pages"])), (4, 2**31 - 1)):
+        case.arrays["page_table"][1, entry] = page
+        for name in ("key", "value"):
+            case.call.arrays[name][1, 16 * entry : 16 * (entry + 1)] = 0
+    case.check(implementation)
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("implementation", ["hopper", "portable"])
+def test_pages_beyond_32_bit_offsets(implementation, queries):
+    case, pages = paged(64, (200,), T=queries, D=128), 2**32 // (64 * 2 * 128)
+    for name in ("key_pages", "value_pages"):
+        case.arrays[name] = jax.jit(lambda x: jnp.pad(x, [(pages, 0), (0, 0), (0, 0), (0, 0)]))(case.arrays[name])
+    case.arrays["page_table"] = case.arrays["page_table"] % 7 + pages
+    case.check(implementation)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "kernel"),
+    [
+        ("sm_90a", "pages of 16", "attention_decode"),
+        ("sm_90a", "float8", "attention_decode"),
+        ("sm_86", "pages of 256", "attention_decode"),
+        ("sm_89", "prefill in float8", "portable_attention_forward"),
+        thorough("sm_90a", "prefill, pages of 16", "hopper_attention_forward"),
+    ],
+)
+def test_kernels_fit_and_read_the_pages_in_place(architecture, name, kernel, offline, built_by):
+    offline(architecture)
+    case = CASES[name]()
+    assert built_by(case.function("triton"), (case.arrays,))[0].name == kernel
+    text, pool = machine.lower_for_cuda(case.function("triton"), case.arrays).as_text(), case.arrays["key_pages"]
+    made = re.findall(r"stablehlo\.(?!custom_call|reshape)\w+.*tensor<([\dx]+)x(?:bf16|f8\w+)>\n", text)
+    assert all(np.prod([*map(int, shape.split("x"))]) < pool.size / 2 for shape in made)
+
+
+def test_gpu_without_float8_says_so(offline, built_by):
+    offline("sm_80")
+    with pytest.raises(ValueError, match="cannot read float8_e4m3fn on sm_80"):
+        built_by((case := CASES["float8"]()).function("triton"), (case.arrays,))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_sharded_sequences_and_heads_need_no_collective(kind):
+    case, heads = CASES["float8"](), P(None, None, "model")
+    specs = {"query": P("data", None, "model"), "key_pages": heads, "value_pages": heads}
+    specs |= {"page_table": P("data"), "lengths": P("data")}
+    want = case.function("xla")(case.arrays)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])):
+        placed = {name: jax.device_put(x, specs.get(name, P())) for name, x in case.arrays.items()}
+        compiled = case.function(None).lower(placed).compile()
+        got = compiled(placed)
+    assert not collectives(compiled)
+    assert_close(got, want)
+
+
+def test_only_xla_has_a_gradient():
+    case = paged(16, (20,), dtype=F32)
+
+    def gradient(implementation):
+        return jax.grad(lambda query: case.function(implementation)(case.arrays | {"query": query})[0].sum())
+
+    with pytest.raises(TypeError, match=r'no derivatives\. Pass implementation="xla"'):
+        gradient(None)(case.arrays["query"])
+    case.call.arrays["output_grad"][:] = 1
+    judge.assert_accurate(case.call, {"query": np.asarray(gradient("xla")(case.arrays["query"]))})
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [
+        ({"query": normal(1, 4, 64)}, ValueError, r"Expected query \[B, T, N, D\], .* got query \(1, 4, 64\)"),
+        ({"value_pages": normal(5, 8, 2, 64)}, ValueError, r"value_pages \(5, 8, 2, 64\)"),
+        ({"query": normal(1, 1, 3, 64)}, ValueError, "3 heads of query must be a multiple of the 2"),
+        ({"query": normal(1, 1, 4, 64, dtype=E4M3)}, TypeError, "query must be one of .* got float8_e4m3fn"),
+        ({"page_table": ints(0, 1)}, ValueError, r"page_table must have shape .* B = 1, got \(2,\)"),
+        ({"page_table": normal(1, 3)}, TypeError, "page_table must be an array of integers"),
+        ({"lengths": 20}, ValueError, r"lengths must have shape \[B\]"),
+        ({"key_scale": 2.0}, ValueError, "key_scale is for float8 pages, and key_pages is bfloat16"),
+        (
+            {"value_pages": normal(5, 16, 2, 64, dtype=E4M3), "value_scale": np.ones(4)},
+            ValueError,
+            r"value_scale must broadcast to \[K\]",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(bad, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: jax_hopper.paged_attention(**paged(16, (20,)).arrays | bad))
+
+
+@pytest.mark.parametrize("empty", [{"query": normal(1, 0, 4, 64)}, {"page_table": np.zeros((1, 0), np.int32)}])
+def test_empty_calls_give_zeros(empty):
+    arrays = paged(16, (20,)).arrays | empty
+    output = jax.jit(lambda arrays: jax_hopper.paged_attention(**arrays))(arrays)
+    assert output.shape == arrays["query"].shape and not output.any()
