@@ -4,10 +4,10 @@ from jax.extend import core
 
 
 def equations(program):
-    """Of a jaxpr or an equation: each one inside it, as often as it runs if every branch does."""
+    """Of a jaxpr or an equation: each one inside it, as often as it runs. Of two branches, the true one counts."""
     for equation in getattr(program, "eqns", [program]):
         yield equation
-        inner = [x for jaxpr in core.jaxprs_in_params(equation.params) for x in equations(jaxpr)]
+        inner = [x for jaxpr in [*core.jaxprs_in_params(equation.params)][-1:] for x in equations(jaxpr)]
         yield from inner * (equation.params["length"] if equation.primitive.name == "scan" else 1)
 
 

@@ -15,7 +15,7 @@ from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge
 from tests.attention.cases import documents, ints, normal
 from tests.machine import thorough
-from tests.programs import equations
+from tests.programs import calls, equations
 from tests.scaling import rings
 from tests.scaling.cases import collectives
 from tests.scaling.rings import LAYOUTS
@@ -45,6 +45,13 @@ EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for dev
 @pytest.mark.parametrize(("name", "layout", "devices"), [x if x in QUICK else thorough(*x) for x in EVERY])
 def test_ring_of_devices_meets_the_accuracy_rule(name, layout, devices):
     judge.check(RINGS[name](64), None, rings.on_mesh(rings.mesh(devices), layout))
+
+
+def test_long_ring_is_a_loop():
+    call, attend = judge.random_call((1,), 34, N=1, D=8, is_causal=True, sinks=normal(1)), rings.mapped(17, "zigzag")
+    results, arguments = judge.function(call, None, attend)
+    assert [x.params["length"] for x in calls(jax.make_jaxpr(results)(*arguments).jaxpr, "scan")] == [3, 3]
+    judge.check(call, None, attend)
 
 
 def test_ring_may_span_two_mesh_axes():
@@ -111,11 +118,11 @@ def test_blocks_that_no_device_sees_are_neither_sent_nor_computed(layout, option
 
 
 def test_device_rests_in_a_step_that_it_cannot_see(monkeypatch):
-    calls, forward = [], xla.forward
+    runs, forward = [], xla.forward
 
     def counted(options, inputs):
         outputs = forward(options, inputs)
-        zero = jax.pure_callback(lambda _: calls.append(1) or F32(0), jax.ShapeDtypeStruct((), F32), inputs.key)
+        zero = jax.pure_callback(lambda _: runs.append(1) or F32(0), jax.ShapeDtypeStruct((), F32), inputs.key)
         return outputs._replace(log_sums=outputs.log_sums + zero)
 
     monkeypatch.setattr(xla, "forward", counted)
@@ -123,22 +130,25 @@ def test_device_rests_in_a_step_that_it_cannot_see(monkeypatch):
     jax.jit(functools.partial(rings.on_mesh(rings.mesh(4), "contiguous"), is_causal=True))(
         *[array] * 3
     ).block_until_ready()
-    assert len(calls) == 1 + 2 + 3 + 4
+    assert len(runs) == 1 + 2 + 3 + 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_transfers_and_the_kernel_of_a_step_do_not_wait_for_each_other(layout):
-    loops = [x for x in equations(program(8, layout, is_causal=True).jaxpr) if x.primitive.name == "scan"]
-    assert len(loops) == 2
-    for loop in loops:
+    """Between two barriers stands one step."""
+    steps = 0
+    for mapped in calls(program(8, layout, is_causal=True).jaxpr, "shard_map"):
         causes = {}
-        for equation in loop.params["jaxpr"].eqns:
+        for equation in mapped.params["jaxpr"].eqns:
+            if equation.primitive.name == "optimization_barrier":
+                steps += len(set().union(*causes.values())) == 2
+                causes = {}
             inside = {x.primitive.name for x in equations(equation)}
             own = {name for name in inside if name == "ppermute" or name.startswith("jax_hopper")}
             before = set().union(*(causes.get(id(x), ()) for x in equation.invars))
             assert not (own and before)
             causes |= {id(x): own | before for x in equation.outvars}
-        assert len(set().union(*causes.values())) == 2
+    assert steps == 7 + 8
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -158,8 +168,10 @@ def test_batch_and_heads_stay_sharded_beside_the_ring(kind):
 @pytest.mark.parametrize("causal", [False, thorough(True)])
 def test_kernels_for_cuda_get_one_slice(causal, offline):
     traced = program(8, "zigzag", is_causal=causal, dtype=jnp.bfloat16, implementation="hopper")
-    calls = [x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "triton_kernel_call" in x]
-    assert calls and all("tensor<1x256x2x64xbf16>" in call for call in calls)
+    launches = [
+        x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "triton_kernel_call" in x
+    ]
+    assert launches and all("tensor<1x256x2x64xbf16>" in call for call in launches)
 
 
 def test_dropout_differs_from_block_to_block_and_the_gradient_drops_the_same():

@@ -19,27 +19,30 @@ type _Grads = dict[str, jax.Array]
 def forward(
     attend_part: Callable[[Options, Inputs], Outputs], route: Route, options: Options, inputs: Inputs, device: jax.Array
 ) -> Outputs:
-    def part(block: Inputs) -> Saved:
-        output, _, log_sums, shifts = attend_part(options, block)
-        return Saved(merge.widened(output), log_sums, shifts)
+    def visit(block: Inputs, _: None, hop: int) -> tuple[Saved, None]:
+        def work() -> Saved:
+            output, _, log_sums, shifts = attend_part(options, block._replace(sinks=None) if hop else block)
+            return Saved(output, log_sums, shifts)
 
-    def visit(state: Saved | None, block: Inputs, _: int) -> Saved:
-        if state is None:
-            return part(block)
-        others = block._replace(sinks=None)
-        return route.unless_idle(others, lambda: _merged(state, part(others), unit(options, inputs)), lambda: state)
+        return route.unless_idle(
+            block, work, lambda x: x._replace(log_sums=x.log_sums - jnp.inf)
+        ) if hop else work(), None
 
-    output, log_sums, shifts = route.travel(inputs, device, visit)
+    (output, log_sums, shifts), _ = route.travel(
+        inputs, device, visit, functools.partial(_merged, unit(options, inputs))
+    )
     residual = (log_sums + shifts * unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
     return Outputs(output.astype(inputs.query.dtype), residual, log_sums, shifts)
 
 
-def _merged(first: Saved, second: Saved, unit: float) -> Saved:
-    """Under the shift of the heavier, which keeps huge scores as exact as they are on one device."""
-    is_heavier = first.log_sums + (first.shifts - second.shifts) * unit >= second.log_sums
-    shifts = jnp.where(is_heavier, first.shifts, second.shifts)
-    log_sums = ((x.log_sums + (x.shifts - shifts) * unit).swapaxes(-1, -2) for x in (first, second))
-    output, log_sum = merge.combine((first.output, second.output), tuple(log_sums))
+def _merged(unit: float, parts: list[Saved]) -> Saved:
+    """Under the shift of the heaviest, which keeps huge scores as exact as they are on one device."""
+    _, heaviest, shifts = parts[0]
+    for part in parts[1:]:
+        is_heavier = part.log_sums + (part.shifts - shifts) * unit > heaviest
+        heaviest, shifts = jnp.where(is_heavier, part.log_sums, heaviest), jnp.where(is_heavier, part.shifts, shifts)
+    log_sums = [(part.log_sums + (part.shifts - shifts) * unit).swapaxes(-1, -2) for part in parts]
+    output, log_sum = merge.combine([merge.widened(part.output) for part in parts], log_sums)
     return Saved(output, log_sum.swapaxes(-1, -2), shifts)
 
 
@@ -59,36 +62,25 @@ def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: R
     inputs, device, saved = kept
     options = dataclasses.replace(options, is_part=True)
 
-    def part(block: Inputs) -> tuple[_Grads, _Grads]:
-        """The gradients that stay here, and those that follow their keys."""
-        staying = fused.backward(options, block, saved, Cotangents(*cotangents))
-        travelling = {name: staying.pop(name) for name in ("key", "value")}
-        return staying, travelling
+    def visit(block: Inputs, cargo: _Grads, hop: int) -> tuple[_Grads, _Grads]:
+        """The gradients of keys and values are the cargo, and follow them one step behind."""
 
-    def visit(state: tuple[_Grads, _Grads] | None, block: Inputs, hop: int) -> tuple[_Grads, _Grads]:
-        if state is None:
-            return jax.tree.map(merge.widened, part(block))
-        staying, arrived = state[0], route.send(state[1], hop)
+        def work() -> _Grads:
+            return fused.backward(options, block._replace(sinks=None) if hop else block, saved, Cotangents(*cotangents))
 
-        def work() -> tuple[_Grads, _Grads]:
-            own, travelling = part(block._replace(sinks=None))
-            return _added(staying, own), travelling
-
-        def rest() -> tuple[_Grads, _Grads]:
-            return staying, {name: jnp.zeros_like(x, block.key.dtype) for name, x in arrived.items()}
-
-        sums, travelling = route.unless_idle(block, work, rest)
-        return sums, _added(arrived, travelling)
+        grads = route.unless_idle(block, work) if hop else work()
+        own = {name: grads.pop(name) for name in ("key", "value")}
+        return grads, _summed([route.send(cargo, hop), own]) if hop else own
 
     primals = inputs.given()
     with route.bound():
-        sums = route.travel(inputs, device, visit)
-        staying, travelling = ({name: x.astype(primals[name].dtype) for name, x in own.items()} for own in sums)
-        return fused.placed(staying | route.send(travelling, -route.distances[-1]), inputs), None
+        sums = route.travel(inputs, device, visit, _summed)
+        staying, cargo = ({name: x.astype(primals[name].dtype) for name, x in own.items()} for own in sums)
+        return fused.placed(staying | route.send(cargo, -route.distances[-1]), inputs), None
 
 
-def _added(sums: _Grads, terms: _Grads) -> _Grads:
-    return sums | {name: sums[name] + merge.widened(term) for name, term in terms.items()}
+def _summed(parts: list[_Grads]) -> _Grads:
+    return {name: functools.reduce(jnp.add, (merge.widened(x[name]) for x in parts if name in x)) for name in parts[0]}
 
 
 attend.defvjp(_attend_and_save, _gradients)

@@ -17,8 +17,13 @@ from jax_hopper.ops.ring.layouts import Layout
 
 _TRAVELLING = ("key", "value", "key_segments", "key_noise")
 
-# Takes the state so far or None, the inputs with one device's keys, and by how many places those have just moved.
-type Visit[State] = Callable[[State | None, Inputs, int], State]
+# Adding each step's part to a float32 total would take a tenth of the time. Keeping them all would take the memory.
+_STEPS_IN_A_FOLD = 4
+
+# Takes the inputs with one device's keys, the last step's cargo, and by how many places the keys have just moved, which
+# is zero only in the first step. Gives a part of the result, and the next cargo.
+type Visit = Callable[[Inputs, Any, int], tuple[Any, Any]]
+type Fold = Callable[[list[Any]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,36 +62,55 @@ class Route:
         """Under `vmap`, JAX runs a backward pass with the axis mapped, but no longer known by its name."""
         return extend_axis_env_nd(self.axes)
 
-    def travel[State](self, inputs: Inputs, device: jax.Array, visit: Visit[State]) -> State:
-        """The keys' bounds in `inputs` are places in the whole sequence. Those that `visit` gets are its own."""
+    def travel(self, inputs: Inputs, device: jax.Array, visit: Visit, fold: Fold) -> tuple[Any, Any]:
+        """The total of all parts, and the last cargo.
 
-        def step(hops: tuple[int, int], carry: tuple[Any, Any], distance: Any) -> tuple[Any, None]:
-            (arrival, departure), (state, held) = hops, carry
-            # Neither depends on the other, so the transfer can overlap the kernel.
-            following = self.send(held, departure)
-            owner = (device - distance) % self.layout.devices
-            bounds: dict[str, Any] = {
-                name: self.layout.count_before(getattr(inputs, name), owner, inputs.key.shape[-3])
-                for name in ("key_start", "key_stop", "key_length")
-            }
-            return (visit(state, inputs._replace(**held, **bounds), arrival), following), None
+        The keys' bounds in `inputs` are places in the whole sequence. Those that `visit` gets are among its own keys.
+        """
 
-        carry: Any = None, {name: getattr(inputs, name) for name in _TRAVELLING}
-        hops = [0, *(after - before for before, after in itertools.pairwise(self.distances)), 0]
-        for hop, steps in itertools.groupby(zip(itertools.pairwise(hops), self.distances, strict=True), lambda x: x[0]):
-            first, *others = (distance for _, distance in steps)
+        def steps(hops: tuple[int, ...], carry: tuple[Any, Any, Any], first: Any) -> tuple[Any, None]:
+            (total, cargo, held), parts, owner = carry, [], device - first
+            for arrival, departure in itertools.pairwise(hops):
+                # Neither depends on the other, so the transfer can overlap the kernel.
+                following = self.send(held, departure)
+                part, cargo = visit(self._among_keys_of(owner, inputs._replace(**held)), cargo, arrival)
+                # Or XLA might fetch all keys at once, or keep every part to the end.
+                total, parts, cargo, held = jax.lax.optimization_barrier((total, [*parts, part], cargo, following))
+                owner -= departure
+            return (fold(parts if total is None else [total, *parts]), cargo, held), None
+
+        carry: Any = None, None, {name: getattr(inputs, name) for name in _TRAVELLING}
+        hops = (0, *(after - before for before, after in itertools.pairwise(self.distances)), 0)
+        starts = range(0, len(self.distances), _STEPS_IN_A_FOLD)
+        for own_hops, alike in itertools.groupby(starts, lambda start: hops[start : start + _STEPS_IN_A_FOLD + 1]):
+            first, *others = (self.distances[start] for start in alike)
             if others:
-                # A loop, or XLA might fetch all keys at once. Two steps at a time spare it a copy and half the merges.
-                distances = jnp.array([first, *others], jnp.int32)
-                carry, _ = jax.lax.scan(functools.partial(step, hop), carry, distances, unroll=2)
+                carry, _ = jax.lax.scan(functools.partial(steps, own_hops), carry, np.array([first, *others], np.int32))
             else:
-                carry, _ = step(hop, carry, first)
-        return carry[0]
+                carry, _ = steps(own_hops, carry, first)
+        return carry[:2]
 
-    def unless_idle[Tree](self, inputs: Inputs, work: Callable[[], Tree], rest: Callable[[], Tree]) -> Tree:
-        """Kernels pass over hidden blocks themselves. This spares a whole step, at the price of a wait for the host."""
+    def _among_keys_of(self, owner: jax.Array, inputs: Inputs) -> Inputs:
+        bounds: dict[str, Any] = {
+            name: self.layout.count_before(getattr(inputs, name), owner % self.layout.devices, inputs.key.shape[-3])
+            for name in ("key_start", "key_stop", "key_length")
+        }
+        return inputs._replace(**bounds)
+
+    def unless_idle[Tree](
+        self, inputs: Inputs, work: Callable[[], Tree], nothing: Callable[[Tree], Tree] = lambda zeros: zeros
+    ) -> Tree:
+        """Kernels pass over hidden blocks themselves. This spares a whole step, at the price of a wait for the host.
+
+        `nothing` turns zeros of the right types into what an idle step gives.
+        """
         if not self.has_idle_steps:
             return work()
         start = 0 if inputs.key_start is None else inputs.key_start
         stop = inputs.key.shape[-3] if inputs.key_stop is None else inputs.key_stop
+
+        def rest() -> Tree:
+            # Only for its types, sharding and all. XLA drops the work itself.
+            return nothing(jax.tree.map(jnp.zeros_like, work()))
+
         return jax.lax.cond(jnp.any(start < stop), work, rest)

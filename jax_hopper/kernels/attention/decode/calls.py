@@ -1,9 +1,10 @@
 """How the decode kernels are launched."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from jax_hopper.kernels.attention import dense_mask, results, scoring
@@ -34,70 +35,71 @@ def _tiles(target: Target, query: Operand, key: Operand, value: Operand) -> Tile
     return Tiles(rows, keys, 4, 3, 2)
 
 
-def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
-    batch, (length, heads, _), size = inputs.batch, inputs.query.shape[-3:], inputs.value.shape[-1]
+def _merge_tiles(slots: int, size: int) -> tuple[int, int, int]:
+    """The slots and columns that a block takes at once, and its warps. `slots` is typical of a sequence."""
+    at_once, most = (64, 16) if slots > 8 else (4, 128)
+    return at_once, min(most, int(next_power_of_2(size))), 1
+
+
+def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Call, Tiles]:
+    batch, (queries, keys) = inputs.batch, lengths(options, inputs)
     # The bounds take the place of the lengths.
     query, key, value = operands.describe_all(options, inputs._replace(query_length=None, key_length=None), batch)
-    tiles, parts, rule = (
-        _tiles(target, query, key, value),
-        operands.parts(value),
-        scoring.describe(options, inputs, batch),
+    tiles = _tiles(target, query, key, value)
+    mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
+    query_ids, key_ids = (
+        per_position(inputs.query_segments, queries, batch),
+        per_position(inputs.key_segments, keys, batch),
     )
-    bounds, keys = shares.bounds(options, inputs), lengths(options, inputs)[1]
-    lanes = key.heads * cdiv(length * key.head_repeats, tiles.rows) * parts
-    most_steps = bounds.sequences * (shares.TOLL.value + cdiv(keys, tiles.keys))
-    if most_steps >= 2**30:
-        raise ValueError(f"The decode kernel counts up to {2**30} blocks of keys, got {most_steps}. Split the batch.")
-    gangs = max(1, min(tiles.resident * target.multiprocessors // lanes, most_steps))
-    slots = (bounds.sequences + gangs, length, heads)
-    segments = per_position(inputs.query_segments, length, batch), per_position(inputs.key_segments, keys, batch)
+    segments = None if query_ids is None or key_ids is None else (query_ids, key_ids)
+    is_float8 = inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1
+    in_float16 = is_float8 and inputs.query.dtype == jnp.bfloat16 and operands.parts(key) == 1
+    constants = tiles.rows, tiles.keys, operands.parts(value), in_float16, operands.precision(options, inputs)
+    bounds, rule = shares.bounds(options, inputs), scoring.describe(options, inputs, batch)
+    return kernels.Call(query, key, value, bounds, mask, segments, rule, *map(tl.constexpr, constants)), tiles
+
+
+def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
+    (call, tiles), batch, (length, heads, _) = _call(target, options, inputs), inputs.batch, inputs.query.shape[-3:]
+    sequences, steps = call.bounds.sequences, cdiv(lengths(options, inputs)[1], tiles.keys)
+    lanes = call.key.heads * cdiv(length * call.key.head_repeats, tiles.rows) * call.parts.value
+    gangs = max(1, min(tiles.resident * target.multiprocessors // lanes, sequences * steps))
+    # One sequence needs no balancing, and among very many the GPU's own scheduler sees to it.
+    counted = None if sequences == 1 else next((count for count in (32, 256, 1024) if sequences <= count), None)
+    gangs_each = cdiv(gangs, sequences)
+    gangs = gangs if counted else sequences * gangs_each
+    slots, size = (sequences + gangs if counted else gangs, length, heads), inputs.value.shape[-1]
+    types = {
+        "partial_sums": jax.ShapeDtypeStruct((*slots, size), jnp.float32),
+        "partial_statistics": jax.ShapeDtypeStruct((*slots, 2), jnp.float32),
+    }
+    unbalanced: dict[str, Any] = {} if counted else {"slot_ranges": None}
     partial = launch.launch(
         kernels.attention_decode,
         target,
         blocks=gangs * lanes,
-        query=query,
-        key=key,
-        value=value,
-        bounds=bounds,
-        mask=None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch),
-        segments=None if inputs.query_segments is None else segments,
-        rule=rule,
-        lanes=(lanes,),
-        outputs={
-            "partial_sums": jax.ShapeDtypeStruct((*slots, size), jnp.float32),
-            "partial_statistics": jax.ShapeDtypeStruct((*slots, 2), jnp.float32),
-            "gang_ranges": jax.ShapeDtypeStruct((bounds.sequences, 2), jnp.int32),
-        },
+        call=call,
+        grid_sizes=(gangs, lanes, gangs_each),
+        **unbalanced,
+        outputs=types | ({"slot_ranges": jax.ShapeDtypeStruct((sequences, 2), jnp.int32)} if counted else {}),
         warps=tiles.warps,
         stages=tiles.stages,
-        ROWS=tiles.rows,
-        KEYS=tiles.keys,
-        PARTS=parts,
-        IN_FLOAT16=_suits_float16(inputs) and operands.parts(key) == 1,
-        PRECISION=operands.precision(options, inputs),
+        SEQUENCES=counted,
     )
-    width = min(value.width.value, 128)
+    at_once, width, warps = _merge_tiles(gangs_each, size)
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
-    is_spread = gangs > 8 * bounds.sequences
+    output = jax.ShapeDtypeStruct((*batch, length, heads, size), inputs.query.dtype)
     saved = launch.launch(
         kernels.attention_decode_merge,
         target,
-        blocks=bounds.sequences * length * heads * cdiv(size, width),
-        **partial,
-        rule=rule,
-        sizes=(length, heads, key.head_repeats),
-        outputs={
-            "output": jax.ShapeDtypeStruct((*batch, length, heads, size), inputs.query.dtype),
-            "log_sums": per_query,
-            "shifts": per_query,
-        },
-        warps=4 if is_spread else 1,
+        blocks=sequences * length * heads * cdiv(size, width),
+        **(unbalanced | partial),
+        rule=call.rule,
+        sizes=(length, heads, call.key.head_repeats, gangs_each),
+        outputs={"output": output, "log_sums": per_query, "shifts": per_query},
+        warps=warps,
         SIZE=size,
         WIDTH=width,
-        SLOTS=64 if is_spread else 8,
+        SLOTS=at_once,
     )
     return results.outputs(options, inputs, Saved(**saved))
-
-
-def _suits_float16(inputs: Inputs) -> bool:
-    return inputs.query.dtype == jnp.bfloat16 and inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1

@@ -13,10 +13,10 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention import blocks
 from jax_hopper.kernels.attention.problem import Inputs, Options, lengths
+from jax_hopper.kernels.strided import divide
 
 # Idle steps that stand for the cost of starting a sequence. They also give an empty one its slot.
 TOLL = tl.constexpr(1)
-_AT_ONCE = tl.constexpr(128)
 
 
 class Bounds(NamedTuple):
@@ -58,29 +58,20 @@ def key_range(bounds: Bounds, sequence: tl.tensor, queries: tl.tensor) -> tuple[
 
 
 @triton.jit
-def cost(start: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return TOLL + tl.where(start < stop, (stop + KEYS - 1) // KEYS - start // KEYS, 0)
+def steps(bounds: Bounds, sequence: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    start, stop = extent(bounds, sequence)
+    return tl.where(start < stop, (stop + KEYS - 1) // KEYS - start // KEYS, 0)
 
 
 @triton.jit
-def _costs(bounds: Bounds, first: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    sequences = first + tl.arange(0, _AT_ONCE)
-    start, stop = extent(bounds, sequences)
-    return tl.where(sequences < bounds.sequences, cost(start, stop, KEYS), 0)
-
-
-@triton.jit
-def locate(bounds: Bounds, gang: tl.tensor, gangs: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The steps in a share, the steps in all, the sequence in which this gang's share begins, and that one's first."""
-    total = 0
-    for first in tl.range(0, bounds.sequences, _AT_ONCE, num_stages=1):
-        total += tl.sum(_costs(bounds, first, KEYS))
-    share = tl.cdiv(total, gangs)
-    sequence, reached, before = 0, 0, 0
-    for first in tl.range(0, bounds.sequences, _AT_ONCE, num_stages=1):
-        costs = _costs(bounds, first, KEYS)
-        is_passed = (before + tl.cumsum(costs) <= gang * share) & (costs > 0)
-        sequence += tl.sum(is_passed.to(tl.int32))
-        reached += tl.sum(tl.where(is_passed, costs, 0))
-        before += tl.sum(costs)
-    return share, total, sequence, reached
+def locate(
+    bounds: Bounds, gang: tl.tensor, gangs: tl.tensor, KEYS: tl.constexpr, SEQUENCES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The steps in a share, where this gang's stops, the sequence in which it starts, and that one's first step."""
+    sequences = tl.arange(0, SEQUENCES)
+    costs = tl.where(sequences < bounds.sequences, TOLL + steps(bounds, sequences, KEYS), 0)
+    total = tl.sum(costs)
+    share = divide(total + gangs - 1, gangs)[0]
+    is_passed = (tl.cumsum(costs) <= gang * share) & (costs > 0)
+    stop = tl.minimum((gang + 1) * share, total)
+    return share, stop, tl.sum(is_passed.to(tl.int32)), tl.sum(tl.where(is_passed, costs, 0))

@@ -98,17 +98,21 @@ def at(operand: Operand, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_part(operand: Operand, rows: tl.tensor, exist: tl.tensor, part: tl.tensor) -> tl.tensor:
+def _load_part(
+    operand: Operand, rows: tl.tensor, exist: tl.tensor, part: tl.tensor, EVICTION: tl.constexpr = ""
+) -> tl.tensor:
     columns = tl.arange(0, operand.width)[None, :]
     if operand.size > operand.width:
         columns += part * operand.width
     if operand.size != operand.width:
         exist &= columns < operand.size
-    return tl.load(rows + columns, exist, 0.0)
+    return tl.load(rows + columns, exist, 0.0, eviction_policy=EVICTION)
 
 
 @triton.jit
-def load(operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS: tl.constexpr) -> Tile:
+def load(
+    operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS: tl.constexpr, EVICTION: tl.constexpr = ""
+) -> Tile:
     """`row` is a multiple of `ROWS`."""
     base, batch, start, stop = head
     numbers = row + tl.arange(0, ROWS)[:, None]
@@ -121,7 +125,7 @@ def load(operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS
         exist &= (page >= 0) & (page < operand.pages.count)
         numbers = page * SIZE + (numbers.to(tl.uint32) % SIZE).to(tl.int32)
     rows = base + numbers.to(tl.int64) * operand.heads * operand.size
-    return Tile(_load_part(operand, rows, exist, part), rows, exist)
+    return Tile(_load_part(operand, rows, exist, part, EVICTION), rows, exist)
 
 
 @triton.jit
