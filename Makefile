@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 scaling test lint pytest installs benchmark benchmark-matmul benchmark-scaling
+.PHONY: demo gpt2 scaling test lint pytest installs benchmark benchmark-decode benchmark-matmul benchmark-scaling
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -49,6 +49,9 @@ installs:
 
 benchmark: $(call environment,examples)
 	$(PYTHON) -m benchmarks.attention $(ARGS)
+
+benchmark-decode: $(call environment,examples)
+	$(PYTHON) -m benchmarks.decode $(ARGS)
 
 benchmark-matmul: $(call environment,examples)
 	$(PYTHON) -m benchmarks.matmul $(ARGS)

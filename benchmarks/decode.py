@@ -22,7 +22,7 @@ _PEERS = ("cuDNN", "FA3")
 
 def steps(workload: Workload) -> int:
     """Enough that starting the call takes no share of its time."""
-    return int(np.clip(2**35 // (workload.layers * workload.bytes), 1, 32))
+    return int(np.clip(2**37 // (workload.layers * workload.bytes), 1, 128))
 
 
 def arguments(workload: Workload, contender: Contender, layers: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Loads a GPT-2 checkpoint from Hugging Face into a Flax model, and generates text with jax_hopper's attention."""
+"""Loads a GPT-2 checkpoint from Hugging Face into a Flax model, and generates text from a paged cache."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ import safetensors.numpy
 from tokenizers import Tokenizer
 
 import jax_hopper
-from examples import gpt
+from examples import gpt, paged
 
 
 def load(name: str, attention_fn: Callable[..., jax.Array]) -> tuple[gpt.Config, dict[str, Any], Tokenizer]:
@@ -75,9 +75,8 @@ def main() -> None:
     length = len(prompt) + arguments.tokens
     if not 0 < len(prompt) <= length <= config.context:
         parser.error(f"the prompt ({len(prompt)} tokens, at least 1) and --tokens must fit in {config.context} tokens")
-    print(
-        tokenizer.decode(gpt.sample(config, params, prompt, length, arguments.temperature, jax.random.key(0)).tolist())
-    )
+    drawn = paged.generate(config, params, prompt[None], arguments.tokens, arguments.temperature, jax.random.key(0))
+    print(tokenizer.decode(prompt.tolist() + drawn[0].tolist()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 
 import jax_hopper
 from benchmarks import matmul, report, workloads
-from examples import gpt, scaling, train
+from examples import gpt, paged, scaling, train
 
 
 def test_demo_learns_and_names_its_implementation():
@@ -47,7 +47,7 @@ def test_demo_trains_on_the_kernels_as_it_does_on_xla():
     np.testing.assert_allclose(*(np.reshape(run.losses, (-1, 50)).mean(1) for run in (ours, theirs)), rtol=5e-2)
 
 
-def test_gpt2_gives_the_logits_and_text_of_flaxs_own_attention():
+def test_gpt2_with_a_paged_cache_gives_the_greedy_tokens_of_no_cache():
     hub = pytest.importorskip("huggingface_hub")
     from examples import gpt2
 
@@ -55,13 +55,31 @@ def test_gpt2_gives_the_logits_and_text_of_flaxs_own_attention():
         config, params, tokenizer = gpt2.load("distilbert/distilgpt2", jax_hopper.attention)
     except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
         pytest.skip(f"the checkpoint cannot be downloaded: {type(error).__name__}")
-    tokens = np.array(tokenizer.encode("One, two, three, four, five, six,").ids, np.int32)
-    own = dataclasses.replace(config, attention_fn=nn.dot_product_attention)
+    tokens = np.array([tokenizer.encode("One, two, three, four, five, six, seven,").ids], np.int32)
     with jax.default_matmul_precision("highest"):
-        got, want = (jax.jit(gpt.GPT(each).apply)({"params": params}, tokens[None]) for each in (config, own))
-        sampled = gpt.sample(config, params, tokens, len(tokens) + 3, 0.0, jax.random.key(0))
-    np.testing.assert_allclose(got, want, atol=1e-3)
-    assert tokenizer.decode(sampled.tolist()).endswith("six, seven, eight")
+        drawn = paged.generate(config, params, tokens, 5, 0.0, jax.random.key(0))
+        assert tokenizer.decode(drawn[0].tolist()) == " eight, nine, ten"
+        assert_greedy_without_a_cache(config, params, tokens, drawn)
+
+
+def assert_greedy_without_a_cache(config, params, prompts, drawn):
+    """Each token is the likeliest after those before it, by Flax's own attention over the whole text."""
+    model = gpt.GPT(dataclasses.replace(config, attention_fn=nn.dot_product_attention))
+    logits = jax.jit(model.apply)({"params": params}, np.concatenate([prompts, drawn], 1))
+    np.testing.assert_array_equal(logits[:, prompts.shape[1] - 1 : -1].argmax(-1), drawn)
+
+
+@pytest.mark.gpu
+def test_paged_kernels_give_the_greedy_tokens_of_no_cache():
+    """Random weights, since a GPU node may be offline. Large ones, so that attention decides the tokens."""
+    config = gpt.Config(50, 128, 128, 2, 2, jax_hopper.attention)
+    params = jax.tree.map(lambda x: 2 * x if x.ndim > 2 else x, train.initial_params(config))
+    prompts = np.random.default_rng(0).integers(50, size=(3, 21), dtype=np.int32)
+    with jax.default_matmul_precision("highest"):
+        compiled = paged.generate.lower(config, params, prompts, 80, 0.0, jax.random.key(0)).compile()
+        drawn = compiled(params, prompts, jax.random.key(0))
+        assert_greedy_without_a_cache(config, params, prompts, drawn)
+    assert "attention_decode" in compiled.as_text() and len(np.unique(drawn)) > 5
 
 
 def test_benchmark_counts_only_the_pairs_that_are_seen():

@@ -19,7 +19,6 @@ TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _BY_CUDA = {12: "ptxas", 13: "ptxas-blackwell"}
 _OLDEST_IN_CUDA_13 = 75
 _REINSTALL = 'Run: pip install --force-reinstall "triton==3.9.*"'
-_UPGRADE = f"Upgrade the NVIDIA driver to release {driver.RELEASES[13]} or later, which runs CUDA 13."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +62,7 @@ def suited_to(target: Target) -> Assembler:
         raise ToolchainError(
             f"The NVIDIA driver runs CUDA {target.cuda[0]}.{target.cuda[1]}, but kernels need CUDA 12.0 or later, "
             f"which is driver release {driver.RELEASES[12]}.",
-            _UPGRADE,
+            driver.UPGRADE,
         )
     is_old = target.capability < _OLDEST_IN_CUDA_13 or (target.cuda is not None and target.cuda[0] == 12)
     return _bundled(_BY_CUDA[12 if is_old else 13])
@@ -80,7 +79,7 @@ def check(target: Target) -> None:
             raise ToolchainError(
                 f"The driver, for CUDA {cuda}, will not load {target.name} ({gpus}) code from ptxas {ptxas.release}: "
                 f"{verdict}.",
-                f"{_UPGRADE} If it is that new, check that nvidia-smi shows the GPU in good order, with memory free.",
+                f"{driver.UPGRADE} If it is that new, check that nvidia-smi shows the GPU in good order, with memory free.",
             )
 
 

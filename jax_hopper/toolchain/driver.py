@@ -13,6 +13,7 @@ _NUMBERS = ("major", "minor", "multiprocessors", "shared_memory", "threads", "gr
 
 # The first release of the driver for each major version of CUDA.
 RELEASES = {12: 525, 13: 580}
+UPGRADE = f"Upgrade the NVIDIA driver to release {RELEASES[13]} or later, which runs CUDA 13."
 
 type Version = tuple[int, int]
 

@@ -138,6 +138,8 @@ class Cotangents(NamedTuple):
 
 # The type of each gradient that is asked for. One that lacks an axis, or has size 1 in it, is summed over that axis.
 type Wanted = Mapping[str, jax.ShapeDtypeStruct]
+# If this is wanted too, the query's gradient is not yet: a later call, for other keys, goes on adding to it.
+RUNNING_SUMS = "running_sums"
 
 
 def sum_to(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

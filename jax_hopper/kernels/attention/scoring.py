@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jax_hopper.kernels import assembly
 from jax_hopper.kernels.attention import problem
 from jax_hopper.kernels.attention.positions import look_up, per_head, per_position
 from jax_hopper.kernels.attention.problem import Inputs, Options, lengths, unit
@@ -16,14 +17,11 @@ LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, problem.DROPOUT_MIX)
 
-# Whether 16-bit inputs use the GPU's own tanh, which is good to 2**-11. Triton's interpreter has none.
-_HAS_QUICK_TANH = not triton.knobs.runtime.interpret
-
 
 class Softcap(NamedTuple):
     bound: float
     inverse: float
-    quick: tl.constexpr
+    quick: tl.constexpr  # The GPU's own tanh is good enough for 16-bit inputs.
 
 
 class Bias(NamedTuple):
@@ -56,7 +54,7 @@ def describe(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Scorin
     queries, keys = lengths(options, inputs)
     softcap = bias = dropout = sinks = None
     if options.softcap is not None:
-        quick = _HAS_QUICK_TANH and inputs.query.dtype != jnp.float32
+        quick = assembly.IS_AVAILABLE.value and inputs.query.dtype != jnp.float32
         softcap = Softcap(options.softcap, 1 / options.softcap, tl.constexpr(quick))
     if inputs.bias is not None:
         readable = inputs.bias.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -123,7 +121,7 @@ def load_bias(scoring: Scoring, batch: tl.tensor, head: tl.tensor, queries: tl.t
 @triton.jit
 def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
     if QUICK:
-        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+        result = assembly.quick_tanh(x)
     else:
         # Near zero the quotient cancels, and the Taylor series is as exact as float32.
         square = x * x

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jax_hopper.kernels import assembly
 from jax_hopper.kernels.matmul.problem import HALF_TYPES, TERMS, WRITTEN_TYPES, Inputs, Problem, finish
 from jax_hopper.kernels.strided import Strided, address, strided
 
 _LOG2E = tl.constexpr(math.log2(math.e))
 _GELU_SLOPE = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBE = tl.constexpr(0.044715)
-_HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 class Term(NamedTuple):
@@ -61,7 +61,7 @@ def describe(problem: Problem) -> Epilogue:
         return Term(values, rows * columns - 1, tl.constexpr(0 if rows > 1 else 1 if columns > 1 else None))
 
     terms = tuple(term(getattr(problem.inputs, name)) for name in TERMS)
-    quick = _HAS_ASSEMBLY.value and problem.activation == "gelu" and problem.dtype in HALF_TYPES
+    quick = assembly.IS_AVAILABLE.value and problem.activation == "gelu" and problem.dtype in HALF_TYPES
     return Epilogue(terms, tl.constexpr(problem.activation), tl.constexpr(quick))
 
 
@@ -97,7 +97,7 @@ def with_terms(epilogue: Epilogue, sums: tl.tensor, values: tl.tuple) -> tl.tens
 def _over_one_plus_exp2(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """Unlike a form with `tanh`, this keeps its relative accuracy where the result is small."""
     divisor = 1.0 + tl.exp2(exponent)
-    if _HAS_ASSEMBLY:
+    if assembly.IS_AVAILABLE:
         # One instruction, where a division takes five.
         x *= tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, pack=1)
     else:
@@ -114,9 +114,7 @@ def activate(epilogue: Epilogue, x: tl.tensor) -> tl.tensor:
     elif epilogue.quick:
         inner = x * (_GELU_SLOPE + _GELU_SLOPE * _GELU_CUBE * (x * x))
         half = 0.5 * x
-        x = half + half * tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, pack=1
-        )
+        x = half + half * assembly.quick_tanh(inner)
     elif epilogue.activation == "gelu":
         SLOPE: tl.constexpr = -2 * _LOG2E * _GELU_SLOPE
         x = _over_one_plus_exp2(x, x * (SLOPE + SLOPE * _GELU_CUBE * (x * x)))

@@ -12,6 +12,7 @@ from jax_hopper import checkpoint_policies
 from jax_hopper.kernels.attention.problem import (
     AXES,
     DIFFERENTIABLE,
+    RUNNING_SUMS,
     Cotangents,
     Inputs,
     Options,
@@ -22,7 +23,7 @@ from jax_hopper.kernels.attention.problem import (
     sum_to,
 )
 from jax_hopper.ops import choice
-from jax_hopper.ops.attention import self_test, xla
+from jax_hopper.ops.attention import running, self_test, xla
 from jax_hopper.ops.backend import Backend
 from jax_hopper.ops.meshes import typed
 from jax_hopper.ops.operation import Arrays, Axes, Leaf, Operation, Types
@@ -33,6 +34,7 @@ _AXES = {
     "residual": ("queries", "heads"),
     "log_sums": ("heads", "queries"),
     "shifts": ("heads", "queries"),
+    RUNNING_SUMS: running.AXES,
 }
 _AXES |= {f"{name}_grad": axes for name, axes in _AXES.items()}
 
@@ -67,13 +69,18 @@ def _choose_forward(options: Options, backend: Backend, types: Mapping[str, Any]
 
 def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
     kernel = _kernel(options, backend, types)
-    backward = functools.partial(kernel.calls.backward, kernel.target) if kernel else xla.backward
+    backward: Any = functools.partial(kernel.calls.backward, kernel.target) if kernel else xla.backward
+    adds_in_place = kernel and kernel.name == "hopper" and not options.reproducible and "scale" not in types
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
-        saved = Saved(*(arrays[name] for name in Saved._fields))
-        cotangents = Cotangents(arrays["output_grad"], arrays.get("residual_grad"))
+        inputs, saved = _inputs_among(arrays), Saved(*(arrays[name] for name in Saved._fields))
+        run = functools.partial(
+            backward, options, inputs, saved, Cotangents(arrays["output_grad"], arrays.get("residual_grad"))
+        )
         wanted = {name.removesuffix("_grad"): result for name, result in results.items()}
-        grads = backward(options, _inputs_among(arrays), saved, cotangents, wanted)
+        wanted.setdefault("query", jax.ShapeDtypeStruct(inputs.batch + inputs.query.shape[-3:], inputs.query.dtype))
+        earlier = arrays.get(RUNNING_SUMS)
+        grads = run(wanted, earlier) if adds_in_place else running.added_by_xla(run, wanted, earlier)
         return {f"{name}_grad": grad for name, grad in grads.items()}
 
     return leaf
@@ -100,14 +107,28 @@ def forward(options: Options, inputs: Inputs) -> Outputs:
     return Outputs(**_forward(options, inputs.given(), _output_types(inputs)))
 
 
-def backward(options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents) -> dict[str, jax.Array]:
-    primals = {name: array for name, array in inputs.given().items() if name in DIFFERENTIABLE}
-    incoming = {f"{name}_grad": x for name, x in cotangents._asdict().items() if x is not None}
+def backward(
+    options: Options,
+    inputs: Inputs,
+    saved: Saved,
+    cotangents: Cotangents,
+    running_sums: jax.Array | None = None,
+    is_last: bool = True,
+) -> dict[str, jax.Array]:
+    """Until the last of several calls, running sums stand for the query's gradient."""
+    types = {
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items() if name in DIFFERENTIABLE
+    }
+    if not is_last:
+        del types["query"]
+        types[RUNNING_SUMS] = running.sums_type(inputs)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
-    whole = {name: inputs.batch + primals[name].shape[-3:] for name in ("query", "key", "value")}
-    wanted = {f"{name}_grad": jax.ShapeDtypeStruct(whole.get(name, x.shape), x.dtype) for name, x in primals.items()}
-    grads = _backward(options, {**inputs.given(), **saved._asdict(), **incoming}, wanted)
-    return {name: sum_to(grads[f"{name}_grad"], jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in primals.items()}
+    whole = {name: inputs.batch + x.shape[-3:] for name, x in types.items() if name in ("query", "key", "value")}
+    wanted = {f"{name}_grad": x.update(shape=whole.get(name, x.shape)) for name, x in types.items()}
+    operands = {"output_grad": cotangents.output, "residual_grad": cotangents.residual, RUNNING_SUMS: running_sums}
+    operands = inputs.given() | saved._asdict() | operands
+    grads = _backward(options, {name: x for name, x in operands.items() if x is not None}, wanted)
+    return {name: sum_to(grads[f"{name}_grad"], like) for name, like in types.items()}
 
 
 def keep(outputs: Outputs, with_residual: bool) -> tuple[Results, Saved]:

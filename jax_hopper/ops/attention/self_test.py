@@ -19,6 +19,7 @@ import numpy as np
 from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Saved
 from jax_hopper.ops.attention import xla
 from jax_hopper.ops.choice import Kernel
+from jax_hopper.toolchain import driver
 from jax_hopper.toolchain.errors import ToolchainError
 
 # Long enough to get the tiles of any longer sequence.
@@ -69,7 +70,7 @@ def _fault(options: Options, types: _Types, kernel: Kernel, release: str) -> Too
     return ToolchainError(
         f"the hopper kernel failed its self-test: {wrong} is off by {errors[wrong]:.0%}. This driver needs ptxas "
         f"{release}, which is known to miscompile wgmma.",
-        "Upgrade the NVIDIA driver to release 580 or later, which runs CUDA 13.",
+        driver.UPGRADE,
     )
 
 

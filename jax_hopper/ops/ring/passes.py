@@ -8,25 +8,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, unit
+from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Cotangents, Inputs, Options, Outputs, Saved, unit
 from jax_hopper.ops.attention import fused, merge
 from jax_hopper.ops.attention.fused import Results
 from jax_hopper.ops.ring.route import Route
 
-type _Grads = dict[str, jax.Array]
+type _Grads = dict[str, Any]
+# The query's gradient so far, and those of the keys and values, which follow them round one step behind.
+type _Cargo = tuple[jax.Array, _Grads]
 
 
 def forward(
     attend_part: Callable[[Options, Inputs], Outputs], route: Route, options: Options, inputs: Inputs, device: jax.Array
 ) -> Outputs:
-    def visit(block: Inputs, _: None, hop: int) -> tuple[Saved, None]:
+    def visit(block: Inputs, _: None, arrival: int, __: int) -> tuple[Saved, None]:
         def work() -> Saved:
-            output, _, log_sums, shifts = attend_part(options, block._replace(sinks=None) if hop else block)
+            output, _, log_sums, shifts = attend_part(options, block._replace(sinks=None) if arrival else block)
             return Saved(output, log_sums, shifts)
 
-        return route.unless_idle(
-            block, work, lambda x: x._replace(log_sums=x.log_sums - jnp.inf)
-        ) if hop else work(), None
+        def nothing(zeros: Saved) -> Saved:
+            return zeros._replace(log_sums=zeros.log_sums - jnp.inf)
+
+        return route.unless_idle(block, work, nothing) if arrival else work(), None
 
     (output, log_sums, shifts), _ = route.travel(
         inputs, device, visit, functools.partial(_merged, unit(options, inputs))
@@ -62,21 +65,26 @@ def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: R
     inputs, device, saved = kept
     options = dataclasses.replace(options, is_part=True)
 
-    def visit(block: Inputs, cargo: _Grads, hop: int) -> tuple[_Grads, _Grads]:
-        """The gradients of keys and values are the cargo, and follow them one step behind."""
+    def visit(block: Inputs, cargo: _Cargo | None, arrival: int, departure: int) -> tuple[_Grads, _Cargo]:
+        sums, following = cargo or (None, None)
 
         def work() -> _Grads:
-            return fused.backward(options, block._replace(sinks=None) if hop else block, saved, Cotangents(*cotangents))
+            own = block._replace(sinks=None) if arrival else block
+            return fused.backward(options, own, saved, Cotangents(*cotangents), sums, is_last=not departure)
 
-        grads = route.unless_idle(block, work) if hop else work()
+        may_rest = arrival and departure
+        grads = route.unless_idle(block, work, lambda zeros: zeros | {RUNNING_SUMS: sums}) if may_rest else work()
         own = {name: grads.pop(name) for name in ("key", "value")}
-        return grads, _summed([route.send(cargo, hop), own]) if hop else own
+        query_sums = grads.pop(RUNNING_SUMS if departure else "query")
+        return grads, (query_sums, _summed([route.send(following, arrival), own]) if following else own)
 
-    primals = inputs.given()
     with route.bound():
-        sums = route.travel(inputs, device, visit, _summed)
-        staying, cargo = ({name: x.astype(primals[name].dtype) for name, x in own.items()} for own in sums)
-        return fused.placed(staying | route.send(cargo, -route.distances[-1]), inputs), None
+        grads, (query_grad, following) = route.travel(inputs, device, visit, _summed)
+        grads, following = (
+            {name: x.astype(getattr(inputs, name).dtype) for name, x in own.items()} for own in (grads, following)
+        )
+        grads |= route.send(following, -route.distances[-1])
+    return fused.placed(grads | {"query": query_grad}, inputs), None
 
 
 def _summed(parts: list[_Grads]) -> _Grads:

@@ -20,9 +20,9 @@ _TRAVELLING = ("key", "value", "key_segments", "key_noise")
 # Adding each step's part to a float32 total would take a tenth of the time. Keeping them all would take the memory.
 _STEPS_IN_A_FOLD = 4
 
-# Takes the inputs with one device's keys, the last step's cargo, and by how many places the keys have just moved, which
-# is zero only in the first step. Gives a part of the result, and the next cargo.
-type Visit = Callable[[Inputs, Any, int], tuple[Any, Any]]
+# Takes the inputs with one device's keys, the last step's cargo, and by how many places the keys have just moved and
+# will move next: zero in the first step, and in the last. Gives a part of the result, and the next cargo.
+type Visit = Callable[[Inputs, Any, int, int], tuple[Any, Any]]
 type Fold = Callable[[list[Any]], Any]
 
 
@@ -69,11 +69,12 @@ class Route:
         """
 
         def steps(hops: tuple[int, ...], carry: tuple[Any, Any, Any], first: Any) -> tuple[Any, None]:
-            (total, cargo, held), parts, owner = carry, [], device - first
+            (total, cargo, held), owner = carry, device - first
+            parts: list[Any] = []
             for arrival, departure in itertools.pairwise(hops):
                 # Neither depends on the other, so the transfer can overlap the kernel.
                 following = self.send(held, departure)
-                part, cargo = visit(self._among_keys_of(owner, inputs._replace(**held)), cargo, arrival)
+                part, cargo = visit(self._among_keys_of(owner, inputs._replace(**held)), cargo, arrival, departure)
                 # Or XLA might fetch all keys at once, or keep every part to the end.
                 total, parts, cargo, held = jax.lax.optimization_barrier((total, [*parts, part], cargo, following))
                 owner -= departure

@@ -1,16 +1,16 @@
 """How the decode kernels are launched."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import triton.language as tl
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from jax_hopper.kernels.attention import dense_mask, results, scoring
-from jax_hopper.kernels.attention.decode import kernels, shares
+from jax_hopper.kernels.attention.decode import kernels, shares, tiles
 from jax_hopper.kernels.attention.portable import operands
-from jax_hopper.kernels.attention.portable.operands import Operand
 from jax_hopper.kernels.attention.positions import per_position
 from jax_hopper.kernels.attention.problem import Inputs, Options, Outputs, Saved, lengths
 from jax_hopper.kernels.strided import strided
@@ -18,34 +18,11 @@ from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
 
-class Tiles(NamedTuple):
-    """Tuned offline on an H100."""
-
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    resident: int  # Blocks on each multiprocessor.
-
-
-def _tiles(target: Target, query: Operand, key: Operand, value: Operand) -> Tiles:
-    rows = min(max(16, int(next_power_of_2(query.length * key.head_repeats))), 64 if query.width.value <= 128 else 32)
-    row_bytes = (key.width.value + value.width.value) * query.base.dtype.itemsize
-    keys = 64 if row_bytes <= 512 else 32 if query.base.dtype.itemsize == 2 else 16
-    return Tiles(rows, keys, 4, 3, 2)
-
-
-def _merge_tiles(slots: int, size: int) -> tuple[int, int, int]:
-    """The slots and columns that a block takes at once, and its warps. `slots` is typical of a sequence."""
-    at_once, most = (64, 16) if slots > 8 else (4, 128)
-    return at_once, min(most, int(next_power_of_2(size))), 1
-
-
-def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Call, Tiles]:
+def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Call, tiles.Tiles]:
     batch, (queries, keys) = inputs.batch, lengths(options, inputs)
     # The bounds take the place of the lengths.
     query, key, value = operands.describe_all(options, inputs._replace(query_length=None, key_length=None), batch)
-    tiles = _tiles(target, query, key, value)
+    shape = tiles.choose(target, key, value, query, math.prod(batch) * keys)
     mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
     query_ids, key_ids = (
         per_position(inputs.query_segments, queries, batch),
@@ -54,16 +31,16 @@ def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Cal
     segments = None if query_ids is None or key_ids is None else (query_ids, key_ids)
     is_float8 = inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1
     in_float16 = is_float8 and inputs.query.dtype == jnp.bfloat16 and operands.parts(key) == 1
-    constants = tiles.rows, tiles.keys, operands.parts(value), in_float16, operands.precision(options, inputs)
+    constants = shape.rows, shape.keys, operands.parts(value), in_float16, operands.precision(options, inputs)
     bounds, rule = shares.bounds(options, inputs), scoring.describe(options, inputs, batch)
-    return kernels.Call(query, key, value, bounds, mask, segments, rule, *map(tl.constexpr, constants)), tiles
+    return kernels.Call(query, key, value, bounds, mask, segments, rule, *map(tl.constexpr, constants)), shape
 
 
 def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
-    (call, tiles), batch, (length, heads, _) = _call(target, options, inputs), inputs.batch, inputs.query.shape[-3:]
-    sequences, steps = call.bounds.sequences, cdiv(lengths(options, inputs)[1], tiles.keys)
-    lanes = call.key.heads * cdiv(length * call.key.head_repeats, tiles.rows) * call.parts.value
-    gangs = max(1, min(tiles.resident * target.multiprocessors // lanes, sequences * steps))
+    (call, shape), batch, (length, heads, _) = _call(target, options, inputs), inputs.batch, inputs.query.shape[-3:]
+    sequences, steps = call.bounds.sequences, cdiv(lengths(options, inputs)[1], shape.keys)
+    lanes = call.key.heads * cdiv(length * call.key.head_repeats, shape.rows) * call.parts.value
+    gangs = max(1, min(shape.resident * target.multiprocessors // lanes, sequences * steps))
     # One sequence needs no balancing, and among very many the GPU's own scheduler sees to it.
     counted = None if sequences == 1 else next((count for count in (32, 256, 1024) if sequences <= count), None)
     gangs_each = cdiv(gangs, sequences)
@@ -74,7 +51,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         "partial_statistics": jax.ShapeDtypeStruct((*slots, 2), jnp.float32),
     }
     unbalanced: dict[str, Any] = {} if counted else {"slot_ranges": None}
-    partial = launch.launch(
+    partial: dict[str, Any] = launch.launch(
         kernels.attention_decode,
         target,
         blocks=gangs * lanes,
@@ -82,11 +59,12 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         grid_sizes=(gangs, lanes, gangs_each),
         **unbalanced,
         outputs=types | ({"slot_ranges": jax.ShapeDtypeStruct((sequences, 2), jnp.int32)} if counted else {}),
-        warps=tiles.warps,
-        stages=tiles.stages,
+        warps=shape.warps,
+        # A pipeline takes time to start, and has nothing to overlap in a single step.
+        stages=shape.stages if sequences * steps > gangs else 1,
         SEQUENCES=counted,
     )
-    at_once, width, warps = _merge_tiles(gangs_each, size)
+    at_once, width = tiles.for_merge(gangs_each, size)
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
     output = jax.ShapeDtypeStruct((*batch, length, heads, size), inputs.query.dtype)
     saved = launch.launch(
@@ -97,7 +75,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         rule=call.rule,
         sizes=(length, heads, call.key.head_repeats, gangs_each),
         outputs={"output": output, "log_sums": per_query, "shifts": per_query},
-        warps=warps,
+        warps=1,
         SIZE=size,
         WIDTH=width,
         SLOTS=at_once,

@@ -16,6 +16,7 @@ from jax_hopper.kernels.attention.hopper.backward import hopper_attention_backwa
 from jax_hopper.kernels.attention.hopper.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.portable.calls import Passes
 from jax_hopper.kernels.attention.problem import (
+    RUNNING_SUMS,
     Cotangents,
     Inputs,
     Options,
@@ -108,13 +109,20 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
 
 
 def backward(
-    target: Target, options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: Wanted
+    target: Target,
+    options: Options,
+    inputs: Inputs,
+    saved: Saved,
+    cotangents: Cotangents,
+    wanted: Wanted,
+    running_sums: jax.Array | None = None,
 ) -> dict[str, jax.Array]:
     """Atomic additions come in no fixed order, so a `reproducible` query gradient takes a second pass."""
-    batch, size = wanted["query"].shape[:-3], inputs.query.shape[-1]
-    prepared = statistics.prepare(
-        target, saved, cotangents, batch, 0 if options.reproducible else query_sums.columns(size)
-    )
+    batch, columns = wanted["query"].shape[:-3], query_sums.columns(inputs.query.shape[-1])
+    needs_zeros = not options.reproducible and running_sums is None
+    prepared = statistics.prepare(target, saved, cotangents, batch, columns if needs_zeros else 0)
+    if running_sums is not None:
+        prepared = prepared._replace(zeros=running_sums.reshape(-1, columns))
     computed = _main_passes(target, options, inputs, cotangents.output, prepared, wanted)
     if options.reproducible or inputs.bias is not None:
         passes = Passes(target, options, inputs, cotangents, prepared.statistics, wanted)
@@ -182,7 +190,9 @@ def _main_passes(
             TILES=own,
         )
     computed = partial.summed(written)
-    if not options.reproducible:
+    if RUNNING_SUMS in wanted:
+        computed[RUNNING_SUMS] = written["query_sums"].reshape(wanted[RUNNING_SUMS].shape)
+    elif not options.reproducible:
         computed["query"] = launch(
             query_sums.hopper_attention_backward_finish,
             target,

@@ -27,7 +27,7 @@ PRECISIONS = {
 class Pages(NamedTuple):
     table: Strided  # An entry that names no page reads as zeros.
     capacity: int  # Of a sequence, in rows.
-    count: int
+    pool_size: int
     size: tl.constexpr
 
 
@@ -122,7 +122,7 @@ def load(
         owners = row if SIZE % ROWS == 0 else numbers
         entries = address(operand.pages.table, batch, 0, 0, owners.to(tl.uint32) // SIZE) + tl.zeros_like(owners)
         page = tl.load(entries, owners < stop, -1)
-        exist &= (page >= 0) & (page < operand.pages.count)
+        exist &= (page >= 0) & (page < operand.pages.pool_size)
         numbers = page * SIZE + (numbers.to(tl.uint32) % SIZE).to(tl.int32)
     rows = base + numbers.to(tl.int64) * operand.heads * operand.size
     return Tile(_load_part(operand, rows, exist, part, EVICTION), rows, exist)

@@ -1,0 +1,41 @@
+"""Tile shapes and stages, as pure functions of the problem. Tuned offline on an H100."""
+
+from typing import NamedTuple
+
+from triton import next_power_of_2
+
+from jax_hopper.kernels.attention.portable.operands import Operand
+from jax_hopper.toolchain.target import Target
+
+# From this many bytes on, the start no longer matters, and memory runs faster with fewer loads in flight.
+_LONG_STREAM = 2**29
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # Blocks on each multiprocessor.
+
+
+def choose(target: Target, key: Operand, value: Operand, query: Operand, tokens: int) -> Tiles:
+    """`tokens` is how many the batch has room for."""
+    row_bytes = (key.width.value + value.width.value) * query.base.dtype.itemsize
+    most_rows = 64 if row_bytes <= 512 and query.base.dtype.itemsize == 2 else 32
+    rows = min(max(16, int(next_power_of_2(query.length * key.head_repeats))), most_rows)
+    # Looking up a page takes a stage for each stage of loads.
+    stages = 3 if key.pages is None else 5
+    is_narrow = key.base.dtype.itemsize == 1 and rows == 16
+    is_long = rows == 16 and tokens * key.heads * row_bytes >= _LONG_STREAM
+    is_cramped = query.base.dtype.itemsize == 4 or target.shared_memory < 160 * 1024
+    keys = min(max(16, (2**14 if is_narrow or is_long or is_cramped else 2**15) // row_bytes), 128)
+    keys = int(next_power_of_2(keys + 1)) // 2
+    # Widening float8 is bound by latency, which more and smaller blocks hide.
+    return Tiles(rows, keys, 2, stages, 4) if is_narrow else Tiles(rows, keys, 4, stages, 2)
+
+
+def for_merge(slots: int, size: int) -> tuple[int, int]:
+    """The slots and the columns that a warp takes at once. `slots` is typical of a sequence."""
+    at_once, most = (32, 16) if slots > 8 else (4, 128)
+    return at_once, min(most, int(next_power_of_2(size)))

@@ -1,0 +1,36 @@
+"""A query gradient that several backward calls add to, each for some of the keys.
+
+The running sums are [*batch, N, T, D] in size, padded to whole tiles, but only their implementation knows their order.
+The Hopper kernel adds to them in place. For any other, XLA does.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Inputs, Wanted
+
+AXES = ("heads", "padded_queries", "padded_size")
+_TILE = 64, 32
+
+
+def sums_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
+    length, heads, size = inputs.query.shape[-3:]
+    shape = (*inputs.batch, heads, length + -length % _TILE[0], size + -size % _TILE[1])
+    return jax.ShapeDtypeStruct(shape, jnp.float64 if inputs.query.dtype == jnp.float64 else jnp.float32)
+
+
+def added_by_xla(
+    backward: Callable[[Wanted], dict[str, jax.Array]], wanted: Wanted, earlier: jax.Array | None
+) -> dict[str, jax.Array]:
+    grads = backward({name: like for name, like in wanted.items() if name != RUNNING_SUMS})
+    own = grads["query"].swapaxes(-2, -3)
+    if RUNNING_SUMS in wanted:
+        like = wanted[RUNNING_SUMS]
+        padded = jnp.pad(own, [(0, whole - size) for whole, size in zip(like.shape, own.shape, strict=True)])
+        grads[RUNNING_SUMS] = padded.astype(like.dtype) if earlier is None else earlier + padded
+    if earlier is not None:
+        total = earlier[..., : own.shape[-2], : own.shape[-1]] + own
+        grads["query"] = total.astype(own.dtype).swapaxes(-2, -3)
+    return grads
