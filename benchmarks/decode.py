@@ -110,7 +110,7 @@ def tables(rows: Sequence[Row], bandwidth: float) -> str:
     parts = [f"A plain copy moves {bandwidth / 1e9:.0f} GB/s.", report.table(header, map(main_cells, rows))]
     if grid:
         parts.append(
-            f"Geometric mean of the ratios, for full caches and T=1: {statistics.geometric_mean(map(lead, grid)):.2f}."
+            f"Geometric mean of the ratios, for full caches and T=1: {statistics.geometric_mean(map(lead, grid)):.3f}."
         )
         parts.append(
             report.table(["Time over a contiguous cache", *paged, "Float8's speed-up"], map(paged_cells, grid))

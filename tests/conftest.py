@@ -11,6 +11,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import jax
 import pytest
 
 from tests import machine
@@ -62,3 +63,14 @@ def built_by(offline, monkeypatch):
         return list(built)
 
     return of
+
+
+@pytest.fixture
+def unbuilt(offline, monkeypatch):
+    """Each launch lowers to a custom call of the kernel's name, with its true operands, and nothing is compiled."""
+    from jax_hopper.toolchain import custom_call
+
+    def run(call, _):
+        return jax.ffi.ffi_call(f"triton_kernel_call.{call.params['name']}", call.params["out_shapes"])(*call.arrays)
+
+    monkeypatch.setattr(custom_call.Call, "run", run)

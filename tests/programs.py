@@ -1,4 +1,6 @@
-"""What a traced program does."""
+"""What a traced or a compiled program does."""
+
+import re
 
 from jax.extend import core
 
@@ -13,3 +15,8 @@ def equations(program):
 
 def calls(program, primitive):
     return [equation for equation in equations(program) if equation.primitive.name == primitive]
+
+
+def launches(text, kernel):
+    """How many times a compiled program's text calls that kernel."""
+    return len(re.findall(rf'triton_kernel_call.*op_name="[^"]*\b{kernel}\b', text))

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from benchmarks import matmul, report, workloads
+from benchmarks import decode, matmul, report, workloads
 from examples import gpt, paged, scaling, train
+from tests.programs import launches
 
 
 def test_demo_learns_and_names_its_implementation():
@@ -33,7 +34,7 @@ def test_scanned_model_trains_on_a_mesh_as_on_one_device_and_gathers_nothing():
 @pytest.mark.gpu("hopper")
 def test_scanned_model_runs_its_forward_kernel_once():
     run = scaling.train_on(jax.devices()[:1], 40)
-    assert len(re.findall("triton_kernel_call.*hopper_attention_forward", run.program)) == 1
+    assert launches(run.program, "hopper_attention_forward") == launches(run.program, "hopper_attention_backward") > 0
     assert np.mean(run.losses[-5:]) < 0.7 * run.losses[0]
 
 
@@ -109,3 +110,12 @@ def test_matmul_table_counts_the_faster_peer_and_not_the_less_accurate_one():
     text = matmul.tables(rows)
     assert "| Float8: lost | 100 | 400 |  | 800 | 0.25 |" in text
     assert "| Float8 | 1.000 |" in text
+
+
+def test_decode_table_counts_the_faster_peer_and_leaves_other_fillings_out_of_the_mean():
+    times = {"jax_hopper": 10, "cuDNN": 40, "FA3": 5, "Float8": 6, **{f"Pages of {n}": 12 for n in (16, 64, 256)}}
+    rows = [{"workload": "full", "bytes": 2e7, "is_on_grid": True, "microseconds": times}]
+    rows.append({**rows[0], "workload": "uneven", "is_on_grid": False, "microseconds": {"jax_hopper": 1, "FA3": 9}})
+    text = decode.tables(rows, 4e12)
+    assert "| full | 10.0 | 40.0 | 5.0 |  | 0.50 | 2000 | 50% |" in text and "T=1: 0.500." in text
+    assert "| full | +20.0% | +20.0% | +20.0% | 2.00 |" in text

@@ -79,7 +79,8 @@ def check(target: Target) -> None:
             raise ToolchainError(
                 f"The driver, for CUDA {cuda}, will not load {target.name} ({gpus}) code from ptxas {ptxas.release}: "
                 f"{verdict}.",
-                f"{driver.UPGRADE} If it is that new, check that nvidia-smi shows the GPU in good order, with memory free.",
+                f"{driver.UPGRADE} If it is that new, check that nvidia-smi shows the GPU in good order, "
+                "with memory free.",
             )
 
 

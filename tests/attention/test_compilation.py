@@ -15,7 +15,8 @@ from tests.machine import disassemble, lower_for_cuda, thorough
 
 # Between them: both dtypes, every tile shape, and every option.
 HOPPER_VARIANTS = [
-    *("size64_causal", "size256", "everything64"),
+    *("size64_causal", "everything64"),
+    thorough("size256"),
     *map(thorough, ("size128_float16_grouped", "long_narrow_causal", "sizes72_72", "sizes192_128", "everything128")),
     *map(thorough, ("reproducible_wide", "bias_and_key_mask", "documents")),
 ]
@@ -65,22 +66,24 @@ def test_portable_kernels_serve_other_gpus_and_float32(architecture, kibibytes, 
 
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])
 def test_new_batch_lengths_heads_and_band_need_no_new_cubin(implementation, binaries):
-    first = binaries(judge.random_call((1,), 1, N=1, D=128), implementation)
-    second = binaries(judge.random_call((3, 2), 300, 77, N=5, D=128, is_causal=True, scale=1.0), implementation)
+    first = binaries(judge.random_call((1,), 1, N=1), implementation)
+    second = binaries(judge.random_call((3, 2), 300, 77, N=5, is_causal=True, scale=1.0), implementation)
     assert [binary.cubin for binary in first] == [binary.cubin for binary in second]
 
 
-def test_operands_reach_the_kernels_in_place(offline):
-    """No transposed, padded or repeated copy: not for ragged lengths, grouped heads, or keys that `vmap` shares."""
+def test_operands_reach_the_kernels_in_place(unbuilt):
+    """No transposed, padded or repeated copy: not for ragged lengths, grouped heads, or anything that `vmap` shares."""
     query, key = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((3, 2, 333, 8, 128), (2, 555, 2, 128)))
-    text = lower_for_cuda(jax.vmap(jax_hopper.attention, (0, None, None)), query, key, key).as_text()
-    assert text.count("triton_kernel_call") == 1
-    made = set(re.findall(r"stablehlo\.(?!custom_call)\w+ .*-> tensor<(\w+)xbf16>", text))
-    assert made <= {"1x2x555x2x128"}
+    bias, mask = (jax.ShapeDtypeStruct((2, 8, 333, 555), dtype) for dtype in (jnp.bfloat16, bool))
+    mapped = jax.vmap(jax_hopper.attention, (0, None, None, None, None))
+    text = lower_for_cuda(mapped, query, key, key, bias, mask).as_text()
+    assert text.count("@triton_kernel_call.hopper_attention_forward") == 1
+    made = set(re.findall(r"stablehlo\.(?!custom_call|reshape)\w+ .*-> tensor<(\w*(?:555|333)\w*)x(?:bf16|i1)>", text))
+    assert made - {"1x1x333"} <= {"1x2x555x2x128", "1x2x8x333x555"}
 
 
-@pytest.mark.parametrize("name", [thorough("documents"), "everything64"])
-def test_nothing_but_mask_and_bias_holds_all_scores(name, offline):
+@pytest.mark.parametrize("name", ["documents", "everything64"])
+def test_nothing_but_mask_and_bias_holds_all_scores(name, unbuilt):
     call = cases.CASES[name]()
     call.options.pop("mask", None)
     call.arrays.pop("bias", None)

@@ -1,6 +1,7 @@
 """`attention` with few queries and no gradient, which takes the decode kernel."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,7 @@ def test_200_repeats_of_a_large_uneven_batch_do_not_drift(implementation):
         (1, 300, gradients, "hopper_attention_forward"),
     ],
 )
-def test_few_queries_take_the_decode_kernel_unless_differentiated(queries, keys, transform, kernel, built_by):
+def test_few_queries_take_the_decode_kernel_unless_differentiated(queries, keys, transform, kernel, unbuilt):
     function = transform(jax_hopper.attention) if transform else jax_hopper.attention
-    assert built_by(function, (normal(2, queries, 2, 64), *[normal(2, keys, 2, 64)] * 2))[0].name == kernel
+    text = machine.lower_for_cuda(function, normal(2, queries, 2, 64), *[normal(2, keys, 2, 64)] * 2).as_text()
+    assert set(re.findall(r"triton_kernel_call\.(\w+_forward|attention_decode)\(", text)) == {kernel}

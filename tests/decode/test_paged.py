@@ -111,6 +111,7 @@ def test_live_entry_that_names_no_page_reads_zeros_and_a_length_stops_at_the_tab
 
 
 @pytest.mark.gpu("hopper")
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])
 def test_pages_beyond_32_bit_offsets(implementation, queries):
@@ -158,6 +159,20 @@ def test_sharded_sequences_and_heads_need_no_collective(kind):
         got = compiled(placed)
     assert not collectives(compiled)
     assert_close(got, want)
+
+
+@pytest.mark.parametrize("implementation", [None, *KERNELS])
+def test_vmap_x64_and_strict_promotion_change_nothing(implementation):
+    case = CASES["window, softcap and sinks"]()
+    want = case.function(implementation)(case.arrays)
+
+    def one(query, table, length):
+        own = {"query": query[None], "page_table": table[None], "lengths": length[None]}
+        return [x[0] for x in case.function(implementation)(case.arrays | own)]
+
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = jax.jit(jax.vmap(one))(*(case.arrays[name] for name in ("query", "page_table", "lengths")))
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), tuple(got), want)
 
 
 def test_only_xla_has_a_gradient():

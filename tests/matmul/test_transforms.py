@@ -97,6 +97,14 @@ def test_gradient_of_a_vmap_makes_no_copy_of_a_shared_weight_for_each_example():
 
 
 @pytest.mark.parametrize("implementation", ROUTES)
+def test_jacrev(implementation):
+    def program(product, *arrays):
+        return jax.jacrev(lambda *arrays: product(*arrays)[:3, 0], (0, 1, 2))(*arrays)
+
+    assert_as_xla(program, layer, implementation, *operands())
+
+
+@pytest.mark.parametrize("implementation", ROUTES)
 def test_eager_calls_and_debug_nans(implementation):
     with jax.debug_nans(True):
         assert_close(*(gradients(functools.partial(experts, name))(*operands()) for name in (implementation, "xla")))

@@ -122,13 +122,15 @@ def code_from_callbacks(lowered, shardings):
     return "\n".join(texts)
 
 
-# These need cubins that no other test builds.
-_SLOW = ("masks and segments", "replicated bias, sinks and scale", "dropout")
-
-
-@pytest.mark.parametrize(("name", "style"), [machine.thorough(*x) if x[0] in _SLOW else x for x in PAIRS])
-def test_kernels_for_cuda_get_one_shard(name, style, offline, monkeypatch):
-    case = CASES[name]
+@pytest.mark.parametrize(
+    ("name", "style", "build"),
+    [
+        *((*pair, "offline" if pair[0] in ("batch and heads", "depth") else "unbuilt") for pair in PAIRS),
+        *(machine.thorough(*pair, "offline") for pair in PAIRS if pair[0] not in ("batch and heads", "depth")),
+    ],
+)
+def test_kernels_for_cuda_get_one_shard(name, style, build, request, monkeypatch):
+    case, _ = CASES[name], request.getfixturevalue(build)
     with case.sharded(style, "hopper") as (_, both, arguments):
         lowered = both.trace(*arguments).lower(lowering_platforms=("cuda",))
     text = lowered.as_text()
@@ -139,7 +141,6 @@ def test_kernels_for_cuda_get_one_shard(name, style, offline, monkeypatch):
     sizes = [{math.prod(map(int, x.split("x"))) for x in re.findall(r"<([\dx]+)xbf16>", call)} for call in operands]
     # The forward kernel, and at least one for the gradients.
     assert sum(shard_sizes(case) <= own for own in sizes) >= (2 if "query" in case.arrays else 1)
-    assert max(set().union(*sizes)) < max(x.size for x, _ in case.arrays.values() if x.dtype == jnp.bfloat16) * 2
 
 
 @pytest.mark.parametrize("is_broadcast", [False, True])

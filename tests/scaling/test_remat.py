@@ -10,11 +10,11 @@ import jax_hopper
 from jax_hopper import checkpoint_policies
 from tests import machine
 from tests.accuracy import assert_close, gradients
-from tests.programs import calls
+from tests.programs import calls, launches
 from tests.scaling import rings
 from tests.scaling.cases import normal
 
-LAYERS = 2
+LAYERS = 5
 ARRAYS = normal(2, 64, 2, 64), normal(LAYERS, 64, 64, spread=0.1)
 
 
@@ -54,5 +54,6 @@ def test_saved_results_give_the_gradients_and_compile_to_one_forward_kernel(impl
     )
     assert_close(compiled(*ARRAYS), jax.jit(stack(None, implementation="xla"))(*ARRAYS))
     if implementation:
-        launches = [line for line in compiled.as_text().splitlines() if "triton_kernel_call" in line]
-        assert sum(f"{implementation}_attention_forward" in line for line in launches) == 1
+        # XLA may unroll the loops.
+        text = compiled.as_text()
+        assert launches(text, f"{implementation}_attention_forward") == launches(text, "attention_backward_prepare") > 0

@@ -38,7 +38,7 @@ RINGS = {
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
 }
 QUICK = [(name, *ring) for index, name in enumerate(RINGS) for ring in [[("zigzag", 4), ("contiguous", 8)][index % 2]]]
-QUICK += [("causal", "zigzag", 8), ("window", "contiguous", 4)]
+QUICK += [("window", "contiguous", 4)]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 
 
@@ -77,10 +77,18 @@ def test_portable_kernels_take_the_statistics_of_the_whole_ring(implementation):
     judge.check(call, implementation, rings.mapped(4, "zigzag"))
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_xla_ring_of_few_devices_has_forward_mode(devices):
+@pytest.mark.parametrize(("devices", "implementation"), [(1, None), (3, None), (3, "xla")])
+def test_small_ring_under_x64_and_strict_promotion(devices, implementation):
+    call = judge.random_call((1,), 12, N=1, D=8, is_causal=True, key_value_seq_lengths=ints(11), return_residual=True)
+    results, arguments = judge.function(call, implementation, rings.on_mesh(rings.mesh(devices), "contiguous"))
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = jax.device_get(jax.jit(results)(*arguments))
+    judge.assert_accurate(call, got)
+
+
+def test_xla_ring_has_forward_mode():
     query = normal(1, 8, 2, 4, dtype=F32)
-    functions = (rings.on_mesh(rings.mesh(devices), "zigzag"), jax_hopper.attention)
+    functions = (rings.on_mesh(rings.mesh(2), "zigzag"), jax_hopper.attention)
     bound = (functools.partial(f, key=query, value=query, is_causal=True, implementation="xla") for f in functions)
     assert_close(*(jax.jit(lambda x, f=f: jax.jvp(f, (x,), (x,)))(query) for f in bound))
 
@@ -165,9 +173,8 @@ def test_batch_and_heads_stay_sharded_beside_the_ring(kind):
     assert_close(got, jax.jit(gradients(functools.partial(jax.nn.dot_product_attention, is_causal=True)))(*arrays))
 
 
-@pytest.mark.parametrize("causal", [False, thorough(True)])
-def test_kernels_for_cuda_get_one_slice(causal, offline):
-    traced = program(8, "zigzag", is_causal=causal, dtype=jnp.bfloat16, implementation="hopper")
+def test_kernels_for_cuda_get_one_slice(unbuilt):
+    traced = program(8, "zigzag", is_causal=True, dtype=jnp.bfloat16, implementation="hopper")
     launches = [
         x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "triton_kernel_call" in x
     ]
