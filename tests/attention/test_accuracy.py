@@ -15,8 +15,11 @@ SLOW_TO_INTERPRET = re.compile(
     r"|bias\((2|133),|bias_(of|and)|dropout|float32_(highest|None$)|last_block|first_block.*32|integer_mask|chunks"
     r"|traced_scale(0.0|-)|gpt2_float16|softcap_float16|query_lengths|nan_past_lengths_long"
 )
-# These probe the edges of the kernels' tiles, which XLA does not have.
-ALIKE_TO_XLA = re.compile(r"size\d+($|_float16)|sizes(?!7_3|64_256)|lengths(?!1_1$|63_65_c)|long_n|.*(128|256|_wide)$")
+# These probe the kernels' tiles and variants. To XLA they are like other cases.
+ALIKE_TO_XLA = re.compile(
+    r"size(?!64_causal|s7_3|s64_256)|lengths(?!1_1$|63_65_c)|long_n|.*(128|256|_wide)$|everything48|reproducible"
+    r"|flax_causal|block_mask|mask\((2, 4|1|4)|bias\((2, 4|4)|window\((0, 0|2|N)|(traced_)?scale0.0|last_block"
+)
 
 
 def parameters(name):

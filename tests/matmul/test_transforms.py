@@ -22,6 +22,11 @@ def layer(implementation, x, w, bias):
     return jax_hopper.matmul(x, w, bias, activation="gelu", implementation=implementation)
 
 
+def from_the_left(implementation, x, w, _):
+    """As Equinox has it: a weight times one vector."""
+    return jax_hopper.matmul(w, x[0], implementation=implementation)
+
+
 def gate(implementation, x, w, _):
     return jax_hopper.gated_matmul(x, w, w[::-1], implementation=implementation)
 
@@ -58,6 +63,7 @@ def test_gradient_of_a_scanned_checkpointed_layer(product, implementation):
         (layer, (0, None, None)),
         (layer, (None, 0, 0)),
         (layer, (None, None, 0)),
+        (from_the_left, (0, None, None)),
         (gate, (None, 0, 0)),
         (gate, (0, 0, 0)),
         (gate, (0, None, None)),

@@ -47,7 +47,15 @@ def shard_sizes(case):
     return frozenset(map(math.prod, case.shard))
 
 
-@pytest.mark.parametrize(("name", "style"), PAIRS)
+# Cases that differ from another in their arrays alone run in one style by default.
+_TWINS = [
+    *((name, "Auto") for name in ("one key head", "shards that cut groups of heads", "depth before a gate", "depth")),
+    *((name, "Explicit") for name in ("dropout", "masks and segments", "rows", "sequence and head size")),
+    *((name, "shard_map") for name in ("one key head", "batch and heads", "columns")),
+]
+
+
+@pytest.mark.parametrize(("name", "style"), [machine.thorough(*pair) if pair in _TWINS else pair for pair in PAIRS])
 def test_results_match_one_device_with_only_the_expected_collectives(name, style, innermost):
     case = CASES[name]
     with case.sharded(style) as (forward, both, arguments):
@@ -134,7 +142,7 @@ def test_kernels_for_cuda_get_one_shard(name, style, build, request, monkeypatch
     with case.sharded(style, "hopper") as (_, both, arguments):
         lowered = both.trace(*arguments).lower(lowering_platforms=("cuda",))
     text = lowered.as_text()
-    if "Auto" in style:
+    if "Auto" in style and (style == "Auto" or case.grid[1] > 1):
         assert "triton_kernel_call" not in text
         text = code_from_callbacks(lowered, shardings_from_xla(case, style, monkeypatch))
     operands = re.findall(r"triton_kernel_call.* : \((.*)\) ->", text)

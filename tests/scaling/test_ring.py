@@ -37,8 +37,11 @@ RINGS = {
     "low logits": lambda T: cases.shifted(-(2**22), T=T, is_causal=True),
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
 }
-QUICK = [(name, *ring) for index, name in enumerate(RINGS) for ring in [[("zigzag", 4), ("contiguous", 8)][index % 2]]]
-QUICK += [("window", "contiguous", 4)]
+QUICK = [
+    *((name, "zigzag", 4) for name in ("everything", "low logits", "window")),
+    *((name, "contiguous", 8) for name in ("segments", "NaN past lengths")),
+    ("open", "contiguous", 4),
+]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 
 

@@ -80,7 +80,10 @@ def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any
         wanted = {name.removesuffix("_grad"): result for name, result in results.items()}
         wanted.setdefault("query", jax.ShapeDtypeStruct(inputs.batch + inputs.query.shape[-3:], inputs.query.dtype))
         earlier = arrays.get(RUNNING_SUMS)
-        grads = run(wanted, earlier) if adds_in_place else running.added_by_xla(run, wanted, earlier)
+        if not options.is_part:
+            grads = run(wanted)
+        else:
+            grads = run(wanted, earlier) if adds_in_place else running.added_by_xla(run, wanted, earlier)
         return {f"{name}_grad": grad for name, grad in grads.items()}
 
     return leaf

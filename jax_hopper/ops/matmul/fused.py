@@ -1,6 +1,7 @@
 """A contraction and its epilogue as one operation, whose `custom_vjp` is made of more of the same."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -146,28 +147,35 @@ def _term_grads(
 
 def _operand_grads(contraction: Contraction, saved: _Saved, sums_grads: list[jax.Array]) -> dict[str, jax.Array]:
     inputs, grads = saved.inputs.given(), {}
-
-    def run(names: tuple[str, str, str], sums_grad: jax.Array) -> jax.Array:
-        primal, other = inputs[names[2]], inputs[names[names[0] == "result"]]
-        mapped = range(primal.ndim - len(contraction.axes_of(names[2])))
-        shared = [axis for axis in mapped if primal.shape[axis] == 1]
-        if is_ragged := saved.inputs.group_sizes is not None:
-            # A ragged product sums along one axis only.
-            shape = sums_grad.shape[: len(mapped)] + primal.shape[len(mapped) :]
-        else:
-            shape, sums_grad = primal.shape, _summed(sums_grad, [axis for axis in shared if other.shape[axis] == 1])
-        left, right = (sums_grad.astype(primal.dtype) if name == "result" else other for name in names[:2])
-        operands = Inputs(left, right, group_sizes=saved.inputs.group_sizes)
-        grad = _run(contraction.between(*names), operands, jax.ShapeDtypeStruct(shape, primal.dtype))["result"]
-        return typed.shard_like(_summed(grad, shared) if is_ragged else grad, jax.typeof(primal).sharding.spec)
-
     for name, sums_grad in zip(("right", "up"), sums_grads, strict=False):
         if name in saved.wanted:
-            grads[name] = run(("left", "result", name), sums_grad)
+            of_right = contraction.between("left", "result", name)
+            grads[name] = _gradient(of_right, saved.inputs._replace(right=sums_grad), inputs[name])
         if "left" in saved.wanted:
-            share = run(("result", name, "left"), sums_grad)
+            of_left = contraction.between("result", name, "left")
+            share = _gradient(of_left, saved.inputs._replace(left=sums_grad, right=inputs[name]), inputs["left"])
             grads["left"] = grads["left"] + share if "left" in grads else share
     return grads
+
+
+def _gradient(contraction: Contraction, factors: Inputs, primal: jax.Array) -> jax.Array:
+    """`left @ right`, summed along the axes over which `vmap` has shared the primal."""
+    left, right, rank = factors.left, factors.right, primal.ndim - len(contraction.result)
+    mapped, shape = jnp.broadcast_shapes(left.shape[:rank], right.shape[:rank]), primal.shape
+    shared = [axis for axis in range(rank) if primal.shape[axis] == 1]
+    # Summing in the kernel takes a copy of both factors unless their depth comes first. A ragged depth has no room.
+    depth = {*contraction.left} - {*contraction.result}
+    copies = any({*axes[: len(depth)]} != depth for axes in (contraction.left, contraction.right))
+    if factors.group_sizes is not None or (copies and math.prod(mapped + shape[rank:]) <= left.size + right.size):
+        shape = mapped + shape[rank:]
+    else:
+        left, right = (
+            _summed(x, [axis for axis in shared if other.shape[axis] == 1 != x.shape[axis]])
+            for x, other in ((left, right), (right, left))
+        )
+    operands = Inputs(left.astype(primal.dtype), right.astype(primal.dtype), group_sizes=factors.group_sizes)
+    grad = _run(contraction, operands, jax.ShapeDtypeStruct(shape, primal.dtype))["result"]
+    return typed.shard_like(_summed(grad, shared if shape != primal.shape else []), jax.typeof(primal).sharding.spec)
 
 
 def _summed(array: jax.Array, axes: list[int]) -> jax.Array:
