@@ -47,7 +47,17 @@ class Workload:
 
     @property
     def layers(self) -> int:
-        return int(np.clip(2**34 // self.bytes, 2, 32))
+        return int(np.clip(2**34 // self._work, 2, 32))
+
+    @property
+    def steps(self) -> int:
+        """Enough that starting the call takes no share of its time."""
+        return int(np.clip(2**37 // (self.layers * self._work), 1, 128))
+
+    @property
+    def _work(self) -> int:
+        """From about 64 queries on, arithmetic takes longer than reading."""
+        return self.bytes * max(1, self.queries // 64)
 
     def caches(self) -> list[tuple[jax.Array, jax.Array]]:
         """The layers take turns among these, so that none finds its cache in L2."""
@@ -108,7 +118,7 @@ def contenders(workload: Workload) -> Iterator[tuple[str, Contender]]:
         return flash_mha_with_kvcache(query, key, value, cache_seqlens=lengths, is_causal=is_causal, num_splits=splits)
 
     yield OURS, Contender(ours)
-    if workload.is_on_grid:
+    if workload.is_on_grid or workload.queries > 16:
         yield from ((f"Pages of {size}", Contender(functools.partial(paged, size), size)) for size in PAGE_SIZES)
         yield FLOAT8, Contender(functools.partial(paged, 64), 64, jnp.float8_e4m3fn)
     if not is_causal:
@@ -125,4 +135,5 @@ WORKLOADS = [
     *(Workload(batch, capacity) for batch in (1, 16, 128) for capacity in (2048, 32768)),
     *(Workload(16, 32768, filling=filling) for filling in ("one eighth full", "uneven")),
     *(Workload(16, 32768, queries) for queries in (4, 16)),
+    Workload(4, 8192, 512),  # Chunked prefill.
 ]

@@ -20,11 +20,6 @@ from benchmarks.workloads import normal
 _PEERS = ("cuDNN", "FA3")
 
 
-def steps(workload: Workload) -> int:
-    """Enough that starting the call takes no share of its time."""
-    return int(np.clip(2**37 // (workload.layers * workload.bytes), 1, 128))
-
-
 def arguments(workload: Workload, contender: Contender, layers: Any) -> tuple[Any, ...]:
     table = contender.page_size and jnp.asarray(caches.page_table(workload, contender.page_size))
     stored = jax.tree.map(lambda x: x.astype(contender.dtype), layers)
@@ -45,7 +40,7 @@ def lower(workload: Workload, contender: Contender) -> Any:
                 outputs.append(output)
             return outputs[0], output, own_lengths
 
-        return jax.lax.fori_loop(0, steps(workload), step, (query, query, lengths))[:2]
+        return jax.lax.fori_loop(0, workload.steps, step, (query, query, lengths))[:2]
 
     return jax.jit(loop).lower(*jax.eval_shape(lambda: arguments(workload, contender, workload.caches())))
 
@@ -72,7 +67,7 @@ def measure(workload: Workload, programs: Mapping[str, tuple[Contender, Any]]) -
             check(f"{workload.name}, {name}", calls[name]()[0], *own)
     times: dict[str, float] = {}
     for name, seconds in timing.race(calls).items():
-        each = 1e6 * seconds / (steps(workload) * workload.layers)
+        each = 1e6 * seconds / (workload.steps * workload.layers)
         times[name.split(",")[0]] = min(each, times.get(name.split(",")[0], each))
     return {
         "workload": workload.name,
@@ -113,7 +108,10 @@ def tables(rows: Sequence[Row], bandwidth: float) -> str:
             f"Geometric mean of the ratios, for full caches and T=1: {statistics.geometric_mean(map(lead, grid)):.3f}."
         )
         parts.append(
-            report.table(["Time over a contiguous cache", *paged, "Float8's speed-up"], map(paged_cells, grid))
+            report.table(
+                ["Time over a contiguous cache", *paged, "Float8's speed-up"],
+                (paged_cells(row) for row in rows if FLOAT8 in row["microseconds"]),
+            )
         )
     return "\n\n".join(parts)
 

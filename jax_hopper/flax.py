@@ -1,13 +1,15 @@
 """An adapter for Flax's attention modules, in linen and in nnx. It does not import Flax."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_hopper.ops.attention.api import attention
+from jax_hopper.ops.ring.api import ring_attention
 
 __all__ = ["attention_fn"]
 
@@ -22,16 +24,21 @@ _OWNED_BY_FLAX = frozenset(
 )
 
 
-def attention_fn(**options: Any) -> Callable[..., jax.Array]:
+def attention_fn(*, axis_name: Hashable | None = None, **options: Any) -> Callable[..., jax.Array]:
     """`attention` with `options` bound, for a module's `attention_fn`. Use it in place of `functools.partial`.
 
     A bound `is_causal` or `mask` holds beside the module's own. While decoding, when a module passes one query and
     a mask over its cache, the query is placed at the last key that the mask shows, so windows move along with it.
 
+    With `axis_name`, and perhaps a `layout`, it is `ring_attention`.
+
     Raises:
         TypeError: For an option that `attention` lacks, or that belongs to the module.
         ValueError: While decoding, for a bound option that holds something for each query.
     """
+    attend: Callable[..., jax.Array] = attention
+    if axis_name is not None:
+        attend = functools.partial(ring_attention, axis_name=axis_name, layout=options.pop("layout", "contiguous"))
     if unknown := sorted(options.keys() - _SIGNATURE.parameters.keys()):
         raise TypeError(f"attention_fn got options that jax_hopper.attention does not have: {unknown}.")
     if owned := sorted(options.keys() & _OWNED_BY_FLAX):
@@ -48,7 +55,7 @@ def attention_fn(**options: Any) -> Callable[..., jax.Array]:
             merged |= _placement(options, given)
         if options.get("mask") is not None:
             merged["mask"] = options["mask"] if given.get("mask") is None else _both(options["mask"], given["mask"])
-        return attention(**merged)
+        return attend(**merged)
 
     # linen passes only the arguments that a signature shows.
     bound.__signature__ = _SIGNATURE  # type: ignore[attr-defined]

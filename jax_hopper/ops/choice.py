@@ -74,9 +74,12 @@ def rule_out_kernels(op: str, implementation: str | None, reason: str) -> None:
         _fall_back(op, implementation, _UnsuitableError(reason), jax.default_backend() == "gpu")
 
 
-def why_shapes_suit_no_kernel(arrays: Iterable[jax.Array]) -> str | None:
-    if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
-        return "the kernels need every size to be known, and some are symbolic."
+def why_types_suit_no_kernel(arrays: Iterable[jax.Array]) -> str | None:
+    for array in map(jax.typeof, arrays):
+        if any(map(jax.export.is_symbolic_dim, array.shape)):
+            return "the kernels need every size to be known, and some are symbolic."
+        if array.sharding.spec.reduced or array.sharding.spec.unreduced:
+            return f"the kernels take no reduced or unreduced operands, got {array.str_short()}."
     return None
 
 

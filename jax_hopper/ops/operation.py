@@ -114,7 +114,8 @@ class Operation:
         pairs = list(zip(operands, axes, strict=True))
         size = next(x.shape[axis] for x, axis in pairs if axis is not None)
         results = tuple((name, jax.ShapeDtypeStruct((size, *x.shape), x.dtype)) for name, x in call.results)
-        leading = (x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+        # With `spmd_axis_name`, the mapped operands have come to vary along one more axis.
+        leading = typed.vary_alike([x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs])
         return self._primitive.bind(*leading, call=dataclasses.replace(call, results=results)), [0] * len(results)
 
     def _lower(self, is_cuda: bool, ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:

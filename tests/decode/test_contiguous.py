@@ -44,6 +44,9 @@ CASES = {
         segment_ids=(ints([7, 7, 0, -1], [0, 3, 3, 3]), np.stack([cases.documents(100, 150, -10, 40)] * 2)),
         **cases.dropout(broadcast_dropout=False),
     ),
+    "bias and mask for every score": lambda: step(
+        batch=(1,), T=16, S=70, bias=normal(4, 16, 70, dtype=F32), mask=coin(16, 70).astype(F32)
+    ),
     "mask over queries alone": lambda: step(T=2, mask=np.array([[True], [False]])),
     "low logits": lambda: cases.shifted(-(2**22), T=2, S=400),
     "widest": lambda: step(batch=(1,), D=256, S=200),
@@ -73,14 +76,14 @@ def test_results_meet_the_accuracy_rule(name, implementation):
     "options",
     [
         {"mask": ((np.arange(400) >= 70) & (np.arange(400) < 201)).astype(F32)},
-        {"local_window_size": (130, 0), "query_offset": ints(200)},
-        {"segment_ids": (ints([7]), cases.documents(70, 131, 199)[None])},
+        {"local_window_size": (129, 0), "query_offset": ints(199)},
+        {"segment_ids": (ints([7, -1]), cases.documents(70, 131, -199)[None])},
     ],
     ids=lambda options: next(iter(options)),
 )
 def test_only_the_keys_that_are_seen_are_read(options, implementation):
     """A weight of zero times a NaN would show."""
-    function, arrays = attend(step(batch=(1,), S=400, **options), implementation)
+    function, arrays = attend(step(batch=(1,), T=2, S=400, **options), implementation)
     clean = np.asarray(function(arrays)[0])
     hidden = ((np.arange(400) < 70) | (np.arange(400) > 200))[:, None, None]
     np.testing.assert_array_equal(
@@ -126,3 +129,15 @@ def test_few_queries_take_the_decode_kernel_unless_differentiated(queries, keys,
     function = transform(jax_hopper.attention) if transform else jax_hopper.attention
     text = machine.lower_for_cuda(function, normal(2, queries, 2, 64), *[normal(2, keys, 2, 64)] * 2).as_text()
     assert set(re.findall(r"triton_kernel_call\.(\w+_forward|attention_decode)\(", text)) == {kernel}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size"), [("sm_90a", 64), ("sm_86", 32), thorough("sm_80", 64), thorough("sm_86", 128)]
+)
+def test_bias_and_mask_for_every_score_fit_shared_memory(architecture, size, offline, built_by):
+    offline(architecture)
+    shapes = [(8, 16, 8, size), *[(8, 4096, 2, size)] * 2, *[(8, 8, 16, 4096)] * 2]
+    types = [jax.ShapeDtypeStruct(shape, F32 if shape[-1] == 4096 else jnp.bfloat16) for shape in shapes]
+    assert (
+        built_by(functools.partial(jax_hopper.attention, implementation="triton"), types)[0].shared_memory <= 99 * 1024
+    )

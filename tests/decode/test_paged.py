@@ -63,6 +63,16 @@ def _huge_queries():
     return case
 
 
+def _tiny_weights():
+    """One key takes nearly all the weight, and its value is zero."""
+    case = paged(64, (64,), stored=(E4M3, E4M3), scale=1.0)
+    keys, values = np.zeros((2, 128, 2, 64))
+    keys[0, :, 0], values[1:], case.arrays["query"][..., 0] = 18, 448, 1
+    for name, tokens in (("key", keys), ("value", values)):
+        case.call.arrays[name][0], case.arrays[f"{name}_pages"][case.arrays["page_table"][0, 0]] = tokens, tokens[:64]
+    return case
+
+
 _RICH = {"local_window_size": (50, 0), "softcap": 6.0, "sinks": normal(4, dtype=F32)}
 CASES = {
     **{f"pages of {size}": functools.partial(paged, size, (300, 0, 1, size), D=128) for size in (16, 48, 64, 256)},
@@ -72,6 +82,7 @@ CASES = {
     "float8": lambda: paged(64, (300, 70), D=128, stored=(E4M3, E4M3), scales=(0.7, np.array([0.1, 3], F32))),
     "float8 keys alone": lambda: paged(16, (70,), T=3, stored=(E5M2, F16), dtype=F16, scales=(ints(1, 2), None)),
     "float8 with huge queries": _huge_queries,
+    "float8 with tiny weights": _tiny_weights,
     **{
         f"prefill, pages of {size}": functools.partial(paged, size, (333, 70, 40), T=70, D=128)
         for size in (16, 48, 256)
@@ -82,7 +93,7 @@ CASES = {
 }
 _NOT_FOR_HOPPER = {
     "float32 queries": "takes bfloat16 and float16",
-    "prefill in float8": "only with pages of their own dtype",
+    "prefill in float8": "only with pages of the query's dtype",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
 }
 

@@ -96,6 +96,13 @@ def test_vmap_of_a_ragged_product_is_as_a_loop(in_axes, implementation):
     assert_close(jax.jit(gradients(all_at_once))(*given[:2]), summed)
 
 
+@pytest.mark.parametrize("implementation", ROUTES)
+def test_ragged_product_under_two_vmaps(implementation):
+    x, w, _ = operands(2, 3)
+    got = jax.jit(jax.vmap(jax.vmap(lambda x: experts(implementation, x, w[0, 0], None))))(x)
+    assert_close(got[1, 2], experts("xla", x[1, 2], w[0, 0], None))
+
+
 def test_gradient_of_a_vmap_makes_no_copy_of_a_shared_weight_for_each_example():
     mapped = jax.vmap(jax.jit(functools.partial(layer, None)), (0, None, None))
     program = jax.make_jaxpr(gradients(mapped))(operands(3)[0], *operands()[1:]).jaxpr

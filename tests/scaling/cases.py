@@ -122,6 +122,12 @@ CASES = {
         _attention(4, 2, HEADS, HEADS, mask=(coin(4, 4, 24, 24), P("data", "model")), segment_ids=(_IDS, P("data"))),
         ((1, 24, 2, 64), (1, 24, 1, 64)),
     ),
+    "wide segment ids": Case(
+        CAUSAL,
+        (2, 2),
+        _attention(2, 2, HEADS, HEADS, segment_ids=(_IDS.astype(np.uint32), P("data"))),
+        ((2, 24, 1, 64), (2, 24, 1, 64)),
+    ),
     "one key head": Case(
         CAUSAL, (2, 4), _attention(4, 1, HEADS, P("data")), ((2, 24, 1, 64), (2, 24, 1, 64)), backward=SUM
     ),

@@ -19,7 +19,7 @@ import jax_hopper
 from jax_hopper.ops.attention import xla as attention_xla
 from jax_hopper.ops.matmul import xla as matmul_xla
 from tests import machine
-from tests.accuracy import assert_close
+from tests.accuracy import assert_close, gradients
 from tests.scaling import cases
 from tests.scaling.cases import CASES, PAIRS, collectives
 
@@ -173,3 +173,32 @@ def test_explicit_meshes_type_the_result_as_jax_does():
         got = jax_hopper.matmul(x, w, out_sharding=P(None, "data"))
         assert jax.typeof(got) == jax.typeof(jnp.matmul(x, w, out_sharding=P(None, "data")))
     assert_close(got, jnp.matmul(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("function", "shared"),
+    [
+        (jax_hopper.matmul, (4, 4)),
+        (lambda x, bias: jax_hopper.attention(x, x, x, bias), (2, 1, 1)),
+    ],
+)
+def test_vmap_over_a_mesh_axis_round_a_shard_map_sums_a_shared_gradient(function, shared):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("data", "model"))
+    inner = jax.shard_map(lambda x, y: function(x, y), mesh=mesh, in_specs=(P("model"), P()), out_specs=P("model"))
+    arrays = cases.normal(2, 4, 2, 4, dtype=np.float32), np.full(shared, 0.3, np.float32)
+    mapped = (jax.vmap(inner, (0, None), spmd_axis_name=name) for name in ("data", None))
+    assert_close(*(jax.jit(gradients(each))(*arrays) for each in mapped))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "weight_spec"),
+    [(((2, 0), (0, 3)), P()), (((0, 4), (4, 3)), P()), (((2, 4), (4, 3)), P(reduced={"data"}))],
+)
+def test_empty_and_reduced_operands_are_as_in_jax(shapes, weight_spec):
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+        arrays = [
+            jax.reshard(jnp.ones(shape), spec) for shape, spec in zip(shapes, (P("data"), weight_spec), strict=True)
+        ]
+        got, want = (jax.jit(gradients(product))(*arrays) for product in (jax_hopper.matmul, jnp.matmul))
+        assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
+        assert_close(*jax.reshard((got, want), P()))

@@ -2,10 +2,12 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
@@ -33,6 +35,9 @@ RINGS = {
         **{"is_causal": True, "query_offset": ints(9, -T // 4), "key_ranges": (np.arange(T) // 3, T - 2)},
         **{"sinks": normal(2, dtype=F32), "scale": np.array(0.2, F32), "return_residual": True, "reproducible": True},
     ),
+    "wide ids": lambda T: judge.random_call(
+        T=T, N=1, segment_ids=np.stack([np.arange(T) * 4 // T, np.arange(T) % 3]).astype(np.uint32) + 2**31
+    ),
     "NaN past lengths": lambda T: cases.poisoned(ints(T - 9, T // 2), ints(T // 2 + 3, 0), T=T),
     "low logits": lambda T: cases.shifted(-(2**22), T=T, is_causal=True),
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
@@ -40,7 +45,7 @@ RINGS = {
 QUICK = [
     *((name, "zigzag", 4) for name in ("everything", "low logits", "window")),
     *((name, "contiguous", 8) for name in ("segments", "NaN past lengths")),
-    ("open", "contiguous", 4),
+    *((name, "contiguous", 4) for name in ("open", "wide ids")),
 ]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 
@@ -216,6 +221,27 @@ def test_bad_arguments_are_named(options, error, message):
 
     with pytest.raises(error, match=message):
         jax.eval_shape(jax.vmap(attend, axis_name="ring"), normal(2, 3, 1, 8))
+
+
+def test_empty_queries_have_zero_gradients():
+    arrays = normal(2, 0, 1, 8), normal(2, 8, 1, 8), normal(2, 8, 1, 8)
+    attend = jax.vmap(functools.partial(jax_hopper.ring_attention, axis_name="ring"), axis_name="ring")
+    grads = jax.jit(gradients(attend))(*arrays)
+    assert [x.shape for x in grads] == [x.shape for x in arrays] and not any(x.any() for x in grads)
+
+
+def test_flax_modules_lose_neither_a_mask_nor_a_bound_is_causal():
+    def by(attention_fn, x):
+        return nnx.MultiHeadAttention(2, 8, attention_fn=attention_fn, decode=False, rngs=nnx.Rngs(0))(x)
+
+    x, ring = normal(2, 6, 8, dtype=F32), jax_hopper.flax.attention_fn(axis_name="ring", is_causal=True)
+    got = jax.jit(jax.vmap(functools.partial(by, ring), 1, 1, axis_name="ring"))(x.reshape(2, 2, 3, 8))
+    assert_close(got.reshape(x.shape), jax.jit(functools.partial(by, jax_hopper.flax.attention_fn(is_causal=True)))(x))
+    layer = nn.MultiHeadDotProductAttention(
+        2, attention_fn=functools.partial(jax_hopper.ring_attention, axis_name="ring")
+    )
+    with pytest.raises(ValueError, match=r"cannot take \['mask'\]"):
+        jax.eval_shape(jax.vmap(lambda x: layer.init(jax.random.key(0), x, mask=np.tri(6)), axis_name="ring"), x)
 
 
 def test_zigzag_gives_each_device_a_slice_from_either_end():

@@ -88,9 +88,10 @@ def attention(
         ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
     """
     options, inputs = arguments.checked(SimpleNamespace(**locals()))
+    inputs = arguments.with_int32_ids(inputs)
     with_residual = checks.flag("return_residual", return_residual)
     einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
-    reason = choice.why_shapes_suit_no_kernel(inputs.given().values())
+    reason = choice.why_types_suit_no_kernel(inputs.given().values())
     if einsums != xla.Einsums():
         reason = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
     if reason:

@@ -25,7 +25,6 @@ class Sizes:
     queries: int
     keys: int
     size: int
-    varying: frozenset[Any] = frozenset()  # The manual axes along which devices hold different operands.
 
     def per_score(self, name: str, array: jax.Array) -> jax.Array:
         return checks.broadcastable(
@@ -48,7 +47,10 @@ def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = in_o
     fields |= band(sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges)
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
     fields |= scores(sizes, given.scale, given.softcap, given.bias, given.sinks)
-    fields |= dropout(sizes, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic)
+    varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])
+    fields |= dropout(
+        sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
+    )
     fields["precision"] = checks.precision(given.precision, fields["query"].dtype)
     fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "implementation": given.implementation}
     return separated(fields)
@@ -73,7 +75,7 @@ def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Size
     if common not in DTYPES:
         source = "query, key and value" if dtype is None else "dtype"
         raise TypeError(f"{source} must be one of {', '.join(map(str, DTYPES))}, got {common}.")
-    sizes = Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1], typed.varying(arrays))
+    sizes = Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1])
     return {name: array.astype(common) for name, array in arrays.items()}, sizes
 
 
@@ -146,7 +148,6 @@ def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any
         for (field, length, meaning), given in zip(sides, both, strict=True):
             ids = checks.shaped("segment_ids", checks.integers("segment_ids", given), (*sizes.batch, length), meaning)
             fields[field] = ids
-        fields["query_segments"], fields["key_segments"] = _as_int32(fields["query_segments"], fields["key_segments"])
     if mask is not None:
         kinds = (jnp.bool_, jnp.integer, jnp.floating)
         fields["mask"] = jax.lax.stop_gradient(
@@ -155,17 +156,22 @@ def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any
     return fields
 
 
-def _as_int32(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Ids too wide for int32 are replaced by their rank, since a cast would merge some and turn others to padding."""
-    if all(np.can_cast(ids.dtype, np.int32) for ids in (query_ids, key_ids)):
-        return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
-    widest = jax.dtypes.canonicalize_dtype(np.uint64)
-    known = jnp.sort(jnp.concatenate([ids.astype(widest).ravel() for ids in (query_ids, key_ids)]))
-    query_ranks, key_ranks = (
-        jnp.where(ids < 0, -1, jnp.searchsorted(known, ids.astype(widest)).astype(jnp.int32))
-        for ids in (query_ids, key_ids)
-    )
-    return query_ranks, key_ranks
+def with_int32_ids(inputs: Inputs) -> Inputs:
+    """Wider ids are replaced by their rank in their sequence, since a cast would merge some and turn others to padding.
+
+    Ranks compare only within one call, so a ring takes them afresh in each step.
+    """
+    if inputs.query_segments is None or inputs.key_segments is None:
+        return inputs
+    ids = [inputs.query_segments, inputs.key_segments]
+    if not all(np.can_cast(x.dtype, np.int32) for x in ids):
+        both = jnp.concatenate([x.astype(jax.dtypes.canonicalize_dtype(np.uint64)) for x in ids], -1)
+        places = jnp.zeros_like(both, jnp.int32) + jax.lax.broadcasted_iota(jnp.int32, both.shape, both.ndim - 1)
+        ordered, places = jax.lax.sort_key_val(both, places)
+        ranks = jnp.cumsum(ordered != jnp.roll(ordered, 1, -1), -1, jnp.int32)
+        ranks_of_each = jnp.split(jax.lax.sort_key_val(places, ranks)[1], [ids[0].shape[-1]], -1)
+        ids = [jnp.where(x < 0, -1, own) for x, own in zip(ids, ranks_of_each, strict=True)]
+    return inputs._replace(query_segments=ids[0].astype(jnp.int32), key_segments=ids[1].astype(jnp.int32))
 
 
 def scores(sizes: Sizes, scale: Any, softcap: Any, bias: Any, sinks: Any) -> Fields:
@@ -187,7 +193,8 @@ def scores(sizes: Sizes, scale: Any, softcap: Any, bias: Any, sinks: Any) -> Fie
     return fields
 
 
-def dropout(sizes: Sizes, rng: Any, rate: Any, broadcast: Any, deterministic: Any) -> Fields:
+def dropout(sizes: Sizes, varying: frozenset[Any], rng: Any, rate: Any, broadcast: Any, deterministic: Any) -> Fields:
+    """`varying` are the manual axes along which devices hold different arrays."""
     rate = checks.number("dropout_rate", rate)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must lie between 0 and 1, got {rate}.")
@@ -200,7 +207,7 @@ def dropout(sizes: Sizes, rng: Any, rate: Any, broadcast: Any, deterministic: An
     if not checks.flag("broadcast_dropout", broadcast):
         patterns = (*sizes.batch, sizes.heads)
         # Inside `shard_map`, one key would give every shard of the batch or the heads the same patterns.
-        if axes := tuple(sorted(sizes.varying - typed.varying(for_queries))):
+        if axes := tuple(sorted(varying - typed.varying(for_queries))):
             for_queries = jax.random.fold_in(for_queries, jax.lax.axis_index(axes))
     return {
         "dropout_rate": rate,

@@ -63,7 +63,7 @@ def paged_attention(
         **{"precision": checks.precision(None, query.dtype), "implementation": implementation},
     }
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
-    if reason := choice.why_shapes_suit_no_kernel(inputs.given().values()):
+    if reason := choice.why_types_suit_no_kernel(inputs.given().values()):
         choice.rule_out_kernels("attention", implementation, reason)
     is_plain = reason or implementation == "xla"
     results = xla.forward(options, inputs)[:2] if is_plain else fused.attend(options, with_residual, inputs)

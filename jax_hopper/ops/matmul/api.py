@@ -193,7 +193,8 @@ def _evaluate(
 
     if reason := _why_no_kernel(inputs, result.dtype, out_sharding):
         choice.rule_out_kernels("matmul", implementation, reason)
-    if reason or implementation == "xla":
+    # JAX cannot compile a `shard_map` of nothing but empty arrays.
+    if reason or implementation == "xla" or 0 in inputs.left.shape + inputs.right.shape:
         return plain(inputs)
     contraction = Contraction(axes[0], axes[1], axes[2], precision, implementation, activation)
     written = result if result.dtype in WRITTEN_TYPES else result.update(dtype=jnp.float32)
@@ -218,4 +219,4 @@ def _why_no_kernel(inputs: Inputs, result: Any, out_sharding: Any) -> str | None
             return f"the kernels take bfloat16, float16, float32, float8_e4m3fn and float8_e5m2, got {dtype}."
     if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
         return "the kernels make no unreduced results."
-    return choice.why_shapes_suit_no_kernel(inputs.given().values())
+    return choice.why_types_suit_no_kernel(inputs.given().values())

@@ -33,12 +33,13 @@ def multiply(problem: Problem) -> dict[str, jax.Array]:
         left, right = left.mT if problem.left_transposed else left, right.mT if problem.right_transposed else right
         if problem.inputs.group_sizes is None:
             return jnp.matmul(left, right, precision=problem.precision, **options)
-        one: Callable[..., jax.Array] = functools.partial(_ragged, problem, **options)
-        for _ in problem.batch:
-            one = jax.vmap(one)
-        # JAX maps a ragged product only over all of its operands at once.
-        arrays = (left, right, problem.inputs.group_sizes)
-        return one(*(jnp.broadcast_to(x, problem.batch + x.shape[len(problem.batch) :]) for x in arrays))
+        if not problem.batch:
+            return _ragged(problem, left, right, problem.inputs.group_sizes, **options)
+        # JAX maps a ragged product only over all of its operands at once, and along one axis.
+        rank, arrays = len(problem.batch), (left, right, problem.inputs.group_sizes)
+        whole = (jnp.broadcast_to(x, problem.batch + x.shape[rank:]) for x in arrays)
+        sums = jax.vmap(functools.partial(_ragged, problem, **options))(*(jax.lax.collapse(x, 0, rank) for x in whole))
+        return sums.reshape(problem.batch + sums.shape[1:])
 
     results = compute(product, problem.inputs, problem.activation, problem.dtype, 1 in problem.shape[-2:])
     return {name: jnp.broadcast_to(results[name], problem.shape) for name in problem.written}

@@ -57,8 +57,8 @@ def ring_attention(
         given.dropout_rng = jax.random.fold_in(checks.prng_key("dropout_rng", given.dropout_rng), device)
     options, inputs = arguments.checked(given, functools.partial(order.positions, device))
     with_residual = checks.flag("return_residual", given.return_residual)
-    if reason := choice.why_shapes_suit_no_kernel(inputs.given().values()):
-        raise ValueError(f"ring_attention cannot plan its route: {reason}")
+    if reason := choice.why_types_suit_no_kernel(inputs.given().values()):
+        raise ValueError(f"ring_attention cannot run: {reason}")
     route = Route.plan(axis_name, order, options, inputs)
     inputs, device = typed.vary_alike((_with_band_as_ranges(options, inputs, order, device), device))
     options = dataclasses.replace(options, behind=None, ahead=None)
@@ -67,6 +67,12 @@ def ring_attention(
     else:
         results = fused.like_query(passes.attend(route, options, with_residual, inputs, device), inputs.query)
     return results if with_residual else results[0]
+
+
+# linen passes only the arguments that a signature shows, and would silently drop the others.
+_OWN = [*inspect.signature(ring_attention).parameters.values()][:-1]
+_OPTIONS = [option.replace(kind=option.KEYWORD_ONLY) for option in [*_SIGNATURE.parameters.values()][3:]]
+ring_attention.__signature__ = inspect.Signature(_OWN + _OPTIONS)  # type: ignore[attr-defined]
 
 
 def _bound(query: ArrayLike, key: ArrayLike, value: ArrayLike, options: dict[str, Any]) -> SimpleNamespace:

@@ -13,6 +13,7 @@ import numpy as np
 from jax._src.core import extend_axis_env_nd
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.ops.attention import arguments
 from jax_hopper.ops.ring.layouts import Layout
 
 _TRAVELLING = ("key", "value", "key_segments", "key_noise")
@@ -96,7 +97,7 @@ class Route:
             name: self.layout.count_before(getattr(inputs, name), owner % self.layout.devices, inputs.key.shape[-3])
             for name in ("key_start", "key_stop", "key_length")
         }
-        return inputs._replace(**bounds)
+        return arguments.with_int32_ids(inputs._replace(**bounds))
 
     def unless_idle[Tree](
         self, inputs: Inputs, work: Callable[[], Tree], nothing: Callable[[Tree], Tree] = lambda zeros: zeros

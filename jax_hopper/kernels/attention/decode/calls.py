@@ -22,7 +22,8 @@ def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Cal
     batch, (queries, keys) = inputs.batch, lengths(options, inputs)
     # The bounds take the place of the lengths.
     query, key, value = operands.describe_all(options, inputs._replace(query_length=None, key_length=None), batch)
-    shape = tiles.choose(target, key, value, query, math.prod(batch) * keys)
+    score_bytes = sum(min(x.dtype.itemsize, 4) for x in (inputs.bias, inputs.mask) if x is not None)
+    shape = tiles.choose(target, key, value, query, math.prod(batch) * keys, score_bytes)
     mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
     query_ids, key_ids = (
         per_position(inputs.query_segments, queries, batch),

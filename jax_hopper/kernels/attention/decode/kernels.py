@@ -76,6 +76,8 @@ def _attend(
     if call.in_float16:
         queries, powers = _in_float16(queries)
         factors *= powers
+    # Weights are raised to the top of float16's range, which is far narrower than that of bfloat16.
+    LIFT: tl.constexpr = 15.0 if call.in_float16 else -0.0
     keys_at = operands.between(call.key, sequence, first_head, start, stop)
     values_at = operands.between(call.value, sequence, first_head, start, stop)
     top = tl.full([call.rows, 1], float("-inf"), tl.float32)
@@ -94,16 +96,16 @@ def _attend(
         new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
         decay = tl.exp2((top - shift) * call.rule.exponent_unit)
-        weights = tl.exp2((scores - shift) * call.rule.exponent_unit)
+        weights = tl.exp2((scores - shift) * call.rule.exponent_unit + LIFT)
         top, total = new_top, total * decay + tl.sum(weights, 1, keep_dims=True)
         if call.rule.dropout is not None:
             weights = tl.where(scoring.survives(call.rule.dropout, sequence, heads, positions, columns), weights, 0.0)
         sums = tl.dot(weights.to(values.dtype), values, sums * decay, input_precision=call.precision)
     rows = (slot.to(tl.int64) * call.query.length + positions) * call.query.heads + heads
     width = part * call.value.width + tl.arange(0, call.value.width)[None, :]
-    tl.store(partial[0] + rows * call.value.size + width, sums, exist & (width < call.value.size))
+    tl.store(partial[0] + rows * call.value.size + width, sums * 2.0**-LIFT, exist & (width < call.value.size))
     tl.store(partial[1] + 2 * rows, top, exist & (part == 0))
-    tl.store(partial[1] + 2 * rows + 1, total, exist & (part == 0))
+    tl.store(partial[1] + 2 * rows + 1, total * 2.0**-LIFT, exist & (part == 0))
 
 
 @triton.jit

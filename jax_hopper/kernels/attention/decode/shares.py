@@ -34,7 +34,8 @@ def bounds(options: Options, inputs: Inputs) -> Bounds:
     first, last = start.min(-1), stop.max(-1)
     conditions = [] if inputs.mask is None else [inputs.mask != 0]
     if inputs.query_segments is not None and inputs.key_segments is not None:
-        conditions.append(inputs.query_segments[..., None, :, None] == inputs.key_segments[..., None, None, :])
+        own = inputs.query_segments[..., None, :, None]
+        conditions.append((own == inputs.key_segments[..., None, None, :]) & (own >= 0))
     for seen in conditions:
         places = jnp.arange(keys, dtype=jnp.int32)
         first = jnp.maximum(first, jnp.where(seen, places, keys).min((-3, -2, -1)))

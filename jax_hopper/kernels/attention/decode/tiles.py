@@ -9,6 +9,8 @@ from jax_hopper.toolchain.target import Target
 
 # From this many bytes on, the start no longer matters, and memory runs faster with fewer loads in flight.
 _LONG_STREAM = 2**29
+# Of bias and mask in a step, which pass through shared memory too.
+_MOST_SCORE_BYTES = 2**13
 
 
 class Tiles(NamedTuple):
@@ -19,8 +21,8 @@ class Tiles(NamedTuple):
     resident: int  # Blocks on each multiprocessor.
 
 
-def choose(target: Target, key: Operand, value: Operand, query: Operand, tokens: int) -> Tiles:
-    """`tokens` is how many the batch has room for."""
+def choose(target: Target, key: Operand, value: Operand, query: Operand, tokens: int, score_bytes: int) -> Tiles:
+    """The batch has room for `tokens`, and a bias and a mask have `score_bytes` for each score."""
     row_bytes = (key.width.value + value.width.value) * query.base.dtype.itemsize
     most_rows = 64 if row_bytes <= 512 and query.base.dtype.itemsize == 2 else 32
     rows = min(max(16, int(next_power_of_2(query.length * key.head_repeats))), most_rows)
@@ -29,8 +31,9 @@ def choose(target: Target, key: Operand, value: Operand, query: Operand, tokens:
     is_narrow = key.base.dtype.itemsize == 1 and rows == 16
     is_long = rows == 16 and tokens * key.heads * row_bytes >= _LONG_STREAM
     is_cramped = query.base.dtype.itemsize == 4 or target.shared_memory < 160 * 1024
-    keys = min(max(16, (2**14 if is_narrow or is_long or is_cramped else 2**15) // row_bytes), 128)
-    keys = int(next_power_of_2(keys + 1)) // 2
+    step_bytes = 2**14 if is_narrow or is_long or is_cramped else 2**15
+    most_keys = min(step_bytes // row_bytes, _MOST_SCORE_BYTES // (rows * max(score_bytes, 1)), 128)
+    keys = max(16, int(next_power_of_2(most_keys + 1)) // 2)
     # Widening float8 is bound by latency, which more and smaller blocks hide.
     return Tiles(rows, keys, 2, stages, 4) if is_narrow else Tiles(rows, keys, 4, stages, 2)
 

@@ -43,11 +43,9 @@ def why_not_for(_: Target, options: Options, types: Mapping[str, Any]) -> str | 
         return f"takes head sizes that are multiples of 8 up to 256, got {sizes[0]} and {sizes[1]}"
     if options.page_size and not is_decoding(*lengths(options, Inputs(**types))):
         if (stored := {types["key"].dtype, types["value"].dtype}) != {dtype}:
-            return (
-                f"takes over 16 queries only with pages of their own dtype, {dtype}, got {', '.join(map(str, stored))}"
-            )
+            return f"takes a prefill only with pages of the query's dtype, {dtype}, got {', '.join(map(str, stored))}"
         if options.page_size % 8:
-            return f"takes over 16 queries only with pages of a multiple of 8 slots, got {options.page_size}"
+            return f"takes a prefill only with pages of a multiple of 8 slots, got {options.page_size}"
     return None
 
 
