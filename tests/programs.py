@@ -1,7 +1,10 @@
 """What a traced or a compiled program does."""
 
-import re
+import collections
+import tempfile
+from pathlib import Path
 
+import jax
 from jax.extend import core
 
 
@@ -17,6 +20,11 @@ def calls(program, primitive):
     return [equation for equation in equations(program) if equation.primitive.name == primitive]
 
 
-def launches(text, kernel):
-    """How many times a compiled program's text calls that kernel."""
-    return len(re.findall(rf'triton_kernel_call.*op_name="[^"]*\b{kernel}\b', text))
+def launches(function):
+    """How many times each kernel runs on the GPU. The text of a compiled program would not say."""
+    with tempfile.TemporaryDirectory() as directory:
+        with jax.profiler.trace(directory):
+            jax.block_until_ready(function())
+        planes = jax.profiler.ProfileData.from_file(str(next(Path(directory).rglob("*.xplane.pb")))).planes
+        lines = (line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name)
+        return collections.Counter(event.name for line in lines for event in line.events)

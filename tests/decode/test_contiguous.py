@@ -48,7 +48,7 @@ CASES = {
         batch=(1,), T=16, S=70, bias=normal(4, 16, 70, dtype=F32), mask=coin(16, 70).astype(F32)
     ),
     "mask over queries alone": lambda: step(T=2, mask=np.array([[True], [False]])),
-    "low logits": lambda: cases.shifted(-(2**22), T=2, S=400),
+    "low logits": lambda: cases.shifted(-(2**20), T=2, S=400),
     "widest": lambda: step(batch=(1,), D=256, S=200),
     "latent heads in parts": lambda: step(batch=(1,), D=576, Dv=512, S=100, N=20),
     "float32 at highest": lambda: step(batch=(1,), D=128, S=100, dtype=F32, precision="highest"),

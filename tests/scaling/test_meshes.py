@@ -179,7 +179,7 @@ def test_explicit_meshes_type_the_result_as_jax_does():
     ("function", "shared"),
     [
         (jax_hopper.matmul, (4, 4)),
-        (lambda x, bias: jax_hopper.attention(x, x, x, bias), (2, 1, 1)),
+        (lambda x, bias: jax_hopper.attention(x, x, x, bias), (2, 2)),
     ],
 )
 def test_vmap_over_a_mesh_axis_round_a_shard_map_sums_a_shared_gradient(function, shared):
@@ -194,6 +194,7 @@ def test_vmap_over_a_mesh_axis_round_a_shard_map_sums_a_shared_gradient(function
     ("shapes", "weight_spec"),
     [(((2, 0), (0, 3)), P()), (((0, 4), (4, 3)), P()), (((2, 4), (4, 3)), P(reduced={"data"}))],
 )
+@pytest.mark.filterwarnings("ignore:.*no reduced or unreduced operands")
 def test_empty_and_reduced_operands_are_as_in_jax(shapes, weight_spec):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
         arrays = [

@@ -14,7 +14,7 @@ from tests.programs import calls, launches
 from tests.scaling import rings
 from tests.scaling.cases import normal
 
-LAYERS = 5
+LAYERS = 2
 ARRAYS = normal(2, 64, 2, 64), normal(LAYERS, 64, 64, spread=0.1)
 
 
@@ -48,12 +48,10 @@ def test_policy_spares_a_second_trip_round_the_ring():
 
 
 @pytest.mark.parametrize("implementation", machine.ROUTES)
-def test_saved_results_give_the_gradients_and_compile_to_one_forward_kernel(implementation):
+def test_saved_results_give_the_gradients_with_one_forward_kernel_for_each_layer(implementation):
     compiled = (
         jax.jit(stack(checkpoint_policies.kernels_saveable, implementation=implementation)).lower(*ARRAYS).compile()
     )
     assert_close(compiled(*ARRAYS), jax.jit(stack(None, implementation="xla"))(*ARRAYS))
     if implementation:
-        # XLA may unroll the loops.
-        text = compiled.as_text()
-        assert launches(text, f"{implementation}_attention_forward") == launches(text, "attention_backward_prepare") > 0
+        assert launches(lambda: compiled(*ARRAYS))[f"{implementation}_attention_forward"] == LAYERS

@@ -21,7 +21,7 @@ class Options:
     precision: Any
     reproducible: bool
     implementation: str | None
-    # For the backward pass: these keys are only some of those that the saved results were taken over.
+    # These keys are only some of a softmax's. The backward pass is then given the results over all of them.
     is_part: bool = False
     page_size: int | None = None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Inputs, Wanted
 
@@ -18,19 +19,23 @@ _TILE = 64, 32
 def sums_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
     length, heads, size = inputs.query.shape[-3:]
     shape = (*inputs.batch, heads, length + -length % _TILE[0], size + -size % _TILE[1])
-    return jax.ShapeDtypeStruct(shape, jnp.float64 if inputs.query.dtype == jnp.float64 else jnp.float32)
+    return jax.ShapeDtypeStruct(shape, _wide(inputs.query.dtype))
 
 
 def added_by_xla(
     backward: Callable[[Wanted], dict[str, jax.Array]], wanted: Wanted, earlier: jax.Array | None
 ) -> dict[str, jax.Array]:
-    grads = backward({name: like for name, like in wanted.items() if name != RUNNING_SUMS})
+    # The parts may be far larger than their sum, so none is rounded.
+    wide = wanted["query"].update(dtype=_wide(wanted["query"].dtype))
+    grads = backward({name: like for name, like in wanted.items() if name != RUNNING_SUMS} | {"query": wide})
     own = grads["query"].swapaxes(-2, -3)
     if RUNNING_SUMS in wanted:
         like = wanted[RUNNING_SUMS]
         padded = jnp.pad(own, [(0, whole - size) for whole, size in zip(like.shape, own.shape, strict=True)])
-        grads[RUNNING_SUMS] = padded.astype(like.dtype) if earlier is None else earlier + padded
-    if earlier is not None:
-        total = earlier[..., : own.shape[-2], : own.shape[-1]] + own
-        grads["query"] = total.astype(own.dtype).swapaxes(-2, -3)
-    return grads
+        grads[RUNNING_SUMS] = padded if earlier is None else earlier + padded
+    total = own if earlier is None else earlier[..., : own.shape[-2], : own.shape[-1]] + own
+    return grads | {"query": total.astype(wanted["query"].dtype).swapaxes(-2, -3)}
+
+
+def _wide(dtype: DTypeLike) -> DTypeLike:
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32

@@ -57,7 +57,8 @@ def backward(
             total_grad += cotangents.residual
         cotangents = cotangents._replace(residual=total_grad)
     given = inputs.given()
-    like, pullback = jax.vjp(results, {name: jnp.broadcast_to(given[name], x.shape) for name, x in wanted.items()})
+    primals = {name: jnp.broadcast_to(given[name], x.shape).astype(x.dtype) for name, x in wanted.items()}
+    like, pullback = jax.vjp(results, primals)
     return pullback(jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like))[0]
 
 
@@ -93,6 +94,9 @@ def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Arr
     """Of the keys, with -inf where they are hidden, and of the sinks."""
     query, key = _zero_past(inputs.query, inputs.query_length), _zero_past(inputs.key, inputs.key_length)
     heads, wide, unit = query.shape[-2], _wide(query.dtype), problem.unit(options, inputs)
+    if options.is_part:
+        # The query's gradient must not be rounded yet, and both directions must make the very same scores.
+        query, key = query.astype(wide), key.astype(wide)
     scale: Any = options.fixed_scale if inputs.scale is None else inputs.scale.astype(wide)[..., None, None, None]
     if einsums.scores:
         # Flax scales the queries first, and a quantising hook has been calibrated to that.
@@ -119,7 +123,8 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
         kept = _survives_dropout(inputs.query_noise, inputs.key_noise, options.dropout_rate)
         weights = jnp.where(kept, weights * problem.dropout_gain(options.dropout_rate), 0)
     value = _zero_past(inputs.value, inputs.key_length)
-    weights = weights.astype(value.dtype)
+    # The gradient of a part cannot cancel the rounding of its weights against that of the others.
+    weights, value = (x.astype(weights.dtype if options.is_part else value.dtype) for x in (weights, value))
     heads = inputs.query.shape[-2]
     if einsums.values:
         output = einsums.values("...hqk,...khd->...qhd", weights, _repeat_heads(value, heads))
@@ -128,7 +133,7 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
         output = output.reshape(*output.shape[:-3], heads, value.shape[-1])
     if inputs.value_scale is not None:
         output *= _repeat_heads(inputs.value_scale[..., None, :, None].astype(output.dtype), heads)
-    return _zero_past(output.astype(value.dtype), inputs.query_length)
+    return _zero_past(output.astype(inputs.value.dtype), inputs.query_length)
 
 
 def _restrictions(options: Options, inputs: Inputs) -> list[jax.Array]:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.ops import checks, choice
-from jax_hopper.ops.attention import arguments, fused, xla
+from jax_hopper.ops.attention import arguments, fused, merge, xla
 from jax_hopper.ops.attention.api import attention
 from jax_hopper.ops.meshes import typed
 from jax_hopper.ops.ring import passes
@@ -61,9 +61,10 @@ def ring_attention(
         raise ValueError(f"ring_attention cannot run: {reason}")
     route = Route.plan(axis_name, order, options, inputs)
     inputs, device = typed.vary_alike((_with_band_as_ranges(options, inputs, order, device), device))
-    options = dataclasses.replace(options, behind=None, ahead=None)
+    options = dataclasses.replace(options, behind=None, ahead=None, is_part=True)
     if options.implementation == "xla":
-        results: Any = passes.forward(xla.forward, route, options, inputs, device)[:2]
+        wide = inputs._replace(query=merge.widened(inputs.query))
+        results: Any = passes.forward(xla.forward, route, options, wide, device)[:2]
     else:
         results = fused.like_query(passes.attend(route, options, with_residual, inputs, device), inputs.query)
     return results if with_residual else results[0]

@@ -1,6 +1,5 @@
 """The ring's two directions. The backward one sends the keys round again, so that no device need keep them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +34,7 @@ def forward(
         inputs, device, visit, functools.partial(_merged, unit(options, inputs))
     )
     residual = (log_sums + shifts * unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
-    return Outputs(output.astype(inputs.query.dtype), residual, log_sums, shifts)
+    return Outputs(output.astype(inputs.value.dtype), residual, log_sums, shifts)
 
 
 def _merged(unit: float, parts: list[Saved]) -> Saved:
@@ -63,7 +62,6 @@ def _attend_and_save(
 
 def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: Results) -> tuple[Inputs, None]:
     inputs, device, saved = kept
-    options = dataclasses.replace(options, is_part=True)
 
     def visit(block: Inputs, cargo: _Cargo | None, arrival: int, departure: int) -> tuple[_Grads, _Cargo]:
         sums, following = cargo or (None, None)
