@@ -69,7 +69,9 @@ class Call:
         self.params["out_shapes"] += (jax.ShapeDtypeStruct(like.shape, like.dtype),)
 
     def run(self, extras: Extras) -> Sequence[jax.Array]:
-        return _call_p.bind(*self.arrays, extras=extras, **self.params)
+        results = _call_p.bind(*self.arrays, extras=extras, **self.params)
+        # Where `scan` stacks some results, XLA would run the kernel to write those in place, and again for the rest.
+        return results if len(results) == 1 else [jax.lax.optimization_barrier(result) for result in results]
 
 
 def innermost(kernel: Any) -> Any:
