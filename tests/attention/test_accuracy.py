@@ -8,22 +8,22 @@ from tests.attention import judge
 from tests.attention.cases import CASES
 from tests.machine import INTERPRETING, KERNELS, thorough
 
-# These take the interpreter several times as long as all the other cases, which between them have the same features.
-SLOW_TO_INTERPRET = re.compile(
-    r"long_narrow|everything(48|128|256)|multi_query|three_batch|flax_causal_mask|block_mask|mask\((2|4|270),|.*_wide$"
-    r"|size(64|128|256)$|size128_f|size256_|sizes(80|96|136|192_192|256|320)|lengths1000|window\((200|None)|offset1"
-    r"|bias\((2|133),|bias_(of|and)|dropout|float32_(highest|None$)|last_block|first_block.*32|integer_mask|chunks"
-    r"|traced_scale(0.0|-)|gpt2_float16|softcap_float16|query_lengths|nan_past_lengths_long"
+# Without a GPU a default run takes these, which between them have every feature. The rest are thorough.
+QUICK_THROUGH_XLA = re.compile(
+    r"size64_causal|sizes7_3|lengths(1_1|63_65_causal)$|no_batch|scale-|traced_scale0.2|softcap$|sinks_alone|window\(8"
+    r"|offset-|traced_offset|length_zero|documents|empty_ranges|mask\(270|hidden_row|bias_summed|bias_of|dropout$"
+    r"|float32_highest$|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|nan_past_lengths($|_with)"
 )
-# These probe the kernels' tiles and variants. To XLA they are like other cases.
-ALIKE_TO_XLA = re.compile(
-    r"size(?!64_causal|s7_3|s64_256)|lengths(?!1_1$|63_65_c)|long_n|.*(128|256|_wide)$|everything48|reproducible"
-    r"|flax_causal|block_mask|mask\((2, 4|1|4)|bias\((2, 4|4)|window\((0, 0|2|N)|(traced_)?scale0.0|last_block"
+QUICK_TO_INTERPRET = re.compile(
+    r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
+    r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
+    r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits"
+    r"|gpt2_(bfloat16|float32)|nan_past_lengths$"
 )
 
 
 def parameters(name):
-    is_slow = {None: ALIKE_TO_XLA.match(name), "portable": INTERPRETING and SLOW_TO_INTERPRET.match(name)}
+    is_slow = {None: not QUICK_THROUGH_XLA.match(name), "portable": INTERPRETING and not QUICK_TO_INTERPRET.match(name)}
     # On a CPU, None runs the same XLA form as "xla" does.
     for implementation in (thorough("xla"), pytest.param(None), *KERNELS):
         marks = [*implementation.marks, *[pytest.mark.thorough] * bool(is_slow.get(implementation.values[0]))]

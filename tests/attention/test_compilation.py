@@ -46,7 +46,7 @@ def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries):
     ("architecture", "kibibytes", "name"),
     [
         thorough("sm_80", 163, "everything128"),
-        ("sm_86", 99, "everything256"),
+        thorough("sm_86", 99, "everything256"),
         ("sm_86", 99, "float32_highest_softcap"),
         thorough("sm_89", 99, "float32_widest"),
         thorough("sm_90a", 227, "everything48"),
@@ -122,6 +122,7 @@ def test_named_kernel_that_cannot_run_says_why(
         binaries(judge.random_call(**options), implementation)
 
 
+@pytest.mark.thorough
 def test_default_matmul_precision_counts_where_the_call_was_traced(binaries):
     def cubins(**options):
         return [x.cubin for x in binaries(judge.random_call(D=16, dtype=np.float32, **options), "portable")]

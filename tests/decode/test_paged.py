@@ -99,7 +99,7 @@ _NOT_FOR_HOPPER = {
 
 
 @pytest.mark.parametrize("implementation", [thorough("xla"), None, *KERNELS])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [thorough(name) if name.endswith(("of 48", "of 256")) else name for name in CASES])
 def test_results_meet_the_accuracy_rule(name, implementation):
     if implementation == "hopper" and name in _NOT_FOR_HOPPER:
         with pytest.raises(ValueError, match=_NOT_FOR_HOPPER[name]):

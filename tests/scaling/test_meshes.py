@@ -50,6 +50,8 @@ def shard_sizes(case):
 # Cases that differ from another in their arrays alone run in one style by default.
 _TWINS = [
     *((name, "Auto") for name in ("one key head", "shards that cut groups of heads", "depth before a gate", "depth")),
+    *((name, "Auto") for name in ("key heads on fewer axes", "vmap", "columns")),
+    *((name, "Explicit") for name in ("wide segment ids", "weights sharded on the batch's axis", "one key head")),
     *((name, "Explicit") for name in ("dropout", "masks and segments", "rows", "sequence and head size")),
     *((name, "shard_map") for name in ("one key head", "batch and heads", "columns")),
 ]
@@ -130,11 +132,14 @@ def code_from_callbacks(lowered, shardings):
     return "\n".join(texts)
 
 
+_BUILT = [("batch and heads", "Auto"), ("batch and heads", "Explicit"), ("depth", "Explicit")]
+
+
 @pytest.mark.parametrize(
     ("name", "style", "build"),
     [
-        *((*pair, "offline" if pair[0] in ("batch and heads", "depth") else "unbuilt") for pair in PAIRS),
-        *(machine.thorough(*pair, "offline") for pair in PAIRS if pair[0] not in ("batch and heads", "depth")),
+        *((*pair, "unbuilt") for pair in PAIRS if pair not in _TWINS and pair not in _BUILT),
+        *((*pair, "offline") if pair in _BUILT else machine.thorough(*pair, "offline") for pair in PAIRS),
     ],
 )
 def test_kernels_for_cuda_get_one_shard(name, style, build, request, monkeypatch):

@@ -1,6 +1,7 @@
 """How often a checkpointed layer runs its kernels."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +41,13 @@ def test_policies_spare_the_second_forward_call(policy, attentions, products, ma
     program = jax.make_jaxpr(stack(policy, attend))(*ARRAYS).jaxpr
     assert len(calls(program, "jax_hopper_attention")) == LAYERS * attentions
     assert len([x for x in calls(program, "jax_hopper_matmul") if len(x.invars) == 3]) == LAYERS * products
+
+
+def test_results_of_a_launch_pass_barriers_or_xla_would_run_it_twice_in_a_scan(offline):
+    text = machine.lower_for_cuda(lambda x: jax_hopper.attention(x, x, x), ARRAYS[0]).as_text()
+    (results,) = re.findall(r"(%\w+):\d = stablehlo.custom_call @triton_kernel_call", text)
+    uses = [line for line in text.splitlines() if f"{results}#" in line]
+    assert uses and all("optimization_barrier" in line for line in uses)
 
 
 def test_policy_spares_a_second_trip_round_the_ring():

@@ -43,8 +43,8 @@ RINGS = {
 }
 QUICK = [
     *((name, "zigzag", 4) for name in ("everything", "window")),
-    *((name, "contiguous", 8) for name in ("segments", "NaN past lengths")),
-    *((name, "contiguous", 4) for name in ("open", "wide ids")),
+    ("segments", "contiguous", 8),
+    *((name, "contiguous", 4) for name in ("NaN past lengths", "wide ids")),
 ]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 
