@@ -97,7 +97,7 @@ type Results = tuple[jax.Array, jax.Array | None]
 
 def _output_types(inputs: Inputs) -> dict[str, jax.ShapeDtypeStruct]:
     batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.query.dtype
-    per_head = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float64 if dtype == jnp.float64 else jnp.float32)
+    per_head = jax.ShapeDtypeStruct((*batch, heads, length), xla.wide_type(dtype))
     return {
         "output": jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), dtype),
         "residual": jax.ShapeDtypeStruct((*batch, length, heads), jnp.float32),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
+from jax_hopper.ops.attention.xla import wide_type
 
 
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
@@ -35,7 +36,7 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax
 
 
 def widened(array: jax.Array) -> jax.Array:
-    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+    return array.astype(wide_type(array.dtype))
 
 
 def combine(outputs: Sequence[jax.Array], log_sums: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:

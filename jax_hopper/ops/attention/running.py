@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Inputs, Wanted
+from jax_hopper.ops.attention.xla import wide_type
 
 AXES = ("heads", "padded_queries", "padded_size")
 _TILE = 64, 32
@@ -19,14 +19,14 @@ _TILE = 64, 32
 def sums_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
     length, heads, size = inputs.query.shape[-3:]
     shape = (*inputs.batch, heads, length + -length % _TILE[0], size + -size % _TILE[1])
-    return jax.ShapeDtypeStruct(shape, _wide(inputs.query.dtype))
+    return jax.ShapeDtypeStruct(shape, wide_type(inputs.query.dtype))
 
 
 def added_by_xla(
     backward: Callable[[Wanted], dict[str, jax.Array]], wanted: Wanted, earlier: jax.Array | None
 ) -> dict[str, jax.Array]:
     # The parts may be far larger than their sum, so none is rounded.
-    wide = wanted["query"].update(dtype=_wide(wanted["query"].dtype))
+    wide = wanted["query"].update(dtype=wide_type(wanted["query"].dtype))
     grads = backward({name: like for name, like in wanted.items() if name != RUNNING_SUMS} | {"query": wide})
     own = grads["query"].swapaxes(-2, -3)
     if RUNNING_SUMS in wanted:
@@ -35,7 +35,3 @@ def added_by_xla(
         grads[RUNNING_SUMS] = padded if earlier is None else earlier + padded
     total = own if earlier is None else earlier[..., : own.shape[-2], : own.shape[-1]] + own
     return grads | {"query": total.astype(wanted["query"].dtype).swapaxes(-2, -3)}
-
-
-def _wide(dtype: DTypeLike) -> DTypeLike:
-    return jnp.float64 if dtype == jnp.float64 else jnp.float32

@@ -93,7 +93,7 @@ def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> t
 def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Array, jax.Array | None]:
     """Of the keys, with -inf where they are hidden, and of the sinks."""
     query, key = _zero_past(inputs.query, inputs.query_length), _zero_past(inputs.key, inputs.key_length)
-    heads, wide, unit = query.shape[-2], _wide(query.dtype), problem.unit(options, inputs)
+    heads, wide, unit = query.shape[-2], wide_type(query.dtype), problem.unit(options, inputs)
     if options.is_part:
         # The query's gradient must not be rounded yet, and both directions must make the very same scores.
         query, key = query.astype(wide), key.astype(wide)
@@ -176,12 +176,12 @@ def _zero_past(array: jax.Array, length: jax.Array | None) -> jax.Array:
     return jnp.where(positions < length[..., None, None, None], array, 0)
 
 
-def _wide(dtype: np.dtype) -> np.dtype:
+def wide_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def _einsum(options: Options, formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    product = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=_wide(left.dtype))
+    product = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=wide_type(left.dtype))
     return product(formula, left, right)
 
 
