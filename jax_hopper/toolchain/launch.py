@@ -48,7 +48,7 @@ def launch(
     names = [parameter.name for parameter in kernel.params if not parameter.is_constexpr]
     passed = {name: signature.run_time_part(arguments[name]) for name in names if name not in pointed}
     # jaxlib hands out the buffers in order: operands, then results.
-    if [name for name in names if passed.get(name, True)][-len(outputs) :] != [*pointed, *described]:
+    if outputs and [name for name in names if passed.get(name, True)][-len(outputs) :] != [*pointed, *described]:
         raise TypeError(f"Outputs {[*pointed, *described]} must be the last run-time parameters, in order, of {names}.")
 
     call = custom_call.Call.of(

@@ -18,7 +18,7 @@ HOPPER_VARIANTS = [
     *("size64_causal", "everything64"),
     thorough("size256"),
     *map(thorough, ("size128_float16_grouped", "long_narrow_causal", "sizes72_72", "sizes192_128", "everything128")),
-    *map(thorough, ("reproducible_wide", "bias_and_key_mask", "documents")),
+    *map(thorough, ("reproducible_wide", "bias_and_key_mask", "documents", "many_tiles", "many_tiles_wide")),
 ]
 
 

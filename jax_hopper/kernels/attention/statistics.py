@@ -15,6 +15,7 @@ from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
 PADDING = tl.constexpr(64)
+CONTROL_WORDS = 2
 
 
 class Statistics(NamedTuple):
@@ -33,12 +34,17 @@ class Statistics(NamedTuple):
 
 class Prepared(NamedTuple):
     statistics: Statistics
-    control: jax.Array  # A zero for a schedule to count in, and whether any shift is not zero.
+    control: jax.Array  # A zero for a schedule to count in, whether any shift is not zero, and more zeros.
     zeros: jax.Array  # `zero_columns` for each padded query, written here while memory is being swept anyway.
 
 
 def prepare(
-    target: Target, saved: Saved, cotangents: Cotangents, batch: tuple[int, ...], zero_columns: int = 0
+    target: Target,
+    saved: Saved,
+    cotangents: Cotangents,
+    batch: tuple[int, ...],
+    zero_columns: int = 0,
+    control_words: int = CONTROL_WORDS,
 ) -> Prepared:
     def whole(array: jax.Array) -> jax.Array:
         return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
@@ -55,7 +61,7 @@ def prepare(
         saved=jax.tree.map(whole, saved),
         cotangents=jax.tree.map(whole, cotangents),
         sizes=(length, heads, padded_length),
-        control=jnp.zeros(2, jnp.int32),
+        control=jnp.zeros(control_words, jnp.int32),
         outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "zeros": zeros},
         updates=("control",),
         warps=8,
@@ -65,19 +71,6 @@ def prepare(
     )
     statistics = Statistics(results["offsets"], results["shifts"], results["deltas"], heads, padded_length)
     return Prepared(statistics, results["control"], results["zeros"])
-
-
-@triton.jit
-def locate(heads: tl.tensor, padded_length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The batch, head, first query and padded place of a block of such a pass. Neighbours take neighbouring heads."""
-    rest, head = divide(tl.program_id(0), heads)
-    batch, block = divide(rest, padded_length // PADDING)
-    return (
-        batch,
-        head,
-        block * PADDING,
-        ((batch * heads + head).to(tl.int64) * (padded_length // PADDING) + block) * PADDING,
-    )
 
 
 @triton.jit
@@ -95,7 +88,11 @@ def attention_backward_prepare(
     ZERO_COLUMNS: tl.constexpr,
 ) -> None:
     length, heads, padded_length = sizes
-    batch, head, first, place = locate(heads, padded_length)
+    # Neighbours take neighbouring heads, which lie side by side in memory.
+    rest, head = divide(tl.program_id(0), heads)
+    batch, block = divide(rest, padded_length // PADDING)
+    first = block * PADDING
+    place = ((batch * heads + head).to(tl.int64) * (padded_length // PADDING) + block) * PADDING
     rows = tl.arange(0, PADDING)
     exists = first + rows < length
     by_query = (batch.to(tl.int64) * length + first + rows) * heads + head

@@ -9,6 +9,9 @@ from triton.experimental.gluon import language as gl
 from jax_hopper.kernels.hopper import ptx
 
 ROWS = gl.constexpr(64)
+WARP_ROWS = gl.constexpr(16)
+# In thread order, from one warp's strip of rows to the next one's.
+STRIP_STRIDE = gl.constexpr(8 * WARP_ROWS.value)
 
 # Shape [64, 4]: one number for each thread of a row's quad.
 QUADS = gl.constexpr(
@@ -164,26 +167,29 @@ def in_thread_order(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def from_thread_order(flat: gl.tensor) -> gl.tensor:
-    COLUMNS: gl.constexpr = flat.shape[0] // ROWS
-    x = flat.reshape([COLUMNS // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([ROWS, COLUMNS])
-    return gl.convert_layout(x, layout(COLUMNS), assert_trivial=True)
+def load_strip(strip: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """For a lone warp: one warp's rows of a tile that lies in global memory in thread order."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [1, 1], [1, 0])
+    eighths = gl.arange(0, COLUMNS // 8, gl.SliceLayout(1, LAYOUT))[:, None]
+    within = gl.arange(0, STRIP_STRIDE, gl.SliceLayout(0, LAYOUT))[None, :]
+    x = gl.load(strip + (eighths * (8 * ROWS) + within), cache_modifier=".cg")
+    return x.reshape([COLUMNS // 8, 8, 4, 2, 2]).permute((3, 1, 0, 2, 4)).reshape([WARP_ROWS, COLUMNS])
 
 
 THREAD_ORDER = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.constexpr_function
-def _runs_of(run: int, columns: int) -> gl.DistributedLinearLayout:
+def _runs_of(run: int, rows: int, columns: int) -> gl.DistributedLinearLayout:
     """The accumulator's layout after threads of a quad have traded columns until each holds `run` adjacent ones."""
     in_lanes = {4: [8, 4], 8: [8, 16]}[run]
     in_registers = [1 << bit for bit in range(columns.bit_length() - 1) if 1 << bit not in in_lanes]
     return gl.DistributedLinearLayout(
         reg_bases=[[0, column] for column in in_registers] + [[8, 0]],
         lane_bases=[[0, column] for column in in_lanes] + [[1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
+        warp_bases=[[row, 0] for row in (16, 32) if row < rows],
         block_bases=[],
-        shape=[64, columns],
+        shape=[rows, columns],
     )
 
 
@@ -192,5 +198,5 @@ def for_wide_stores(x: gl.tensor) -> gl.tensor:
     """Gives each thread 16 adjacent bytes of a 16-bit tile, without going through shared memory."""
     if x.dtype.primitive_bitwidth == 16:
         # In two steps, since Triton uses shuffles only for a conversion that trades one bit.
-        x = gl.convert_layout(gl.convert_layout(x, _runs_of(4, x.shape[1])), _runs_of(8, x.shape[1]))
+        x = gl.convert_layout(gl.convert_layout(x, _runs_of(4, *x.shape)), _runs_of(8, *x.shape))
     return x

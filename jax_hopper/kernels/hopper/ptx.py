@@ -25,6 +25,12 @@ def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
 
 
 @gluon.jit
+def await_stores() -> None:
+    """Until the TMA stores that this warp began have read their shared memory."""
+    gl.inline_asm("cp.async.bulk.wait_group.read 0;")
+
+
+@gluon.jit
 def store_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr, value: gl.tensor) -> None:
     gl.inline_asm(f"st.shared.b32 [$0+{4 * INDEX}], $1;", "r,r", [words, gl.to_tensor(value).to(gl.int32)])
 
@@ -32,18 +38,6 @@ def store_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr, value: g
 @gluon.jit
 def load_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr) -> gl.tensor:
     return gl.inline_asm(f"ld.shared.b32 $0, [$1+{4 * INDEX}];", "=r,r", [words], gl.int32)
-
-
-@gluon.jit
-def take_ticket(counter: gl.tensor) -> gl.tensor:
-    """Adds one to a word in global memory, and gives its old value to the whole warp."""
-    return gl.inline_asm(
-        "{ .reg .pred leader; .reg .b32 old; mov.b32 old, %laneid; setp.eq.b32 leader, old, 0;"
-        " @leader atom.relaxed.gpu.global.add.s32 old, [$1], 1; shfl.sync.idx.b32 $0, old, 0, 31, -1; }",
-        "=r,l",
-        [counter],
-        gl.int32,
-    )
 
 
 @gluon.constexpr_function

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.hopper import ptx
+from jax_hopper.kernels.hopper import counters
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.strided import divide
 
@@ -27,7 +27,18 @@ class Schedule:
 
     @gluon.jit
     def next(self) -> gl.tensor:
-        return gl.num_programs(0) + ptx.take_ticket(self.counter)
+        return gl.num_programs(0) + self.take()
+
+    @gluon.jit
+    def take(self) -> gl.tensor:
+        """In place of both, where blocks wait for each other: one that has not started must hold no tile."""
+        return counters.take_ticket(self.counter)
+
+    @gluon.jit
+    def await_approach(self, problem: gl.tensor, lead: gl.tensor) -> None:
+        """Returns at least `lead` tickets before the problem's first is given by `take`."""
+        cohorts_from_here = divide(self.problems - 1 - problem, self.cohort)[0] + 1
+        counters.wait(self.counter, (self.problems - cohorts_from_here * self.cohort) * self.length - lead)
 
     @gluon.jit
     def holds(self, ticket: gl.tensor) -> gl.tensor:

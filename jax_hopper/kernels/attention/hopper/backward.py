@@ -3,6 +3,7 @@
 A block owns a tile of keys, and steps through every block of queries, of every head, that sees it. One warp plans and
 loads. Two warpgroups recompute the transposed weights and keep the tile's key and value gradients in registers. A third
 multiplies their gradient of the products by the keys, and adds the result to the query gradient.
+Three more warps may clear and round its sums, as `query_sums` describes.
 """
 
 from triton.experimental import gluon
@@ -11,14 +12,15 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from jax_hopper.kernels.attention import scoring, visibility
 from jax_hopper.kernels.attention.hopper import pipes as at
-from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand, tile_bytes
+from jax_hopper.kernels.attention.hopper import query_sums
+from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand, store_through, tile_bytes
 from jax_hopper.kernels.attention.hopper.pipes import Pipes
-from jax_hopper.kernels.attention.hopper.query_sums import add_query_grads
+from jax_hopper.kernels.attention.hopper.query_sums import Queries, Sums
 from jax_hopper.kernels.attention.hopper.scores import hide, product_count, start_product
 from jax_hopper.kernels.attention.scoring import Scoring
 from jax_hopper.kernels.attention.statistics import Statistics
 from jax_hopper.kernels.attention.visibility import Visibility
-from jax_hopper.kernels.hopper import fragments
+from jax_hopper.kernels.hopper import fragments, ptx
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.schedule import Schedule
 from jax_hopper.kernels.strided import divide
@@ -41,7 +43,7 @@ def _plan(
     share = divide(statistics.heads, heads)[0]
     any_shift = gl.load(schedule.counter + 1) != 0
     step, item = gl.to_tensor(0), gl.to_tensor(0)
-    ticket = schedule.first()
+    ticket = schedule.take()
     while schedule.holds(ticket):
         problem, tile = schedule.locate(ticket)
         batch, head = divide(problem, heads)
@@ -49,7 +51,7 @@ def _plan(
         for query_head in range(head * share, (head + 1) * share):
             steps += visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)[1]
         keys, values = Head.of(key, batch, head), Head.of(value, batch, head)
-        pipes.tiles.claim(item, (steps, batch, head, tile * KEYS))
+        pipes.tiles.claim(item, (steps, batch, head, tile * KEYS, problem))
         barrier = pipes.tiles.expect(item, tile_bytes(key) + tile_bytes(value))
         keys.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.KEYS))
         values.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.VALUES))
@@ -69,7 +71,7 @@ def _plan(
                     tma.async_load(statistics[index], [place], barrier, pipes.steps.tile(step, at.OFFSETS + index))
                 step += 1
         item += 1
-        ticket = schedule.next()
+        ticket = schedule.take()
     pipes.tiles.claim(item, (0,))
     pipes.tiles.publish(item)
 
@@ -100,7 +102,7 @@ class Accumulator:
     pipes: Pipes
     view: gl.tuple
     rule: gl.tuple
-    grads: gl.tuple  # Pointers to the value's and the key's.
+    grads: gl.tuple  # The value's and the key's: descriptors if they are staged, else pointers.
     heads: gl.tensor
     tiles: gl.constexpr
     group: gl.constexpr
@@ -221,13 +223,18 @@ class Accumulator:
             sums = (value_sum,), (key_sum,)
             pipes.grads.release(step)
         pipes.steps.release(step)
+        if self.tiles.stages_results:
+            # By the end of a tile's first step, the last tile's results have left its slot.
+            ptx.await_stores()
+            pipes.tiles.release(item - 1, (not has_begun) & (item > 0))
         return sums
 
     @gluon.jit
-    def finish(self, item: gl.tensor, sums: gl.tuple) -> None:
+    def finish(self, item: gl.tensor, last_step: gl.tensor, sums: gl.tuple) -> None:
         tiles = self.pipes.tiles
         batch, head, row = tiles.note(item, at.BATCH), tiles.note(item, at.HEAD), tiles.note(item, at.FIRST_KEY)
-        tiles.release(item)
+        if not self.tiles.stages_results:
+            tiles.release(item)
         ROW_HALF: gl.constexpr = self.group if self.tiles.splits_keys else 0
         COLUMN_HALF: gl.constexpr = self.group - ROW_HALF
         row += ROW_HALF * fragments.ROWS
@@ -235,9 +242,16 @@ class Accumulator:
         factors = (1.0 if self.rule.dropout is None else self.rule.dropout.gain, scoring.scale_of(self.rule, batch))
         for grad in gl.static_range(2):
             for part in gl.static_range(len(sums[grad])):
-                array = Dense(self.grads[grad], self.view.rows, self.heads, SIZES[grad])
                 tile = sums[grad][part] * factors[grad]
-                array.store(batch, row, head, (COLUMN_HALF + part) * sums[grad][0].shape[1], tile)
+                if self.tiles.stages_results:
+                    if grad == 1 and self.tiles.makes_query:
+                        # The third warpgroup reads the keys until it has taken the last step's gradients.
+                        self.pipes.grads.await_release(last_step)
+                    staging = self._half(tiles.tile(item, at.VALUES if grad == 0 else at.KEYS), 0, True)
+                    store_through(staging, self.grads[grad], (batch, head, row), tile, SIZES[grad])
+                else:
+                    array = Dense(self.grads[grad], self.view.rows, self.heads, SIZES[grad])
+                    array.store(batch, row, head, (COLUMN_HALF + part) * sums[grad][0].shape[1], tile)
 
 
 @gluon.jit
@@ -261,10 +275,11 @@ def _accumulate(accumulator: Accumulator) -> None:
         for done in range(steps):
             sums = accumulator.step(item, step, sums, done > 0)
             step += 1
-        accumulator.finish(item, sums)
+        accumulator.finish(item, step - 1, sums)
         item += 1
         tiles.wait(item)
         steps = tiles.note(item, at.STEPS)
+    ptx.await_stores()
 
 
 @gluon.jit
@@ -278,7 +293,9 @@ def hopper_attention_backward(
     rule: Scoring,
     schedule: gl.tuple,
     heads: gl.tensor,
-    query_sums: gl.tensor,
+    queries: Queries,
+    sums: gl.tensor,
+    query_grad: gl.tensor,
     key_grad: gl.tensor,
     value_grad: gl.tensor,
     TILES: gl.constexpr,
@@ -288,18 +305,7 @@ def hopper_attention_backward(
     first = Accumulator(pipes, view, rule, (value_grad, key_grad), heads, TILES, 0)
     second = Accumulator(pipes, view, rule, (value_grad, key_grad), heads, TILES, 1)
     order = Schedule(*schedule)
-    if TILES.makes_query:
-        gl.warp_specialize(
-            [
-                (_accumulate, (first,)),
-                (_accumulate, (second,)),
-                (add_query_grads, (pipes, query_sums, key.size)),
-                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
-            ],
-            [4, 4, 1],
-            [208, 64, 32],
-        )
-    else:
+    if not TILES.makes_query:
         gl.warp_specialize(
             [
                 (_accumulate, (first,)),
@@ -308,4 +314,30 @@ def hopper_attention_backward(
             ],
             [4, 1],
             [232, 40],
+        )
+    elif not TILES.has_chores:
+        gl.warp_specialize(
+            [
+                (_accumulate, (first,)),
+                (_accumulate, (second,)),
+                (query_sums.add, (Sums(sums, queries, order, False), pipes)),
+                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+            ],
+            [4, 4, 1],
+            [208, 64, 32],
+        )
+    else:
+        tended = Sums(sums, queries, order, True)
+        gl.warp_specialize(
+            [
+                (_accumulate, (first,)),
+                (_accumulate, (second,)),
+                (query_sums.add, (tended, pipes)),
+                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+                (query_sums.clear_ahead, (tended,)),
+                (query_sums.round_behind, (tended, query_grad)),
+                (query_sums.round_behind, (tended, query_grad)),
+            ],
+            [4, 4, 1, 1, 1, 1],
+            [208, 64, 32, 32, 32, 32],
         )

@@ -8,7 +8,7 @@ from jax_hopper.kernels.hopper.ring import Ring, allocate_tiles
 
 # For each ring, its buffers and then the words of its notes. A tile of no steps marks the end.
 KEYS, VALUES = map(gl.constexpr, range(2))
-STEPS, BATCH, HEAD, FIRST_KEY = map(gl.constexpr, range(4))
+STEPS, BATCH, HEAD, FIRST_KEY, PROBLEM = map(gl.constexpr, range(5))
 
 QUERIES, OUTPUT_GRADS, OFFSETS, SHIFTS, DELTAS = map(gl.constexpr, range(5))
 PLACE, FIRST_QUERY, QUERY_HEAD, NEEDS_CARE = map(gl.constexpr, range(4))

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jax_hopper.kernels.hopper import cluster, ptx
+from jax_hopper.kernels.hopper import cluster, counters
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.ring import allocate_tiles
 from jax_hopper.kernels.matmul import plan
@@ -83,7 +83,7 @@ def _load(loader: Loader, TILES: gl.constexpr) -> None:
         if len(loader.counters) == 0:
             ticket += gl.num_programs(0) // TILES.cluster
         else:
-            ticket = gl.num_programs(0) + ptx.take_ticket(loader.counters[0])
+            ticket = gl.num_programs(0) + counters.take_ticket(loader.counters[0])
     loader.pipe.ring.claim(step, (0,))
     loader.pipe.ring.publish(step)
     if TILES.cluster > 1:
