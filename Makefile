@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 scaling test lint pytest installs benchmark benchmark-decode benchmark-matmul benchmark-scaling
+.PHONY: demo gpt2 scaling test lint pytest installs benchmark figures
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -48,16 +48,10 @@ installs:
 	scripts/check-installs
 
 benchmark: $(call environment,examples)
-	$(PYTHON) -m benchmarks.attention $(ARGS)
+	$(PYTHON) -m benchmarks $(ARGS)
 
-benchmark-decode: $(call environment,examples)
-	$(PYTHON) -m benchmarks.decode $(ARGS)
-
-benchmark-matmul: $(call environment,examples)
-	$(PYTHON) -m benchmarks.matmul $(ARGS)
-
-benchmark-scaling: $(call environment,examples)
-	$(PYTHON) -m benchmarks.scaling $(ARGS)
+figures: $(call environment,examples)
+	$(PYTHON) -m benchmarks.publish
 
 .venv/has-%: pyproject.toml
 	test -x .venv/bin/python || { python=$$(scripts/find-python) && "$$python" -m venv .venv; }

@@ -1,1 +1,1 @@
-"""Speed beside every peer that is installed. Run `python -m benchmarks.attention --help`."""
+"""Speed beside every peer that is installed. Run `python -m benchmarks --help`."""

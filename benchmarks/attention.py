@@ -1,24 +1,18 @@
-"""Checks attention's results, then times it beside every installed peer, and prints and saves the table."""
+"""Checks attention's results, then times it beside every installed peer."""
 
-import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import command, report
 from benchmarks.measure import Race
-from benchmarks.workloads import GRID, LAYERS
+from benchmarks.record import Row
+from benchmarks.workloads import GRID, LAYERS, Workload
+
+WORKLOADS = GRID + LAYERS
 
 
-def main() -> None:
-    workloads, output = command.choose(__doc__, GRID + LAYERS, "benchmark-attention", "D=128|ViT")
+def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
     # All compiling ends before any timing, since XLA tunes its kernels on the GPU.
     with ThreadPoolExecutor() as pool:
         races = [Race(workload, pool.submit) for workload in workloads]
-    rows = []
     for race in races:
-        print(f"Timing {race.workload.name}.", file=sys.stderr)
-        rows += race.run()
-    command.save(output, report.tables(rows), rows, r"nvidia.cudnn.cu|flash.attn3")
-
-
-if __name__ == "__main__":
-    main()
+        yield from race.run()

@@ -16,6 +16,7 @@ from benchmarks.workloads import normal
 
 HEADS, KEY_HEADS, SIZE = 32, 8, 128
 FLOAT8, FLAX_MASK = "Float8", "Flax's mask"
+PEERS = ("cuDNN", "FA3")
 PAGE_SIZES = (256, 64, 16)
 _FAR_BEYOND_L2 = 2**29
 

@@ -1,9 +1,7 @@
 """Times many steps of decoding inside one jitted loop, beside every installed peer and a plain copy."""
 
 import functools
-import statistics
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,13 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import caches, command, report, timing
-from benchmarks.caches import FLAX_MASK, FLOAT8, PAGE_SIZES, WORKLOADS, Contender, Workload
-from benchmarks.contenders import OURS
-from benchmarks.report import Row, number
+from benchmarks import caches, timing
+from benchmarks.caches import PEERS, Contender, Workload
+from benchmarks.record import Row
 from benchmarks.workloads import normal
-
-_PEERS = ("cuDNN", "FA3")
 
 
 def arguments(workload: Workload, contender: Contender, layers: Any) -> tuple[Any, ...]:
@@ -58,23 +53,18 @@ def check(name: str, got: jax.Array, query: Any, layers: Any, lengths: Any, tabl
         raise RuntimeError(f"{name}: wrong results, with a relative error of {error}.")
 
 
-def measure(workload: Workload, programs: Mapping[str, tuple[Contender, Any]]) -> Row:
+def _microseconds(workload: Workload, programs: Mapping[str, tuple[Contender, Any]]) -> dict[str, float]:
     layers, calls = workload.caches(), {}
     for name, (contender, program) in programs.items():
         own = arguments(workload, contender, layers)
         calls[name] = functools.partial(program, *own)
-        if not name.startswith(_PEERS):
+        if not name.startswith(PEERS):
             check(f"{workload.name}, {name}", calls[name]()[0], *own)
     times: dict[str, float] = {}
     for name, seconds in timing.race(calls).items():
         each = 1e6 * seconds / (workload.steps * workload.layers)
         times[name.split(",")[0]] = min(each, times.get(name.split(",")[0], each))
-    return {
-        "workload": workload.name,
-        "bytes": workload.bytes,
-        "is_on_grid": workload.is_on_grid,
-        "microseconds": times,
-    }
+    return times
 
 
 def copy_bandwidth() -> float:
@@ -86,49 +76,18 @@ def copy_bandwidth() -> float:
     return 2 * array.nbytes / min(seconds.values())
 
 
-def tables(rows: Sequence[Row], bandwidth: float) -> str:
-    def lead(row: Row) -> float:
-        return min(row["microseconds"].get(peer, np.inf) for peer in _PEERS) / row["microseconds"][OURS]
-
-    def main_cells(row: Row) -> list[str]:
-        times, rate = row["microseconds"], 1e6 * row["bytes"] / row["microseconds"][OURS]
-        figures = [number(times.get(name), 1) for name in (OURS, *_PEERS, FLAX_MASK)]
-        return [row["workload"], *figures, number(lead(row), 2), f"{rate / 1e9:.0f}", f"{rate / bandwidth:.0%}"]
-
-    def paged_cells(row: Row) -> list[str]:
-        times = row["microseconds"]
-        costs = [f"{times[name] / times[OURS] - 1:+.1%}" for name in paged]
-        return [row["workload"], *costs, number(times["Pages of 64"] / times[FLOAT8], 2)]
-
-    paged, grid = [f"Pages of {size}" for size in PAGE_SIZES], [row for row in rows if row["is_on_grid"]]
-    header = ["µs for each call", OURS, *_PEERS, FLAX_MASK, "Ratio to fastest peer", "GB/s", "Of a copy"]
-    parts = [f"A plain copy moves {bandwidth / 1e9:.0f} GB/s.", report.table(header, map(main_cells, rows))]
-    if grid:
-        parts.append(
-            f"Geometric mean of the ratios, for full caches and T=1: {statistics.geometric_mean(map(lead, grid)):.3f}."
-        )
-        parts.append(
-            report.table(
-                ["Time over a contiguous cache", *paged, "Float8's speed-up"],
-                (paged_cells(row) for row in rows if FLOAT8 in row["microseconds"]),
-            )
-        )
-    return "\n\n".join(parts)
-
-
-def main() -> None:
-    workloads, output = command.choose(__doc__, WORKLOADS, "benchmark-decode", "B=16")
+def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
     with ThreadPoolExecutor() as pool:
         compiling = [
             {name: (x, pool.submit(lower(workload, x).compile)) for name, x in caches.contenders(workload)}
             for workload in workloads
         ]
-    rows = []
+    bandwidth = copy_bandwidth()
     for workload, futures in zip(workloads, compiling, strict=True):
-        print(f"Timing {workload.name}.", file=sys.stderr)
-        rows.append(measure(workload, {name: (x, future.result()) for name, (x, future) in futures.items()}))
-    command.save(output, tables(rows, copy_bandwidth()), rows, r"nvidia.cudnn.cu|flash.attn3")
-
-
-if __name__ == "__main__":
-    main()
+        programs = {name: (x, future.result()) for name, (x, future) in futures.items()}
+        yield {
+            "workload": workload.name,
+            "bytes": workload.bytes,
+            "microseconds": _microseconds(workload, programs),
+            "copy_bytes_per_second": bandwidth,
+        }

@@ -97,16 +97,13 @@ class Race:
                 who: _FLOPS[name] * entries[who].contender.workload.forward_flops() / s / 1e12
                 for who, s in seconds.items()
             }
-            counted = [who for who in rates if who != OURS and entries[who].contender.counts]
             rows.append(
                 {
                     "workload": self.workload.name,
-                    "size": self.workload.size,
                     "pass": name,
-                    "bar": self.workload.bar,
                     "milliseconds": 1e3 * seconds[OURS],
                     "tflops": rates,
-                    "fastest_peer": max(counted, key=rates.__getitem__, default=None),
+                    "peers": [who for who in rates if who != OURS and entries[who].contender.counts],
                     "refusals": {who: entry.refusals[name] for who, entry in entries.items() if name in entry.refusals},
                     "relative_error": error,
                     "temporary_bytes": entries[OURS].programs[name].memory_analysis().temp_size_in_bytes,

@@ -1,59 +1,32 @@
-"""Markdown tables of a run's rows."""
+"""A record as text: the machine, each suite's tables, and every bar."""
 
-import statistics
-from collections.abc import Iterable, Sequence
-from typing import Any
+import math
 
-from benchmarks.contenders import OURS
-
-type Row = dict[str, Any]
-
-
-def tables(rows: Sequence[Row]) -> str:
-    passes = dict.fromkeys(row["pass"] for row in rows)
-    parts = [
-        f"{name.capitalize()}, TFLOP/s:\n\n{_rates([row for row in rows if row['pass'] == name])}" for name in passes
-    ]
-    if grid := [row for row in rows if row["bar"] is None]:
-        parts.append(f"Geometric means of the ratios:\n\n{_means(grid)}")
-    refusals = dict.fromkeys(f"- {who}, {row['pass']}: {why}" for row in rows for who, why in row["refusals"].items())
-    return "\n\n".join([*parts, "\n".join(refusals)]).strip()
+from benchmarks import suites
+from benchmarks.markdown import number, table
+from benchmarks.ratios import Ratio
+from benchmarks.record import Record
 
 
-def _ratio(row: Row, peer: str | None) -> float | None:
-    return row["tflops"][OURS] / row["tflops"][peer] if peer in row["tflops"] else None
+def _verdict(ratio: Ratio, bar: float) -> list[str]:
+    if (figure := ratio.figure) is None:
+        count = sum(map(bool, ratio.cells.values()))
+        return ["", number(bar, 3), f"only {count} of {len(ratio.cells)} measured" if count else "not measured"]
+    # Rounded down, so that no miss reads as the bar itself.
+    shown = math.floor(round(1000 * figure, 6)) / 1000
+    return [number(shown, 3), number(bar, 3), "yes" if round(figure, 9) >= round(bar, 9) else "**no**"]
 
 
-def _rates(rows: Sequence[Row]) -> str:
-    names = list(dict.fromkeys(name for row in rows for name in row["tflops"]))
-    last = "Bar" if rows[0]["bar"] else "Ratio to cuDNN"
-    lines = [
-        [
-            row["workload"],
-            *(number(row["tflops"].get(name), 0) for name in names),
-            number(_ratio(row, row["fastest_peer"]), 2),
-            number(row["bar"] or _ratio(row, "cuDNN"), 2),
-        ]
-        for row in rows
-    ]
-    return table(["Workload", *names, "Ratio to fastest peer", last], lines)
+def bars(run: Record) -> str:
+    lines = ([name, "; ".join(x.peers), *_verdict(x, x.bar)] for name, x in suites.ratios(run).items() if x.bar)
+    return table(["Speed", "Against the fastest of", "Figure", "Bar", "Met"], lines)
 
 
-def _means(rows: Sequence[Row]) -> str:
-    lines = []
-    for size, name in sorted(
-        {(row["size"], row["pass"]) for row in rows}, key=lambda key: (key[0], key[1] != "forward")
-    ):
-        cells = [row for row in rows if (row["size"], row["pass"]) == (size, name)]
-        ratios = ([_ratio(row, "cuDNN") for row in cells], [_ratio(row, row["fastest_peer"]) for row in cells])
-        means = (None if None in column else statistics.geometric_mean(filter(None, column)) for column in ratios)
-        lines.append([f"D={size} {name}", *(number(mean, 2) for mean in means)])
-    return table(["Head size", "To cuDNN", "To fastest peer"], lines)
-
-
-def number(value: float | None, digits: int) -> str:
-    return "" if value is None else f"{value:.{digits}f}"
-
-
-def table(header: list[str], lines: Iterable[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---", *["---:"] * (len(header) - 1)], *lines))
+def text(run: Record) -> str:
+    parts = [run.machine(), *(f"{title}\n\n{body}" for title, body in suites.tables(run).items())]
+    refusals = dict.fromkeys(
+        f"- {who} refused {row['pass']}: {why}"
+        for row in run.suites.get("attention", [])
+        for who, why in row["refusals"].items()
+    )
+    return "\n\n".join(filter(None, [*parts, "\n".join(refusals), bars(run)]))

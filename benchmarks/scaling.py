@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -12,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_hopper
-from benchmarks import command, report, timing
+from benchmarks import timing
+from benchmarks.record import Row
 from benchmarks.workloads import normal
 
 TOKENS, DEVICES = 131072, 8
@@ -122,7 +122,7 @@ def lower(workload: Workload) -> list[list[Any]]:
         return [side.lowered() for side in (workload.ours, workload.plain)]
 
 
-def measure(workload: Workload, programs: list[list[Any]]) -> list[report.Row]:
+def _measure(workload: Workload, programs: list[list[Any]]) -> list[Row]:
     sides, calls = {"ours": workload.ours, "plain": workload.plain}, {}
     for (name, side), (forward, saving, backward) in zip(sides.items(), programs, strict=True):
         arrays = [normal(seed, shape, jnp.bfloat16) for seed, shape in enumerate(side.shapes)]
@@ -135,7 +135,7 @@ def measure(workload: Workload, programs: list[list[Any]]) -> list[report.Row]:
     for index, (direction, factor) in enumerate((("forward", 1), ("backward", workload.backward_flops))):
         seconds = timing.race({name: own[index] for name, own in calls.items()})
         rates = {name: factor * side.flops / seconds[name] / 1e12 for name, side in sides.items()}
-        rows.append({"workload": workload.name, "pass": direction, "bar": workload.bar, "tflops": rates})
+        rows.append({"workload": workload.name, "pass": direction, "tflops": rates})
     return rows
 
 
@@ -145,28 +145,8 @@ def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
 
 
-def table(rows: list[report.Row]) -> str:
-    def cells(row: report.Row) -> list[str]:
-        ours, plain = row["tflops"].values()
-        return [f"{ours:.0f} / {plain:.0f}", f"{ours / plain:.2f}"]
-
-    lines = (
-        [forward["workload"], *cells(forward), *cells(backward), report.number(forward["bar"], 2)]
-        for forward, backward in zip(rows[::2], rows[1::2], strict=True)
-    )
-    return report.table(["TFLOP/s, this / plain", "Forward", "Ratio", "Backward", "Ratio", "Bar"], lines)
-
-
-def main() -> None:
-    workloads, output = command.choose(__doc__, WORKLOADS, "benchmark-scaling", "vmap|zigzag")
+def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
     with ThreadPoolExecutor() as pool:
         compiling = [jax.tree.map(lambda x: pool.submit(x.compile), lower(workload)) for workload in workloads]
-    rows = []
     for workload, futures in zip(workloads, compiling, strict=True):
-        print(f"Timing {workload.name}.", file=sys.stderr)
-        rows += measure(workload, jax.tree.map(lambda future: future.result(), futures))
-    command.save(output, table(rows), rows, "jax.cuda.*plugin")
-
-
-if __name__ == "__main__":
-    main()
+        yield from _measure(workload, jax.tree.map(lambda future: future.result(), futures))

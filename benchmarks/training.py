@@ -15,7 +15,7 @@ import jax_hopper
 from benchmarks import memory, timing
 from benchmarks.contenders import OURS
 from benchmarks.llama import Llama, Ops, Shape
-from benchmarks.report import Row
+from benchmarks.record import Row
 
 OUR_ATTENTION, CUDNN, FLAX = "Our attention, XLA's products", "cuDNN attention, XLA's products", "Stock Flax"
 CHECKPOINTED_FLAX = f"{FLAX}, each layer checkpointed"
@@ -84,7 +84,7 @@ def _compile(workload: Workload, types: Any, name: str, ops: Ops) -> tuple[str, 
 
 
 def _first_metrics(name: str, program: Any, start: Any) -> Metrics | None:
-    """None if stock Flax runs out of memory after all. The state is made anew, since no second copy would fit."""
+    """None if stock Flax runs out of memory after all. The state is made anew, so that only one copy is ever held."""
     try:
         return {key: float(x) for key, x in jax.block_until_ready(program(*start()))[1].items()}
     except jax.errors.JaxRuntimeError as error:

@@ -1,4 +1,4 @@
-"""The examples and the benchmark's tables."""
+"""The examples."""
 
 import dataclasses
 import re
@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from benchmarks import decode, matmul, report, workloads
 from examples import gpt, paged, scaling, train
 from tests.programs import launches
 
@@ -82,41 +81,3 @@ def test_paged_kernels_give_the_greedy_tokens_of_no_cache():
         drawn = compiled(params, prompts, jax.random.key(0))
         assert_greedy_without_a_cache(config, params, prompts, drawn)
     assert "attention_decode" in compiled.as_text() and len(np.unique(drawn)) > 5
-
-
-def test_benchmark_counts_only_the_pairs_that_are_seen():
-    workload = workloads.Workload("", 64, 2, 1, 8, value_size=16, batch=3, causal=True, window=9, mean_document=20)
-    ids, distance = workload.segment_ids(), np.subtract.outer(np.arange(64), np.arange(64))
-    seen = (ids[:, :, None] == ids[:, None]) & (distance >= 0) & (distance < 9)
-    assert workload.forward_flops() == seen.sum() * 2 * 2 * (8 + 16)
-
-
-def test_benchmark_table_shows_a_loss_and_the_geometric_mean():
-    row = {"size": 64, "pass": "forward", "bar": None, "refusals": {}}
-    rows = [
-        {**row, "workload": "won", "tflops": {"jax_hopper": 400, "cuDNN": 100}, "fastest_peer": "cuDNN"},
-        {**row, "workload": "lost", "tflops": {"jax_hopper": 100, "cuDNN": 100, "FA3": 400}, "fastest_peer": "FA3"},
-    ]
-    text = report.tables(rows)
-    assert "| lost | 100 | 100 | 400 | 0.25 | 1.00 |" in text
-    assert "| D=64 forward | 2.00 | 1.00 |" in text
-
-
-def test_matmul_table_counts_the_faster_peer_and_not_the_less_accurate_one():
-    row = {"work": "Float8", "out_of_memory": []}
-    rows = [
-        {**row, "shape": "won", "tflops": {"jax_hopper": 400, "XLA": 50, matmul.CUBLAS: 100}},
-        {**row, "shape": "lost", "tflops": {"jax_hopper": 100, "XLA": 400, matmul.products.QUICK_SUMS: 800}},
-    ]
-    text = matmul.tables(rows)
-    assert "| Float8: lost | 100 | 400 |  | 800 | 0.25 |" in text
-    assert "| Float8 | 1.000 |" in text
-
-
-def test_decode_table_counts_the_faster_peer_and_leaves_other_fillings_out_of_the_mean():
-    times = {"jax_hopper": 10, "cuDNN": 40, "FA3": 5, "Float8": 6, **{f"Pages of {n}": 12 for n in (16, 64, 256)}}
-    rows = [{"workload": "full", "bytes": 2e7, "is_on_grid": True, "microseconds": times}]
-    rows.append({**rows[0], "workload": "uneven", "is_on_grid": False, "microseconds": {"jax_hopper": 1, "FA3": 9}})
-    text = decode.tables(rows, 4e12)
-    assert "| full | 10.0 | 40.0 | 5.0 |  | 0.50 | 2000 | 50% |" in text and "T=1: 0.500." in text
-    assert "| full | +20.0% | +20.0% | +20.0% | 2.00 |" in text

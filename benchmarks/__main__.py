@@ -1,0 +1,74 @@
+"""Checks our results, times them beside every installed peer, saves one record, and prints its tables and bars.
+
+The exit status is 1 if a suite fails or a ratio regresses, and 2 if the command cannot be carried out.
+"""
+
+import argparse
+import dataclasses
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import compare, report, running, suites
+from benchmarks.record import RecordError
+from benchmarks.suites import SUITES
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--filter", default="", help='a regular expression for workloads, such as "D=128|ViT"')
+    parser.add_argument("--compare", type=Path, metavar="FILE", help="a saved run, whose ratios this one must keep")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--output", type=Path, metavar="FILE", default="benchmark.json", help="by default %(default)s")
+    files.add_argument("--load", type=Path, metavar="FILE", help="a saved run, in place of measuring; it needs no GPU")
+    return parser
+
+
+def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+    if arguments.load and (arguments.suites or arguments.filter):
+        parser.error("--load measures nothing, so it takes no suites and no filter.")
+    if unknown := [name for name in arguments.suites if name not in SUITES]:
+        parser.error(f"there is no suite {unknown[0]!r}. They are: {', '.join(SUITES)}")
+    names = list(dict.fromkeys(arguments.suites or SUITES))
+    try:
+        chosen = [name for name in names if SUITES[name].matching(arguments.filter)]
+    except re.error as error:
+        parser.error(f"--filter is no regular expression: {error}")
+    if not chosen:
+        workloads = "; ".join(x.name for name in names for x in SUITES[name].workloads)
+        parser.error(f"no workload matches {arguments.filter!r}. They are: {workloads}")
+    return chosen
+
+
+def _carry_out(arguments: argparse.Namespace, names: list[str]) -> int:
+    # Read first, since it may be unreadable, or be the file that this run rewrites.
+    saved = arguments.compare and suites.load(arguments.compare)
+    measured, failed = (names, []) if arguments.load else running.run(names, arguments.filter, arguments.output)
+    run = suites.load(arguments.load or arguments.output)
+    if kept := [name for name in run.suites if name not in measured]:
+        print(f"Kept from an earlier run: {', '.join(kept)}.\n")
+    print(report.text(run), flush=True)
+    if failed:
+        print(f"\nFailed: {', '.join(failed)}.", file=sys.stderr)
+    if not saved:
+        return int(bool(failed))
+    own = dataclasses.replace(run, suites={name: rows for name, rows in run.suites.items() if name in measured})
+    comparison = compare.compare(own, saved)
+    print(f"\n{comparison.text()}")
+    return int(bool(failed or comparison.regressions))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    try:
+        return _carry_out(arguments, _choose(parser, arguments))
+    except RecordError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

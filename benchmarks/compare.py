@@ -1,0 +1,65 @@
+"""Compares two runs by their ratios to the peers, which move far less between machines than rates do."""
+
+from typing import NamedTuple
+
+from benchmarks import suites
+from benchmarks.ratios import Ratio
+from benchmarks.record import Record, RecordError
+
+# A ratio moves by about 2% from run to run, and a cell by up to 4% between machines. A mean evens that out.
+_CELL_TOLERANCE, _MEAN_TOLERANCE, _HOST_BOUND_TOLERANCE = 0.06, 0.03, 0.5
+_FEWEST_CELLS_OF_A_MEAN = 4
+
+
+class Comparison(NamedTuple):
+    count: int
+    notes: list[str]
+    regressions: list[str]
+
+    def text(self) -> str:
+        lines = [*(f"Note: {x}" for x in self.notes), *(f"Regression: {x}" for x in self.regressions)]
+        return "\n".join([*lines, f"Of {self.count} ratios compared, {len(self.regressions)} regressed."])
+
+
+def _tolerance(ratio: Ratio) -> float:
+    if ratio.is_host_bound:
+        return _HOST_BOUND_TOLERANCE
+    return _MEAN_TOLERANCE if len(ratio.cells) >= _FEWEST_CELLS_OF_A_MEAN else _CELL_TOLERANCE
+
+
+def _left_out(which: str, own: Record, other: Record) -> list[str]:
+    notes = []
+    for name, suite in suites.SUITES.items():
+        rows, other_rows = own.suites.get(name, []), other.suites.get(name, [])
+        if lone := [x for x in suite.lacking(other_rows) if x not in suite.lacking(rows)]:
+            notes.append(f"Only {which} has {name}{f': {"; ".join(lone)}' if other_rows else ''}. It is left out.")
+    others = suites.ratios(other)
+    lone_peers = {
+        peer
+        for title, ratio in suites.ratios(own).items()
+        for name, cell in ratio.cells.items()
+        if (other_cell := others[title].cells.get(name))
+        for peer in cell.keys() - other_cell.keys()
+    }
+    return notes + [f"Where only {which} has {peer}, the other peers count." for peer in sorted(lone_peers)]
+
+
+def compare(run: Record, saved: Record) -> Comparison:
+    count, regressions, saved_ratios = 0, [], suites.ratios(saved)
+    for name, ratio in suites.ratios(run).items():
+        now, before = ratio.shared_with(saved_ratios[name]), saved_ratios[name].shared_with(ratio)
+        # A lowest cell is compared under its own name.
+        if now.figure is None or before.figure is None or ratio.takes_lowest:
+            continue
+        count += 1
+        if (fall := 1 - now.figure / before.figure) > _tolerance(now):
+            part = f", over {len(now.cells)} of {len(ratio.cells)} cells" * (len(now.cells) < len(ratio.cells))
+            change = f"from {before.figure:.3f} to {now.figure:.3f}"
+            regressions.append(f"{name}{part}: {change}, a fall of {fall:.1%} where {_tolerance(now):.0%} is allowed.")
+    if not count:
+        raise RecordError("The two runs have no workload with a peer in common, so nothing can be compared.")
+    notes = [f"This run has {difference} in the saved one." for difference in run.differences(saved)]
+    if run.gpu != saved.gpu:
+        notes.append("The tolerances are for one model of GPU, so a fall may come from the hardware.")
+    notes += _left_out("this run", run, saved) + _left_out("the saved run", saved, run)
+    return Comparison(count, notes, regressions)

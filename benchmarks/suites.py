@@ -1,0 +1,63 @@
+"""The suites: what each measures, and how its rows are read."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import attention, caches, decode, matmul, products, record, scaling, summaries, training
+from benchmarks.ratios import Ratio
+from benchmarks.record import Record, RecordError, Row
+
+
+class Suite(NamedTuple):
+    workloads: Sequence[Any]
+    measure: Callable[[Sequence[Any]], Iterator[Row]]
+    summary: Any  # A module in `summaries`.
+
+    def matching(self, pattern: str) -> list[Any]:
+        return [workload for workload in self.workloads if re.search(pattern, workload.name)]
+
+    def lacking(self, rows: Sequence[Row]) -> list[str]:
+        return [x.name for x in self.workloads if all(row["workload"] != x.name for row in rows)]
+
+
+SUITES = {
+    "attention": Suite(attention.WORKLOADS, attention.measure, summaries.attention),
+    "matmul": Suite(products.WORKLOADS, matmul.measure, summaries.matmul),
+    "decode": Suite(caches.WORKLOADS, decode.measure, summaries.decode),
+    "scaling": Suite(scaling.WORKLOADS, scaling.measure, summaries.scaling),
+    "training": Suite(training.WORKLOADS, training.measure, summaries.training),
+}
+
+
+def measure(name: str, pattern: str) -> Iterator[Row]:
+    return SUITES[name].measure(SUITES[name].matching(pattern))
+
+
+def ratios(run: Record) -> dict[str, Ratio]:
+    """Of every suite, so that what the run lacks shows."""
+    return {
+        f"{name}: {title}": ratio
+        for name, suite in SUITES.items()
+        for title, ratio in suite.summary.ratios(run.suites.get(name, []))
+    }
+
+
+def tables(run: Record) -> dict[str, str]:
+    return {
+        f"{name}: {title}": table
+        for name, suite in SUITES.items()
+        if run.suites.get(name)
+        for title, table in suite.summary.tables(run.suites[name])
+    }
+
+
+def load(path: Path) -> Record:
+    """A record whose rows are known to be readable."""
+    run = record.load(path)
+    try:
+        ratios(run), tables(run)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise RecordError(f"{path} has rows that this benchmark cannot read: {error!r}.") from error
+    return run

@@ -1,0 +1,236 @@
+"""The benchmarks' model, record, bars, comparison and published figures."""
+
+import functools
+import shutil
+import signal
+from xml.etree import ElementTree
+
+import jax
+import numpy as np
+import pytest
+
+import jax_hopper
+from benchmarks import caches, child, compare, machine, memory, products, publish, report, scaling, suites, training
+from benchmarks.__main__ import main
+from benchmarks.contenders import OURS
+from benchmarks.llama import Llama, Ops, Shape
+from benchmarks.record import Record, RecordError
+from benchmarks.workloads import GRID, LAYERS, Workload
+from tests.machine import lower_for_cuda
+
+TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32)
+
+
+def made_up():
+    """A whole run, in which we are 1.1 times as fast as each peer."""
+    rates = {"tflops": {OURS: 110, "cuDNN": 100, "FA3": 100}, "refusals": {}}
+    passes = [(x, y) for x in GRID for y in ("forward", "backward")] + [(x, "forward and backward") for x in LAYERS]
+    times = {OURS: 10, "cuDNN": 11, "Float8": 6, **{f"Pages of {size}": 11 for size in caches.PAGE_SIZES}}
+    seconds = {OURS: 0.2, training.OUR_ATTENTION: 0.2, training.CUDNN: 0.22}
+    step = {"tokens": 8192, "seconds": seconds, "peak_bytes": dict.fromkeys(seconds, 4e10), "out_of_memory": ["Flax"]}
+    rows = {
+        "attention": [
+            {"workload": x.name, "pass": y, **rates, "tflops": dict(rates["tflops"]), "peers": ["cuDNN", "FA3"]}
+            for x, y in passes
+        ],
+        "matmul": [
+            {"workload": x.name, "tflops": dict.fromkeys(x.programs, 100) | {OURS: 110}, "out_of_memory": []}
+            for x in products.WORKLOADS
+        ],
+        "decode": [
+            {"workload": x.name, "bytes": 2e7, "microseconds": dict(times), "copy_bytes_per_second": 4e12}
+            for x in caches.WORKLOADS
+        ],
+        "scaling": [
+            {"workload": x.name, "pass": y, "tflops": {"ours": 110, "plain": 100}}
+            for x in scaling.WORKLOADS
+            for y in ("forward", "backward")
+        ],
+        "training": [{"workload": training.WORKLOADS[0].name, **step}],
+    }
+    return Record("H100", {"jax": "1"}, rows)
+
+
+def rates_of(run, suite, start):
+    return [row["tflops"] for row in run.suites[suite] if row["workload"].startswith(start)]
+
+
+def slowed(suite, start, factor):
+    run = made_up()
+    for rates in rates_of(run, suite, start):
+        rates[OURS] *= factor
+    return run
+
+
+def bar(run, name):
+    [line] = [line for line in report.bars(run).splitlines() if line.startswith(f"| {name} |")]
+    return line.removesuffix(" |").split(" | ")[2:]
+
+
+def test_only_the_pairs_that_are_seen_count():
+    workload = Workload("", 64, 2, 1, 8, value_size=16, batch=3, causal=True, window=9, mean_document=20)
+    ids, distance = workload.segment_ids(), np.subtract.outer(np.arange(64), np.arange(64))
+    seen = (ids[:, :, None] == ids[:, None]) & (distance >= 0) & (distance < 9)
+    assert workload.forward_flops() == seen.sum() * 2 * 2 * (8 + 16)
+
+
+def test_llama_has_its_published_size_and_leaves_no_product_to_xla(unbuilt):
+    [workload] = training.WORKLOADS
+    state, tokens = jax.eval_shape(workload.start)
+    assert sum(x.size for x in jax.tree.leaves(state[0])) == 1_235_814_400
+    forward = Llama(workload.shape, training.contenders()[OURS]).apply
+    text = lower_for_cuda(forward, state[0], jax.ShapeDtypeStruct((1, workload.length), tokens.dtype)).as_text()
+    assert "triton_kernel_call" in text and "stablehlo.dot_general" not in text
+
+
+@pytest.mark.thorough
+def test_contenders_agree_and_stock_flax_is_checkpointed_if_it_must_be(monkeypatch):
+    ours = Ops(functools.partial(jax_hopper.attention, is_causal=True), jax_hopper.gated_matmul, jax_hopper.dot_general)
+    theirs = Ops(functools.partial(jax.nn.dot_product_attention, is_causal=True))
+    monkeypatch.setattr(training, "contenders", lambda: {OURS: ours, training.CUDNN: theirs, training.FLAX: Ops()})
+    monkeypatch.setattr(memory, "fits", lambda _: False)
+    monkeypatch.setattr(memory, "limit", lambda: 2**30)
+    row = training._measure(TINY)
+    assert list(row["seconds"]) == list(row["peak_bytes"]) == [OURS, training.CUDNN, training.CHECKPOINTED_FLAX]
+    assert row["loss"] == pytest.approx(np.log(50), abs=1)
+
+
+@pytest.mark.parametrize("wrong", [{"loss": 10.1}, {"key": 1.1}, {"key": np.nan}])
+def test_training_refuses_a_contender_that_disagrees(wrong):
+    want = {"loss": 10.0, "key": 1.0}
+    assert training.check("close", {"loss": 10.001, "key": 1.01}, want) == pytest.approx(0.01)
+    with pytest.raises(RuntimeError, match=next(iter(wrong))):
+        training.check("far", want | wrong, want)
+
+
+def test_attention_is_held_to_the_fastest_peer_that_counts():
+    run = made_up()
+    rates_of(run, "attention", "D=64 T=1024")[0].update({"FA3": 220, "FA3 variable-length": 900})
+    assert "| D=64 T=1024 | 110 | 100 | 220 | 900 | 0.50 | 1.10 |" in report.text(run)
+    assert bar(run, "attention: D=64 forward, mean") == ["0.964", "1.050", "**no**"]
+    assert bar(run, "attention: forward, lowest cell") == ["0.500", "0.950", "**no**"]
+    assert bar(run, "attention: D=64 backward, mean") == ["1.100", "1.020", "yes"]
+
+
+def test_other_suites_tables_and_bars():
+    run = made_up()
+    rates_of(run, "matmul", "Float8")[0][products.QUICK_SUMS] = 900
+    assert bar(run, "matmul: Float8, mean") == ["1.100", "0.950", "yes"]
+    run.suites["decode"][-1]["microseconds"]["FA3"] = 5
+    assert bar(run, "decode: full caches and T=1, mean") == ["1.100", "1.000", "yes"]
+    assert bar(run, "decode: Pages of 64, lowest cell") == ["0.909", "0.952", "**no**"]
+    assert bar(run, "decode: Pages of 16, lowest cell") == ["0.909", "0.870", "yes"]
+    text = report.text(run)
+    assert "T=512 | 10.0 | 11.0 | 5.0 |  | 0.50 | 2000 | 50% |" in text
+    assert "T=512 | +10.0% | +10.0% | +10.0% | 1.83 |" in text
+    assert "| jax_hopper | 40,960 | 200.0 | 1.100 | 40.0 |" in text
+
+
+def test_part_of_a_grid_gives_no_mean():
+    run = made_up()
+    run.suites = {"attention": run.suites["attention"][:4]}
+    assert bar(run, "attention: D=64 forward, mean") == ["", "1.050", "only 2 of 6 measured"]
+    assert bar(run, "matmul: Float8, mean") == ["", "0.950", "not measured"]
+
+
+@pytest.mark.parametrize(
+    ("change", "regressed"),
+    [
+        (("attention", "ViT", 0.95), []),
+        (("attention", "ViT", 0.93), ["attention: ViT"]),
+        (("matmul", "Float8", 0.98), []),
+        (("matmul", "Float8", 0.96), ["matmul: Float8, mean"]),
+        (("matmul", "Other: 1024³", 0.7), []),
+    ],
+)
+def test_tolerances(change, regressed):
+    assert [x.partition(": from")[0] for x in compare.compare(slowed(*change), made_up()).regressions] == regressed
+
+
+def test_comparison_keeps_to_what_both_runs_have_and_says_so():
+    run, saved = made_up(), made_up()
+    for row, saved_row in zip(run.suites["attention"], saved.suites["attention"], strict=True):
+        row["tflops"]["FA3"], saved_row["peers"] = 900, ["cuDNN"]
+    del run.suites["decode"], saved.suites["matmul"][0]
+    run.gpu = "H200"
+    comparison = compare.compare(run, saved)
+    assert comparison.regressions == []
+    for words in ("only this run has FA3", "saved run has decode.", "has matmul: Product: 4096³.", "H200 against H100"):
+        assert words in comparison.text()
+    with pytest.raises(RecordError, match="in common"):
+        compare.compare(Record("H100", {}, {"decode": saved.suites["decode"]}), run)
+
+
+def test_saved_runs_are_compared_with_no_gpu(tmp_path, capsys):
+    made_up().save(old := tmp_path / "old.json")
+    slowed("attention", "ViT", 1 / 3).save(new := tmp_path / "new.json")
+    assert "36.667," in new.read_text()
+    assert main(["--load", str(old), "--compare", str(new)]) == 0
+    assert main(["--load", str(new), "--compare", str(old)]) == 1
+    assert "Regression: attention: ViT: from 1.100 to 0.367" in capsys.readouterr().out
+
+
+def test_bad_files_are_named(tmp_path, capsys):
+    (tmp_path / "text").write_text("no JSON")
+    (tmp_path / "foreign").write_text("[]")
+    Record("H100", {}, {"decode": [{}]}).save(tmp_path / "damaged")
+    for name in ("absent", "text", "foreign", "damaged"):
+        assert main(["--compare", str(tmp_path / name)]) == 2
+        assert str(tmp_path / name) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["nothing"], ["--filter", "("], ["decode", "--filter", "ViT"]])
+def test_bad_choices_are_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+
+
+def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeypatch, capsys):
+    def results(produce, name=None, _=None):
+        if produce is machine.empty_record:
+            yield Record("H100", versions)
+        else:
+            yield from made_up().suites[name][: {"decode": 0, "matmul": 2, "attention": None}[name]]
+            if name != "attention":
+                raise ChildProcessError
+
+    monkeypatch.setattr(child, "results", results)
+    versions, want = {"jax": "1"}, made_up()
+    slowed("attention", "", 0.5).save(path := tmp_path / "run.json")
+    assert main(["decode", "matmul", "attention", "--output", str(path)]) == 1
+    del want.suites["matmul"][2:]
+    assert suites.load(path) == want
+    assert "Kept from an earlier run: decode, scaling, training." in capsys.readouterr().out
+    versions = {"jax": "2"}
+    assert main(["attention", "--output", str(path)]) == 2
+    assert "jax 1 against 2" in capsys.readouterr().err and suites.load(path) == want
+
+
+def test_a_child_that_is_killed_keeps_its_earlier_results():
+    results = child.results(map, signal.raise_signal, [signal.SIGCONT, signal.SIGKILL])
+    assert next(results) is None
+    with pytest.raises(ChildProcessError, match="status -9"):
+        next(results)
+
+
+def test_publishing_redraws_every_table_and_shows_a_loss(tmp_path):
+    shutil.copytree(publish.ROOT / "docs", tmp_path / "docs")
+    (tmp_path / "benchmarks").mkdir()
+    run = slowed("attention", "D=64 T=4096 causal", 0.8)
+    run.save(tmp_path / publish.RECORD)
+    page, svg = publish.files(tmp_path).values()
+    drawn = "\n".join([report.bars(run), *suites.tables(run).values()]).splitlines()
+    assert {x for x in page.splitlines() if x.startswith("|")} >= set(drawn)
+    (tmp_path / publish.PAGE).write_text(page)
+    assert list(publish.files(tmp_path).values()) == [page, svg]
+    colours = {x.text: x.get("fill") for x in ElementTree.fromstring(svg)}
+    assert colours["0.88"] != colours["1.10"]
+    run.suites["scaling"] = run.suites["scaling"][2:]
+    run.save(tmp_path / publish.RECORD)
+    with pytest.raises(RecordError, match="lacks workloads of scaling"):
+        publish.files(tmp_path)
+
+
+def test_docs_and_chart_are_those_of_the_record():
+    for path, text in publish.files(publish.ROOT).items():
+        assert path.read_text("utf-8") == text, "Run `make figures`."
