@@ -13,6 +13,7 @@ from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge
 from tests.attention.cases import F16, F32, coin, ints, normal
+from tests.decode.calls import contiguous
 from tests.machine import KERNELS, thorough
 
 
@@ -55,20 +56,13 @@ CASES = {
 }
 
 
-def attend(call, implementation):
-    arrays = {name: x for name, x in call.arrays.items() if not name.endswith("_grad")}
-    options = {**call.options, "return_residual": True, "implementation": implementation}
-    return jax.jit(lambda arrays: jax_hopper.attention(**arrays, **options)), arrays
-
-
 @pytest.mark.parametrize("implementation", [thorough(None), *KERNELS])
 @pytest.mark.parametrize("name", CASES)
 def test_results_meet_the_accuracy_rule(name, implementation):
     call = CASES[name]()
     if implementation == "hopper" and not call.suits_hopper:
         implementation = "triton"
-    function, arrays = attend(call, implementation)
-    judge.assert_accurate(call, dict(zip(("output", "residual"), jax.device_get(function(arrays)), strict=True)))
+    contiguous(call).check(implementation)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)
@@ -83,7 +77,8 @@ def test_results_meet_the_accuracy_rule(name, implementation):
 )
 def test_only_the_keys_that_are_seen_are_read(options, implementation):
     """A weight of zero times a NaN would show."""
-    function, arrays = attend(step(batch=(1,), T=2, S=400, **options), implementation)
+    case = contiguous(step(batch=(1,), T=2, S=400, **options))
+    function, arrays = case.function(implementation), case.arrays
     clean = np.asarray(function(arrays)[0])
     hidden = ((np.arange(400) < 70) | (np.arange(400) > 200))[:, None, None]
     np.testing.assert_array_equal(
@@ -104,7 +99,8 @@ def test_vmap_with_a_shared_cache(implementation):
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
 def test_200_repeats_of_a_large_uneven_batch_do_not_drift(implementation):
     lengths = np.random.default_rng(0).integers(3000, size=40)
-    function, arrays = attend(step(batch=(40,), S=3000, N=8, K=2, D=128, key_value_seq_lengths=lengths), implementation)
+    case = contiguous(step(batch=(40,), S=3000, N=8, K=2, D=128, key_value_seq_lengths=lengths))
+    function, arrays = case.function(implementation), case.arrays
     first, *others = (function(jax.device_put(arrays))[0] for arrays in [jax.device_put(arrays)] * 200)
     assert all(jnp.array_equal(first, other) for other in others)
     assert_close(

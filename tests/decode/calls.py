@@ -1,0 +1,54 @@
+"""Calls with no gradient, over a contiguous or a paged cache, held to the accuracy rule of attention."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_hopper
+from tests.attention import judge
+from tests.attention.cases import ints
+
+
+@dataclasses.dataclass
+class Inference:
+    attend: Callable
+    call: judge.Call  # The same, as a call of `attention`.
+    arrays: dict
+    options: dict
+
+    def function(self, implementation):
+        options = {**self.options, "return_residual": True, "implementation": implementation}
+        return jax.jit(lambda arrays: self.attend(**arrays, **options))
+
+    def check(self, implementation):
+        results = jax.device_get(self.function(implementation)(self.arrays))
+        judge.assert_accurate(self.call, dict(zip(("output", "residual"), results, strict=True)))
+
+
+def contiguous(call):
+    arrays = {name: x for name, x in call.arrays.items() if not name.endswith("_grad")}
+    return Inference(jax_hopper.attention, call, arrays, call.options)
+
+
+def paged(page_size, lengths, T=1, stored=None, scales=None, N=4, K=2, D=64, Dv=None, dtype=jnp.bfloat16, **options):
+    """Pages lie in no order. Whatever no query sees holds NaN, or in the table a wild number."""
+    lengths, rng = ints(*lengths), np.random.default_rng(3)
+    batch, each = len(lengths), -(-int(lengths.max()) // page_size) + 1
+    placed = {"is_causal": True, "query_offset": lengths - T, "key_value_seq_lengths": lengths}
+    call = judge.random_call((batch,), T, each * page_size, N, K, D, Dv, dtype, **placed, **options)
+    table = rng.permutation(batch * each + 2)[: batch * each].reshape(batch, each).astype(np.int32)
+    positions, behind = np.arange(each * page_size), (options.get("local_window_size") or (10**6,))[0]
+    is_live = (positions < lengths[:, None]) & (positions // page_size >= (lengths[:, None] - T - behind) // page_size)
+    arrays = {"query": call.arrays["query"], "lengths": lengths}
+    for name, kind, scale in zip(("key", "value"), stored or (dtype,) * 2, scales or (None,) * 2, strict=True):
+        tokens = call.arrays[name].astype(kind)
+        call.arrays[name] = tokens.astype(np.float64) * np.reshape(1 if scale is None else scale, (-1, 1))
+        pool = np.full((batch * each + 2, page_size, *tokens.shape[2:]), np.nan, kind)
+        pool[table] = np.where(is_live[..., None, None], tokens, pool.flat[0]).reshape(*table.shape, *pool.shape[1:])
+        arrays |= {f"{name}_pages": pool, f"{name}_scale": scale}
+    wild = rng.choice(ints(-1, 2**31 - 1, -(2**31), *range(9)), table.shape)
+    arrays["page_table"] = np.where(is_live[:, ::page_size], table, wild)
+    return Inference(jax_hopper.paged_attention, call, arrays, options)

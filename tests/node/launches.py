@@ -1,0 +1,118 @@
+"""Small calls of every kernel, for compute-sanitizer to watch: `python -m tests.node.launches FAMILY_OR_CALL...`.
+
+Each is just large enough to wrap its rings of buffers, overhang its arrays and give a block several tiles.
+"""
+
+import dataclasses
+import sys
+import time
+import traceback
+
+import numpy as np
+
+from jax_hopper.toolchain import target
+from tests.attention import cases as attention
+from tests.attention.cases import F16, F32, coin, documents, ints, normal
+from tests.attention.judge import random_call
+from tests.decode.calls import contiguous, paged
+from tests.matmul import cases as products
+from tests.matmul.cases import E4M3, E5M2
+from tests.node.trial import Trial
+
+MULTIPROCESSORS = 2
+
+
+def _hopper(build, *arguments, **options):
+    return lambda: Trial("hopper", build(*arguments, **options))
+
+
+def _portable(build, *arguments, **options):
+    return lambda: Trial("portable", build(*arguments, **options))
+
+
+def _forward(*arguments, **options):
+    return contiguous(random_call(*arguments, **options))
+
+
+_RESTRICTED = {
+    "mask": coin(2, 1, 140, 270),
+    "segment_ids": (np.stack([documents(70, 70)] * 2), np.stack([documents(130, 135, -5)] * 2)),
+    "query_seq_lengths": ints(140, 77),
+    "key_value_seq_lengths": ints(201, 270),
+}
+_RICH = {"bias": normal(1, 2, 140, 270), "softcap": 8.0, **attention.dropout()}
+_EPILOGUE = {"bias": (264,), "activation": "gelu"}
+
+FAMILIES = {
+    "hopper_attention": {
+        "two_warpgroups": _hopper(random_call, (1,), 270, N=2, K=1, D=128, is_causal=True),
+        "split_columns": _hopper(random_call, (1,), 140, N=2, D=256, dtype=F16),
+        "two_passes": _hopper(random_call, (1,), 140, 270, N=2, D=192, Dv=128),
+        "masks_from_lists": _hopper(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED),
+        "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
+    },
+    "portable_attention": {
+        "masks_and_bias": _portable(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED, **_RICH),
+        "float32_window": _portable(random_call, (1,), 140, D=20, Dv=7, dtype=F32, local_window_size=(70, 3)),
+        "beside_hopper": _hopper(random_call, (1,), 140, 270, reproducible=True, **_RICH),
+    },
+    "decoding": {
+        "contiguous": _hopper(_forward, (3,), 2, 700, N=4, K=2, D=72, key_value_seq_lengths=ints(700, 0, 333)),
+        "one_masked_sequence": _hopper(_forward, (1,), 3, 1100, K=1, mask=coin(3, 1100), bias=normal(2, 3, 1100)),
+        "paged": _hopper(paged, 16, (700, 0, 333), D=128),
+        "paged_float8": _hopper(paged, 48, (900, 70), T=2, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
+        "prefill": _hopper(paged, 48, (400, 70), T=140, N=2, K=1, D=128),
+        "prefill_float8": _portable(paged, 20, (270,), T=70, N=2, stored=(E4M3, E4M3)),
+    },
+    "matmul": {
+        "portable": _portable(products.matmul, (130, 263), (263, 264), **_EPILOGUE),
+        "portable_ragged": _portable(products.ragged, 260, [0, 1, 129, 0, 70], 263, 135),
+        "single_block": _hopper(products.matmul, (70, 200), (200, 1288), F16, bias=(1288,)),
+        "split_depth": _hopper(products.matmul, (16, 2056), (2056, 72)),
+        "cluster_of_two": _hopper(products.matmul, (500, 200), (200, 488)),
+        "float8": _hopper(products.matmul, (500, 400), (488, 400), E4M3, transpose_b=True, a_scale=(500, 1)),
+        "gated": _hopper(products.gated, (200, 136), (136, 264)),
+        "ragged": _hopper(products.ragged, 260, [0, 1, 129, 0, 70], 136, 264),
+    },
+}
+CALLS = {name: build for family in FAMILIES.values() for name, build in family.items()}
+
+
+def with_few_multiprocessors(resolve):
+    """Then small arrays have many tiles for each block."""
+    return lambda *arguments: dataclasses.replace(resolve(*arguments), multiprocessors=MULTIPROCESSORS)
+
+
+def _announcing(build):
+    def announce(*arguments):
+        binary = build(*arguments)
+        print(f"kernel {binary.name}", flush=True)
+        return binary
+
+    return announce
+
+
+def _is_right(name):
+    print(f"call {name}", flush=True)
+    start = time.monotonic()
+    try:
+        CALLS[name]().check()
+    except AssertionError:
+        traceback.print_exc()
+        return False
+    print(f"right after {time.monotonic() - start:.0f} s", flush=True)
+    return True
+
+
+def main(names):
+    from jax_hopper.toolchain import compiler
+
+    if not names or not set(names) <= {*FAMILIES, *CALLS}:
+        sys.exit(f"Name families among {', '.join(FAMILIES)}, or calls among {', '.join(CALLS)}.")
+    target.resolve, compiler.build = with_few_multiprocessors(target.resolve), _announcing(compiler.build)
+    if wrong := [call for name in names for call in FAMILIES.get(name, [name]) if not _is_right(call)]:
+        sys.exit(f"Wrong results from {', '.join(wrong)}.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

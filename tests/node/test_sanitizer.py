@@ -1,0 +1,55 @@
+"""compute-sanitizer finds nothing in any kernel, and would if there were something."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import jax_hopper
+from tests import machine
+from tests.node import launches, sanitizer
+
+pytestmark = pytest.mark.thorough
+
+
+def unwatched(kernels):
+    return {name for name in kernels if not any(part in name for part in sanitizer.NAME_PARTS)}
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("family", launches.FAMILIES)
+@pytest.mark.parametrize("tool", sanitizer.TOOLS)
+def test_tool_finds_nothing(tool, family, tmp_path):
+    report = sanitizer.run(tool, "tests.node.launches", family, tmp_path)
+    if not report.is_clean:
+        pytest.fail(str(report), pytrace=False)
+    launched = re.findall(r"^kernel (\w+)$", report.text, re.MULTILINE)
+    assert launched and not unwatched(launched)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name_part", sanitizer.NAME_PARTS)
+def test_planted_overrun_is_found(name_part, tmp_path):
+    report = sanitizer.run("memcheck", "tests.node.overrun", name_part, tmp_path)
+    assert not report.is_clean and "Invalid __global__ write" in report.text, str(report)
+
+
+def test_calls_reach_every_kernel_in_each_of_its_forms(unbuilt, monkeypatch):
+    from jax_hopper.toolchain.custom_call import Call
+
+    launched, describe = [], Call.of
+    monkeypatch.setattr(Call, "of", lambda **arguments: launched.append(arguments) or describe(**arguments))
+    monkeypatch.setattr(machine.target, "resolve", launches.with_few_multiprocessors(machine.target.resolve))
+    for build in launches.CALLS.values():
+        function, arguments = build().program()
+        machine.lower_for_cuda(function, *arguments)
+
+    def forms(kernel, field):
+        return {getattr(each["TILES"], field) for each in launched if each["name"] == kernel}
+
+    source = "".join(path.read_text() for path in Path(jax_hopper.__file__).parent.glob("kernels/**/*.py"))
+    every_kernel = set(re.findall(r"\blaunch[(,]\s*(?:\w+\.)?(\w+),\s+[\w.]*target\b", source))
+    assert {each["name"] for each in launched} == every_kernel and not unwatched(every_kernel)
+    assert forms("hopper_attention_forward", "groups") == {2, 3}
+    assert forms("hopper_attention_backward", "keys") == {64, 128}
+    assert forms("hopper_matmul", "cluster") == {1, 2}

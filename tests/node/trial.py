@@ -1,0 +1,26 @@
+"""A call of any op, together with the kernel that must serve it."""
+
+from typing import NamedTuple
+
+from tests.attention import judge as attention_judge
+from tests.decode.calls import Inference
+from tests.matmul import judge as matmul_judge
+
+_JUDGES = {attention_judge.Call: attention_judge, matmul_judge.Call: matmul_judge}
+
+
+class Trial(NamedTuple):
+    implementation: str
+    call: attention_judge.Call | matmul_judge.Call | Inference
+
+    def program(self):
+        """A function that gives all results, gradients included, and its arguments."""
+        if isinstance(self.call, Inference):
+            return self.call.function(self.implementation), (self.call.arrays,)
+        return _JUDGES[type(self.call)].function(self.call, self.implementation)
+
+    def check(self):
+        if isinstance(self.call, Inference):
+            self.call.check(self.implementation)
+        else:
+            _JUDGES[type(self.call)].check(self.call, self.implementation)
