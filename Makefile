@@ -1,5 +1,6 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
 .PHONY: demo gpt2 scaling test lint pytest installs benchmark benchmark-decode benchmark-matmul benchmark-scaling
+.PHONY: check check-long
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -18,6 +19,7 @@ endif
 
 # More workers would only contend for one GPU's memory.
 PYTEST := $(PYTHON) -m pytest -q -n auto --maxprocesses 16
+CHECK := $(PYTEST) -p tests.node.plugin
 
 demo: $(call environment,examples)
 	$(PYTHON) -m examples.train $(ARGS)
@@ -43,6 +45,13 @@ ifeq ($(HAS_GPU),0)
 	TRITON_INTERPRET=1 $(PYTEST) $(ARGS)
   endif
 endif
+
+check: $(call environment,dev)
+	$(CHECK) -m short $(ARGS)
+
+# The sanitizer runs apart, since its processes and the largest tests would not fit the GPU's memory together.
+check-long: $(call environment,dev)
+	$(CHECK) -m '(short or gpu) and not sanitizer' $(ARGS); status=$$?; $(CHECK) -m sanitizer $(ARGS) && exit $$status
 
 installs:
 	scripts/check-installs

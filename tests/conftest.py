@@ -15,6 +15,7 @@ import jax
 import pytest
 
 from tests import machine
+from tests.node import short
 
 if machine.INTERPRETING:
     from tests import interpreter
@@ -22,6 +23,7 @@ if machine.INTERPRETING:
     interpreter.install()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if machine.INTERPRETING:
         # Nothing can be compiled in such a process, so it runs the portable kernel's tests alone.
@@ -29,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("interpreted")]
         return
     for item in items:
+        if short.includes(item):
+            item.add_marker(pytest.mark.short)
         if (marker := item.get_closest_marker("gpu")) and (reason := machine.why_no_kernel(*marker.args)):
             item.add_marker(pytest.mark.skip(reason=reason))
 

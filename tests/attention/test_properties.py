@@ -6,40 +6,7 @@ import pytest
 
 from tests import machine
 from tests.attention import judge
-
-
-def random_options(rng, batch, heads, queries, keys):
-    """Each feature is on in about one call in four."""
-
-    def broadcast_shape():
-        return (*(size if rng.random() < 0.6 else 1 for size in (*batch, heads, queries)), keys)
-
-    def integers(low, high, *shape):
-        return rng.integers(low, high, (*batch, *shape), np.int32)
-
-    features = {
-        "is_causal": lambda: True,
-        "local_window_size": lambda: (int(rng.integers(3, 150)), int(rng.integers(0, 150))),
-        "query_offset": lambda: int(rng.integers(-9, keys)) if rng.random() < 0.5 else integers(-9, keys),
-        "query_seq_lengths": lambda: integers(0, queries + 9),
-        "key_value_seq_lengths": lambda: integers(0, keys + 9),
-        "segment_ids": lambda: tuple(np.sort(integers(-1, 3, length)) for length in (queries, keys)),
-        "key_ranges": lambda: (integers(-9, keys // 2 + 1, queries), integers(keys // 2, keys + 9, queries)),
-        "mask": lambda: rng.random(broadcast_shape()) < 0.8,
-        "bias": lambda: rng.standard_normal(broadcast_shape(), np.float32),
-        "softcap": lambda: float(rng.uniform(1, 30)),
-        "scale": lambda: float(rng.uniform(-0.2, 0.2)),
-        "return_residual": lambda: True,
-        "reproducible": lambda: True,
-        "dropout_rate": lambda: 0.5,
-    }
-    options = {name: draw() for name, draw in features.items() if rng.random() < 0.25}
-    if "dropout_rate" in options:
-        options |= {
-            "dropout_rng": rng.integers(2**32, size=2, dtype=np.uint32),
-            "broadcast_dropout": rng.random() < 0.5,
-        }
-    return options
+from tests.attention.draws import random_options
 
 
 def random_call(seed, dtypes):

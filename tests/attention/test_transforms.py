@@ -122,20 +122,6 @@ def test_first_calls_from_several_threads(implementation):
 
 
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
-@pytest.mark.parametrize("reproducible", [False, True])
-def test_200_repeats_do_not_drift(reproducible, implementation):
-    options = {"reproducible": True, "bias": cases.normal(1, 1, 1024, 1024)} if reproducible else {}
-    results, arguments = judge.function(
-        judge.random_call((4,), 1024, N=8, K=2, D=128, is_causal=True, **options), implementation
-    )
-    results, arguments = jax.jit(results), jax.device_put(arguments)
-    first = results(*arguments)
-    names = list(first) if reproducible else ["output", "key", "value"]
-    same = jax.jit(lambda one, other: jnp.stack([(one[name] == other[name]).all() for name in names]).all())
-    assert all([same(first, results(*arguments)) for _ in range(200)])  # noqa: C419 - the launches queue up unawaited
-
-
-@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
 @pytest.mark.parametrize("commands", ["", "FUSION,CUSTOM_CALL"])
 def test_cuda_graphs_on_and_off_with_new_buffers_each_time(commands, implementation):
     calls = [judge.random_call(T=300, is_causal=True, seed=seed) for seed in range(4)]

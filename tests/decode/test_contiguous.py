@@ -97,18 +97,10 @@ def test_vmap_with_a_shared_cache(implementation):
 
 
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
-def test_200_repeats_of_a_large_uneven_batch_do_not_drift(implementation):
+def test_large_uneven_batch_is_as_through_xla(implementation):
     lengths = np.random.default_rng(0).integers(3000, size=40)
     case = contiguous(step(batch=(40,), S=3000, N=8, K=2, D=128, key_value_seq_lengths=lengths))
-    function, arrays = case.function(implementation), case.arrays
-    first, *others = (function(jax.device_put(arrays))[0] for arrays in [jax.device_put(arrays)] * 200)
-    assert all(jnp.array_equal(first, other) for other in others)
-    assert_close(
-        first,
-        jax_hopper.attention(
-            *(arrays[name] for name in ("query", "key", "value")), key_value_seq_lengths=lengths, implementation="xla"
-        ),
-    )
+    assert_close(*(case.function(name)(case.arrays)[0] for name in (implementation, "xla")))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 import jax_hopper
 from tests import machine
-from tests.matmul import cases, judge
+from tests.matmul import cases, draws, judge
 
 
 def each(table, implementations):
@@ -82,8 +82,4 @@ def test_activations_hold_far_from_zero(activation, implementation):
 def test_random_contractions(seed, implementation):
     rng = np.random.default_rng(seed)
     choices = [8, 16, 24] if implementation == "hopper" else [1, 2, 3, 8, 9]
-    batch, depth, rows, columns = ([f"{kind}{i}" for i in range(rng.integers(kind in "mn", 3))] for kind in "bkmn")
-    sizes = {axis: int(rng.choice(choices)) for axis in depth + rows + columns} | dict.fromkeys(batch, 2)
-    left, right = (list(rng.permutation(batch + depth + own)) for own in (rows, columns))
-    pairs = (tuple(tuple(side.index(axis) for axis in axes) for side in (left, right)) for axes in (depth, batch))
-    judge.check(cases.general(*(tuple(sizes[axis] for axis in side) for side in (left, right)), *pairs), implementation)
+    judge.check(cases.general(*draws.contraction(rng, choices)), implementation)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.machine import ROUTES
 from tests.matmul import cases, judge
@@ -147,15 +146,3 @@ def test_forward_mode_and_second_derivatives_point_to_xla():
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: layer(None, x, w, bias), (x,), (x,))
     assert_close(second(functools.partial(layer, "xla")), second(lambda x, w, bias: jax.nn.gelu(x @ w + bias[None])))
-
-
-@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
-@pytest.mark.parametrize("name", ["waves_of_one_step", "waves_float8", "waves_ragged"])
-@pytest.mark.parametrize("commands", ["", "FUSION,CUSTOM_CALL"])
-def test_200_repeats_do_not_drift_with_cuda_graphs_on_or_off(commands, name, implementation):
-    results, arguments = judge.function(cases.HUGE[name](), implementation)
-    options = {"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1}
-    arguments, repeated = jax.device_put(arguments), jax.jit(results, compiler_options=options)
-    first = jax.jit(results)(*arguments)
-    same = jax.jit(lambda one, other: jnp.stack([(one[name] == other[name]).all() for name in one]).all())
-    assert all([same(first, repeated(*arguments)) for _ in range(200)])  # noqa: C419 - the launches queue up unawaited

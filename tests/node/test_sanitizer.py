@@ -16,6 +16,7 @@ def unwatched(kernels):
     return {name for name in kernels if not any(part in name for part in sanitizer.NAME_PARTS)}
 
 
+@pytest.mark.sanitizer
 @pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("family", launches.FAMILIES)
 @pytest.mark.parametrize("tool", sanitizer.TOOLS)
@@ -27,6 +28,7 @@ def test_tool_finds_nothing(tool, family, tmp_path):
     assert launched and not unwatched(launched)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.gpu
 @pytest.mark.parametrize("name_part", sanitizer.NAME_PARTS)
 def test_planted_overrun_is_found(name_part, tmp_path):

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
+import numpy as np
+
 from tests.attention import judge as attention_judge
 from tests.decode.calls import Inference
 from tests.matmul import judge as matmul_judge
@@ -24,3 +27,10 @@ class Trial(NamedTuple):
             self.call.check(self.implementation)
         else:
             _JUDGES[type(self.call)].check(self.call, self.implementation)
+
+    def __str__(self):
+        given = {**self.call.arrays, **self.call.options}
+        outline = jax.tree.map(
+            lambda x: f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray) and x.ndim else x, given
+        )
+        return ", ".join([self.implementation, *(f"{name}={x}" for name, x in outline.items())])

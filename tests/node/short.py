@@ -1,0 +1,40 @@
+"""Which tests `make check` runs. Each pattern is searched for in a test's id."""
+
+import re
+
+# A Hopper node seldom takes the portable kernels, so only these run on them: what no other kernel takes, and a sample.
+_PORTABLE = (
+    r"attention/test_accuracy.*\[(.*float32|sizes(1_1|7_3|100_20|320_320)-|size128_causal|everything(48|64))",
+    r"matmul/test_accuracy.*rule\[portable-(plain|depth|columns|float32|float8_odd|gated_float32|ragged_(odd|float32))",
+    r"matmul/test_accuracy.py::test_long_rows",
+    r"decode/test_paged.*rule\[(float32|prefill in float8|prefill, odd)",
+)
+# Each of these is slow, and much like a test that stays.
+_LEFT_OUT = (
+    r"older_assembler_are_right\[(?!size128)",
+    r"one_gpu_plays\[(?!causal).*-contiguous",
+    r"random_contractions\[([4-9]|1\d)-",
+    r"bias_past_32_bits",
+)
+# Known kinds of fault that no GPU test covers.
+_WITHOUT_A_GPU = (
+    r"test_empty_arrays_give.*-(hopper|triton)\]",
+    r"one_device_with_only_the_expected_collectives\[batch and heads-(Auto|Explicit)\]",
+    r"install_path_does_not_show",
+)
+
+
+def _any_of(patterns):
+    return re.compile("|".join(patterns)).search
+
+
+_is_kept, _is_left_out, _is_added = map(_any_of, (_PORTABLE, _LEFT_OUT, _WITHOUT_A_GPU))
+
+
+def includes(item):
+    if item.get_closest_marker("thorough") or _is_left_out(item.nodeid):
+        return False
+    if not item.get_closest_marker("gpu"):
+        return bool(_is_added(item.nodeid))
+    is_portable = hasattr(item, "callspec") and item.callspec.params.get("implementation") == "portable"
+    return not is_portable or bool(_is_kept(item.nodeid))
