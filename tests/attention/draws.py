@@ -81,8 +81,10 @@ def training(rng, implementation):
     kind = rng.choice(list(_LENGTHS), p=[0.2, 0.47, 0.18, 0.15])
     sizes, dtype = head_sizes(rng, implementation), float_type(rng, implementation)
     has_sinks = kind != "long" and chance(rng, 0.2)
-    if kind == "crowded":
-        sizes = tuple(min(size, 128) for size in sizes)
+    # Only a long call with narrow heads and no features takes three warpgroups.
+    is_plain = kind == "long" and chance(rng, 0.35)
+    if is_plain or kind == "crowded":
+        sizes = tuple(min(size, 64 if is_plain else 128) for size in sizes)
     while True:
         queries, keys = (length(rng, *bounds) for bounds in rng.permutation(_LENGTHS[kind]).tolist())
         keys = queries if chance(rng, 0.3) else keys
@@ -92,9 +94,7 @@ def training(rng, implementation):
         # The gradient of the sinks has one number for each head.
         if (has_sinks and heads < 8) or (kind == "crowded" and problems * math.ceil(queries / 128) < 280):
             continue
-        # Only a plain call takes three warpgroups.
-        is_plain = kind == "long" and chance(rng, 0.4)
-        options = {"is_causal": chance(rng, 0.3)} if is_plain else random_options(rng, batch, heads, queries, keys)
+        options = {} if is_plain else random_options(rng, batch, heads, queries, keys)
         if keys == 1:
             # Otherwise the gradients of query and key are nothing but rounding.
             options["return_residual"] = True
@@ -102,9 +102,6 @@ def training(rng, implementation):
             break
     if has_sinks:
         options["sinks"] = 2 * rng.standard_normal(heads, np.float32)
-    # The judge takes a scale's gradient eight times.
-    if "scale" in options and 8 * problems * elements < MOST_ELEMENTS:
-        options["scale"] = np.array(options["scale"], np.float32)
     if dtype == np.float32 and chance(rng, 0.5):
         options["precision"] = "highest"
     return judge.random_call(batch, queries, keys, heads, key_heads, *sizes, dtype, rng.integers(2**32), **options)

@@ -25,16 +25,18 @@ def contraction(rng, choices):
 
 def _is_in_range(count, rows, depth, columns):
     elements = [rows * depth, depth * columns, rows * columns]
-    is_cheap = count * sum(elements) <= MOST_ELEMENTS and count * rows * depth * columns <= _MOST_TERMS
+    is_cheap = count * sum(elements) <= 2 * MOST_ELEMENTS and count * rows * depth * columns <= _MOST_TERMS
     return is_cheap and min(elements) >= _FEWEST_ELEMENTS
 
 
 def _sizes(rng, implementation, dtype, count):
-    """Rows, depth and columns of `count` products. One call in five is long and narrow, and so has many tiles."""
-    is_long = chance(rng, 0.2)
+    """Rows, depth and columns of `count` products. Long ones have many tiles, and wide ones take clusters."""
+    kind = rng.choice(["any", "long", "wide"], p=[0.6, 0.2, 0.2])
     while True:
         rows, depth, columns = (length(rng, 1 if chance(rng, 0.3) else 60, 2100) for _ in range(3))
-        if is_long:
+        if kind == "wide":
+            rows, columns = length(rng, 1500, 4000) // count, length(rng, 1500, 3000)
+        if kind == "long":
             rows, columns = map(int, rng.permutation([length(rng, 20000, 60000) // count, length(rng, 8, 100)]))
         if implementation == "hopper":
             depth, columns = depth + -depth % (16 // np.dtype(dtype).itemsize), columns + -columns % 8
