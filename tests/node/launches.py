@@ -1,9 +1,11 @@
 """Small calls of every kernel, for compute-sanitizer to watch: `python -m tests.node.launches FAMILY_OR_CALL...`.
 
-Each is just large enough to wrap its rings of buffers, overhang its arrays and give a block several tiles.
+Each is just large enough to wrap its rings of buffers, overhang its arrays and give a block several tiles. Racecheck
+needs `--every-lane`, for the reason in `arrivals.py`.
 """
 
 import dataclasses
+import re
 import sys
 import time
 import traceback
@@ -11,6 +13,7 @@ import traceback
 import numpy as np
 
 from jax_hopper.toolchain import target
+from tests import machine
 from tests.attention import cases as attention
 from tests.attention.cases import F16, F32, coin, documents, ints, normal
 from tests.attention.judge import random_call
@@ -49,6 +52,7 @@ FAMILIES = {
         "split_columns": _hopper(random_call, (1,), 140, N=2, D=256, dtype=F16),
         "two_passes": _hopper(random_call, (1,), 140, 270, N=2, D=192, Dv=128),
         "masks_from_lists": _hopper(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED),
+        "chores": _hopper(random_call, (1,), 130, 780, N=3, D=72),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
     },
     "portable_attention": {
@@ -87,6 +91,10 @@ def _announcing(build):
     def announce(*arguments):
         binary = build(*arguments)
         print(f"kernel {binary.name}", flush=True)
+        if binary.name.startswith("hopper"):
+            # Triton tells each worker warp its role in one byte. No other shared load of these kernels is so narrow.
+            for offset in re.findall(r"/\*0*(\w+)\*/ +LDS\.U8 ", machine.disassemble(binary)):
+                print(f"role {binary.name}+0x{offset}", flush=True)
         return binary
 
     return announce
@@ -106,12 +114,17 @@ def _is_right(name):
 
 def main(names):
     from jax_hopper.toolchain import compiler
+    from tests.node import arrivals
 
+    if names[:1] == ["--every-lane"]:
+        arrivals.install()
+        names = names[1:]
     if not names or not set(names) <= {*FAMILIES, *CALLS}:
         sys.exit(f"Name families among {', '.join(FAMILIES)}, or calls among {', '.join(CALLS)}.")
     target.resolve, compiler.build = with_few_multiprocessors(target.resolve), _announcing(compiler.build)
     if wrong := [call for name in names for call in FAMILIES.get(name, [name]) if not _is_right(call)]:
         sys.exit(f"Wrong results from {', '.join(wrong)}.")
+    print("all right")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ NAME_PARTS = ("attention", "matmul")
 _SECONDS = 420
 _OPTIONS = [
     *(f"--kernel-name=kns={part}" for part in NAME_PARTS),
-    "--error-exitcode=1",
+    "--print-limit=0",
     "--target-processes=application-only",
     "--show-backtrace=device",
     # XLA probes the driver with calls that may fail.
@@ -32,7 +32,8 @@ _OPTIONS = [
     "--num-cuda-barriers=128",
     "--max-connections=64",
 ]
-_ALL_CLEAR = re.compile(r"^=+ (ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards)", re.MULTILINE)
+_COUNT = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) (?:error|hazard)", re.MULTILINE)
+_RACE = re.compile(r"Race reported between .*(?:\n=+ +and .*)+")
 
 
 class Report(NamedTuple):
@@ -45,8 +46,15 @@ class Report(NamedTuple):
 
     @property
     def is_clean(self):
-        """The tool warns, and yet succeeds, when it has lost track of something."""
-        return self.status == 0 and bool(_ALL_CLEAR.search(self.text)) and "= Warning" not in self.text
+        """The tool only warns when it has lost track of something."""
+        is_complete = self.status == 0 and "\nall right\n" in self.text and "= Warning" not in self.text
+        return is_complete and _COUNT.findall(self.text) == [str(self._races_over_roles())]
+
+    def _races_over_roles(self):
+        """These are false. Triton writes the workers' roles, all warps pass a barrier, and then the workers read."""
+        roles = set(re.findall(r"^role (\S+)$", self.text, re.MULTILINE))
+        reads = (set(re.findall(r"Read access at (\S+)", race)) for race in _RACE.findall(self.text))
+        return sum(bool(places) and places <= roles for places in reads)
 
     def __str__(self):
         return f"Exit status {self.status}. From {self.path}:\n{self.text}"
@@ -63,14 +71,15 @@ def executable():
     return found
 
 
-def run(tool, module, argument, directory):
+def run(tool, module, argument, directory, flags=()):
     path = directory / f"{tool}-{argument}.txt"
     environment = os.environ | {
-        # Each array is then an allocation of its own, whose bounds the tool knows.
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+        # Each array is then an allocation of its own, whose bounds the tool knows. Under "platform" it misses overruns.
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer=",
     }
-    command = [executable(), f"--tool={tool}", *_OPTIONS, sys.executable, "-m", module, argument]
+    command = [executable(), f"--tool={tool}", *_OPTIONS, sys.executable, "-m", module, *flags, argument]
     with path.open("a") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, cwd=Path(__file__).parents[2], env=environment, start_new_session=True

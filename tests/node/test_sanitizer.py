@@ -21,7 +21,7 @@ def unwatched(kernels):
 @pytest.mark.parametrize("family", launches.FAMILIES)
 @pytest.mark.parametrize("tool", sanitizer.TOOLS)
 def test_tool_finds_nothing(tool, family, tmp_path):
-    report = sanitizer.run(tool, "tests.node.launches", family, tmp_path)
+    report = sanitizer.run(tool, "tests.node.launches", family, tmp_path, ["--every-lane"] * (tool == "racecheck"))
     if not report.is_clean:
         pytest.fail(str(report), pytrace=False)
     launched = re.findall(r"^kernel (\w+)$", report.text, re.MULTILINE)
@@ -34,6 +34,18 @@ def test_tool_finds_nothing(tool, family, tmp_path):
 def test_planted_overrun_is_found(name_part, tmp_path):
     report = sanitizer.run("memcheck", "tests.node.overrun", name_part, tmp_path)
     assert not report.is_clean and "Invalid __global__ write" in report.text, str(report)
+
+
+@pytest.mark.parametrize(("second_read", "is_clean"), [("0x90", True), ("0x900", False)])
+def test_only_races_over_roles_are_excused(second_read, is_clean, tmp_path):
+    (tmp_path / "report").write_text(
+        "role hopper_matmul+0x80\nrole hopper_matmul+0x90\n"
+        "========= Error: Race reported between Write access at hopper_matmul+0x10\n"
+        "=========     and Read access at hopper_matmul+0x80 [8 hazards]\n"
+        f"=========     and Read access at hopper_matmul+{second_read} [8 hazards]\n"
+        "all right\n========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)\n"
+    )
+    assert sanitizer.Report(0, tmp_path / "report").is_clean == is_clean
 
 
 def test_calls_reach_every_kernel_in_each_of_its_forms(unbuilt, monkeypatch):
@@ -54,4 +66,6 @@ def test_calls_reach_every_kernel_in_each_of_its_forms(unbuilt, monkeypatch):
     assert {each["name"] for each in launched} == every_kernel and not unwatched(every_kernel)
     assert forms("hopper_attention_forward", "groups") == {2, 3}
     assert forms("hopper_attention_backward", "keys") == {64, 128}
+    for field in ("has_chores", "stages_results"):
+        assert forms("hopper_attention_backward", field) == {False, True}
     assert forms("hopper_matmul", "cluster") == {1, 2}

@@ -1,0 +1,63 @@
+"""Builds the Hopper kernels with every lane arriving at each barrier, which is all that racecheck can follow.
+
+As shipped, a warp synchronises and then one lane arrives for it. The tool does not carry the order from the first step
+to the second, so it reports the other lanes' use of a ring's notes. Here nothing changes but that they arrive too.
+"""
+
+import types
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from jax_hopper.kernels.hopper import cluster, ptx, ring
+from jax_hopper.toolchain import compiler
+
+
+@gluon.jit
+def _lanes_arrive(barrier, condition):
+    gl.inline_asm(
+        "{ .reg .b32 own; mov.b32 own, %cluster_ctarank; mapa.shared::cluster.u32 own, $0, own;"
+        " @$1 mbarrier.arrive.shared::cta.b64 _, [own]; }",
+        "r,b",
+        [barrier, gl.to_tensor(condition)],
+    )
+
+
+@gluon.jit
+def init(barrier, count: gl.constexpr):
+    mbarrier.init(barrier, count=count * (32 + 1))
+
+
+@gluon.jit
+def expect(barrier, BYTES: gl.constexpr):
+    _lanes_arrive(barrier, True)
+    mbarrier.expect(barrier, BYTES)
+
+
+@gluon.jit
+def arrive_as_warp(barrier, condition=True):
+    _lanes_arrive(barrier, condition)
+    ptx.arrive_as_warp(barrier, condition)
+
+
+@gluon.jit
+def arrive_in_all(barrier, BLOCKS: gl.constexpr, condition):
+    # Only its own block reads a note, so the lanes make up the count there.
+    for _ in gl.static_range(BLOCKS):
+        _lanes_arrive(barrier, condition)
+    cluster.arrive_in_all(barrier, BLOCKS, condition)
+
+
+def _with(module, **replacements):
+    changed = types.ModuleType(module.__name__)
+    vars(changed).update(vars(module), **replacements)
+    return changed
+
+
+def install():
+    ring.mbarrier = _with(mbarrier, init=init, expect=expect)
+    ring.ptx = _with(ptx, arrive_as_warp=arrive_as_warp)
+    ring.cluster = _with(cluster, arrive_in_all=arrive_in_all)
+    # These cubins must never be taken from the cache for the real ones.
+    compiler._RECIPE = compiler._RECIPE, __name__
