@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -88,12 +89,15 @@ def _fused() -> Iterator[Workload]:
     def gated(x: Any, w_gate: Any, w_up: Any) -> Any:
         return jax.nn.silu(x @ w_gate) * (x @ w_up)
 
+    def each(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arrays: [function(*own) for own in itertools.batched(arrays, 3)]
+
     m = _TOKENS
-    for k, n in ((768, 3072), (4096, 16384)):
-        programs = {OURS: _ours(jax_hopper.matmul, activation="gelu"), XLA: gelu, CUBLAS: gelu}
-        yield Workload(
-            "Bias and GELU", f"{k}→{n}", 2 * m * k * n, _types((m, k), (k, n), (n,)), programs, _against(gelu)
-        )
+    # One of the smaller products is shorter than its dispatch, so a call holds eight, each with operands of its own.
+    for k, n, count in ((768, 3072, 8), (4096, 16384, 1)):
+        programs = {OURS: each(_ours(jax_hopper.matmul, activation="gelu")), XLA: each(gelu), CUBLAS: each(gelu)}
+        types = _types((m, k), (k, n), (n,)) * count
+        yield Workload("Bias and GELU", f"{k}→{n}", 2 * m * k * n * count, types, programs, _against(each(gelu)))
     for k, n in ((2048, 8192), (4096, 14336)):
         programs = {OURS: _ours(jax_hopper.gated_matmul), XLA: gated, CUBLAS: gated}
         yield Workload(

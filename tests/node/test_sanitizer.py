@@ -66,6 +66,5 @@ def test_calls_reach_every_kernel_in_each_of_its_forms(unbuilt, monkeypatch):
     assert {each["name"] for each in launched} == every_kernel and not unwatched(every_kernel)
     assert forms("hopper_attention_forward", "groups") == {2, 3}
     assert forms("hopper_attention_backward", "keys") == {64, 128}
-    for field in ("has_chores", "stages_results"):
-        assert forms("hopper_attention_backward", field) == {False, True}
+    assert forms("hopper_attention_backward", "has_chores") == {False, True}
     assert forms("hopper_matmul", "cluster") == {1, 2}

@@ -25,12 +25,6 @@ def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
 
 
 @gluon.jit
-def await_stores() -> None:
-    """Until the TMA stores that this warp began have read their shared memory."""
-    gl.inline_asm("cp.async.bulk.wait_group.read 0;")
-
-
-@gluon.jit
 def store_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr, value: gl.tensor) -> None:
     gl.inline_asm(f"st.shared.b32 [$0+{4 * INDEX}], $1;", "r,r", [words, gl.to_tensor(value).to(gl.int32)])
 

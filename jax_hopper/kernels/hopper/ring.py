@@ -69,11 +69,6 @@ class Ring:
             ptx.store_word(self._in_slot(self.notes, item), word, note[word])
 
     @gluon.jit
-    def await_release(self, item: gl.tensor) -> None:
-        """Waits until the readers have left the item that this warp published last."""
-        ptx.wait(self._in_slot(self.emptied, item), self._lap(item))
-
-    @gluon.jit
     def expect(self, item: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
         """Returns the barrier for the TMA loads whose arrival publishes the item."""
         barrier = self.filled.index(self._slot(item))

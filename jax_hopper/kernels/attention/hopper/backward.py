@@ -13,14 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from jax_hopper.kernels.attention import scoring, visibility
 from jax_hopper.kernels.attention.hopper import pipes as at
 from jax_hopper.kernels.attention.hopper import query_sums
-from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand, store_through, tile_bytes
+from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand, tile_bytes
 from jax_hopper.kernels.attention.hopper.pipes import Pipes
 from jax_hopper.kernels.attention.hopper.query_sums import Queries, Sums
 from jax_hopper.kernels.attention.hopper.scores import hide, product_count, start_product
 from jax_hopper.kernels.attention.scoring import Scoring
 from jax_hopper.kernels.attention.statistics import Statistics
 from jax_hopper.kernels.attention.visibility import Visibility
-from jax_hopper.kernels.hopper import fragments, ptx
+from jax_hopper.kernels.hopper import fragments
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.schedule import Schedule
 from jax_hopper.kernels.strided import divide
@@ -102,7 +102,7 @@ class Accumulator:
     pipes: Pipes
     view: gl.tuple
     rule: gl.tuple
-    grads: gl.tuple  # The value's and the key's: descriptors if they are staged, else pointers.
+    grads: gl.tuple  # Pointers to the value's and the key's.
     heads: gl.tensor
     tiles: gl.constexpr
     group: gl.constexpr
@@ -223,18 +223,13 @@ class Accumulator:
             sums = (value_sum,), (key_sum,)
             pipes.grads.release(step)
         pipes.steps.release(step)
-        if self.tiles.stages_results:
-            # By the end of a tile's first step, the last tile's results have left its slot.
-            ptx.await_stores()
-            pipes.tiles.release(item - 1, (not has_begun) & (item > 0))
         return sums
 
     @gluon.jit
-    def finish(self, item: gl.tensor, last_step: gl.tensor, sums: gl.tuple) -> None:
+    def finish(self, item: gl.tensor, sums: gl.tuple) -> None:
         tiles = self.pipes.tiles
         batch, head, row = tiles.note(item, at.BATCH), tiles.note(item, at.HEAD), tiles.note(item, at.FIRST_KEY)
-        if not self.tiles.stages_results:
-            tiles.release(item)
+        tiles.release(item)
         ROW_HALF: gl.constexpr = self.group if self.tiles.splits_keys else 0
         COLUMN_HALF: gl.constexpr = self.group - ROW_HALF
         row += ROW_HALF * fragments.ROWS
@@ -242,16 +237,9 @@ class Accumulator:
         factors = (1.0 if self.rule.dropout is None else self.rule.dropout.gain, scoring.scale_of(self.rule, batch))
         for grad in gl.static_range(2):
             for part in gl.static_range(len(sums[grad])):
+                array = Dense(self.grads[grad], self.view.rows, self.heads, SIZES[grad])
                 tile = sums[grad][part] * factors[grad]
-                if self.tiles.stages_results:
-                    if grad == 1 and self.tiles.makes_query:
-                        # The third warpgroup reads the keys until it has taken the last step's gradients.
-                        self.pipes.grads.await_release(last_step)
-                    staging = self._half(tiles.tile(item, at.VALUES if grad == 0 else at.KEYS), 0, True)
-                    store_through(staging, self.grads[grad], (batch, head, row), tile, SIZES[grad])
-                else:
-                    array = Dense(self.grads[grad], self.view.rows, self.heads, SIZES[grad])
-                    array.store(batch, row, head, (COLUMN_HALF + part) * sums[grad][0].shape[1], tile)
+                array.store(batch, row, head, (COLUMN_HALF + part) * sums[grad][0].shape[1], tile)
 
 
 @gluon.jit
@@ -275,11 +263,10 @@ def _accumulate(accumulator: Accumulator) -> None:
         for done in range(steps):
             sums = accumulator.step(item, step, sums, done > 0)
             step += 1
-        accumulator.finish(item, step - 1, sums)
+        accumulator.finish(item, sums)
         item += 1
         tiles.wait(item)
         steps = tiles.note(item, at.STEPS)
-    ptx.await_stores()
 
 
 @gluon.jit

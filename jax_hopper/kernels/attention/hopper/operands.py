@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_hopper.kernels.attention import pages
 from jax_hopper.kernels.attention.positions import look_up
@@ -17,7 +17,7 @@ from jax_hopper.kernels.strided import BatchMap, Strided, batch_map, divide, own
 from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
-WIDEST_BOX = 64  # The 128 bytes of a swizzled row.
+_WIDEST_BOX = 64  # The 128 bytes of a swizzled row.
 
 
 class Tail(NamedTuple):
@@ -69,7 +69,7 @@ def describe(
     `paging` is a live table and the size of its pages.
     """
     length, own_heads, size = array.shape[-3:]
-    rows, columns = tile[0], min(tile[1], WIDEST_BOX)
+    rows, columns = tile[0], min(tile[1], _WIDEST_BOX)
     tail = paged = None
     if paging is not None:
         table, page_size = paging
@@ -147,22 +147,6 @@ def _load(
     BOX: gl.constexpr = source.block_shape[3]
     for column in gl.static_range(0, SIZE, BOX):
         tma.async_load(source, place + (column,), barrier, tile.slice(column, BOX, 1))
-
-
-@gluon.jit
-def store_through(
-    staging: gl.shared_memory_descriptor,
-    target: tma.tensor_descriptor,
-    place: gl.tuple,
-    tile: gl.tensor,
-    SIZE: gl.constexpr,
-) -> None:
-    """Begins a store, which holds `staging` until `ptx.await_stores`."""
-    BOX: gl.constexpr = target.block_shape[3]
-    staging.store(tile.to(staging.dtype))
-    fence_async_shared()
-    for column in gl.static_range(0, SIZE, BOX):
-        tma.async_store(target, place + (column,), staging.slice(column, BOX, 1))
 
 
 @gluon.jit

@@ -42,12 +42,8 @@ class Passes:
         # The length of a list's tiles is not known, and running sums are neither cleared nor rounded here.
         may_have_chores = self.view.lists is None and running_sums is None and RUNNING_SUMS not in wanted
         waves = self.problems * self.count / target.multiprocessors
-        first = replace(
-            first,
-            has_chores=may_have_chores and first.gains_by_chores(order.typical_span(options, inputs), waves),
-            stages_results=first.can_stage_results and self.partial.types()["key_grad"].dtype == inputs.key.dtype,
-        )
-        self.shapes = (first, *others)
+        has_chores = may_have_chores and first.gains_by_chores(order.typical_span(options, inputs), waves)
+        self.shapes = (replace(first, has_chores=has_chores), *others)
 
     def prepare(self, saved: Saved, cotangents: Cotangents) -> statistics.Prepared:
         first, columns = self.shapes[0], query_sums.columns(self.size)
@@ -119,19 +115,13 @@ class Passes:
 
     def _outputs(self, shape: tiles.Backward, queries: query_sums.Queries) -> dict[str, Any]:
         """None for each that this pass does not allocate."""
-
-        def by_key(name: str, width: int) -> Any:
-            like = self.partial.types()[name]
-            return (
-                operands.descriptor(like, ROWS.value, min(width, operands.WIDEST_BOX)) if shape.stages_results else like
-            )
-
+        by_key = self.partial.types()
         sums = jax.ShapeDtypeStruct((queries.blocks * ROWS.value, query_sums.columns(self.size)), jnp.float32)
         return {
             "sums": sums if shape.has_chores else None,
             "query_grad": results.query_grad_type(self.inputs, self.wanted) if shape.has_chores else None,
-            "key_grad": by_key("key_grad", shape.key_width) if shape.makes_key else None,
-            "value_grad": by_key("value_grad", shape.value_width) if shape.makes_value else None,
+            "key_grad": by_key["key_grad"] if shape.makes_key else None,
+            "value_grad": by_key["value_grad"] if shape.makes_value else None,
         }
 
     def _finish(self, written: dict[str, jax.Array], queries: query_sums.Queries) -> jax.Array:

@@ -136,14 +136,14 @@ def add(sums: Sums, pipes: Pipes) -> None:
 
 @gluon.jit
 def clear_ahead(sums: Sums) -> None:
-    """The work of one warp, which keeps a wave of tiles ahead."""
+    """The work of one warp, which keeps so little ahead of the tiles that L2 may still hold its zeros."""
     COLUMNS: gl.constexpr = columns(sums.queries.size)
     RUN: gl.constexpr = _RUN_COLUMNS // COLUMNS
     schedule, blocks = sums.schedule, sums.queries.blocks_per_problem
     places = gl.arange(0, 32 * ROWS, gl.BlockedLayout([4], [32], [1], [0]))
     problem, run = divide(counters.take_ticket(schedule.counter + _CLEARING), sums.runs_per_problem())
     while problem < schedule.problems:
-        schedule.await_approach(problem, gl.num_programs(0))
+        schedule.await_approach(problem, gl.num_programs(0) // 8)
         first = _block(sums.base, sums.queries, problem * blocks + run * RUN)
         for part in range(gl.minimum(blocks - run * RUN, RUN) * (COLUMNS // 32)):
             gl.store(first + part * (32 * ROWS) + places, 0.0)

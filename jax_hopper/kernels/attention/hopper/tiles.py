@@ -49,17 +49,11 @@ class Backward:
     query_stages: int = 1
     grad_stages: int = 1
     queries: int = 64
-    stages_results: bool = False  # They leave by TMA, from the slot of their keys and values.
     has_chores: bool = False  # Spare warps clear and round the sums of the query gradient.
 
     @property
     def keys(self) -> int:
         return 128 if self.splits_keys else 64
-
-    @property
-    def can_stage_results(self) -> bool:
-        """The slot stays taken into the next tile, which so needs another."""
-        return self.splits_keys and self.key_stages > 1 and max(self.key_width, self.value_width) <= 128
 
     def gains_by_chores(self, span: int, waves: float) -> bool:
         """`span` is the number of keys that a typical query sees. With few, the additions leave L2 no time."""

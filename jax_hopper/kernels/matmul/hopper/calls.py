@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from triton import cdiv
 
 from jax_hopper.kernels.matmul import epilogue, plan
 from jax_hopper.kernels.matmul.hopper import matrices, tiles
@@ -47,6 +48,11 @@ def _contiguous_in_depth(problem: Problem) -> Problem:
     return dataclasses.replace(problem, inputs=inputs, left_transposed=False, right_transposed=True)
 
 
+def _fewest_for_as_many_waves(tiles: int, blocks: int) -> int:
+    """More would not end sooner, but would draw more power at once, and cut across the bands that share L2."""
+    return cdiv(tiles, cdiv(tiles, blocks))
+
+
 def _launch(target: Target, problem: Problem, shape: tiles.Tiles) -> dict[str, jax.Array]:
     (left, right, up), batch = problem.inputs[:3], problem.batch
     order = plan.describe(
@@ -55,11 +61,11 @@ def _launch(target: Target, problem: Problem, shape: tiles.Tiles) -> dict[str, j
         shape.columns if up is None else shape.columns // 2,
         matrices.BOX_ROW_BYTES.value // left.dtype.itemsize,
     )
-    result = jax.ShapeDtypeStruct(problem.shape, problem.dtype)
+    result, most = jax.ShapeDtypeStruct(problem.shape, problem.dtype), target.multiprocessors // shape.cluster
     written = launch(
         hopper_matmul,
         target,
-        blocks=min(order.tiles, target.multiprocessors // shape.cluster),
+        blocks=min(order.tiles, most) if problem.ragged else _fewest_for_as_many_waves(order.tiles, most),
         cluster=shape.cluster,
         right=matrices.descriptor(right, problem.ragged == "depth"),
         up=None if up is None else matrices.descriptor(up),

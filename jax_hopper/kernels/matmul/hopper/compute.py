@@ -9,7 +9,7 @@ from jax_hopper.kernels.matmul.hopper.pipe import Pipe, Place
 from jax_hopper.kernels.matmul.hopper.results import Results
 
 # For each warpgroup, the step at which it writes the rest of the last tile. By then the first half has left.
-_PAUSES = gl.constexpr((4, 7))
+_PAUSES = gl.constexpr((3, 9))
 
 
 @gluon.jit
