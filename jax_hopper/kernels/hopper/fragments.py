@@ -56,7 +56,7 @@ def coordinates(row: gl.tensor, column: gl.tensor, COLUMNS: gl.constexpr) -> tup
     """
     LAYOUT: gl.constexpr = layout(COLUMNS)
     down = gl.convert_layout(row + rows(), gl.SliceLayout(1, LAYOUT), assert_trivial=True)
-    return down[:, None], ((column & -COLUMNS) + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT)))[None, :]
+    return down[:, None], (column // COLUMNS * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT)))[None, :]
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.matmul.problem import Problem
+from jax_hopper.kernels.matmul.problem import Problem, group_bounds
 from jax_hopper.kernels.strided import Strided, address, divide, strided
 
 # The tiles that run at one time fill a band of so many rows, whose operands then share L2.
@@ -65,7 +65,7 @@ def describe(problem: Problem, rows: int, columns: int, step: int) -> Plan:
         row_tiles = min(height // rows + sizes.shape[-1] + 1, height)
         row_groups = _table(_row_tiles(sizes, height, rows, row_tiles), problem.batch)
     elif sizes is not None:
-        bounds = _bounds(sizes, problem.depth)
+        bounds = group_bounds(sizes, problem.depth)
         depth_groups = _table((bounds[..., :-1], bounds[..., 1:]), problem.batch)
     tiles = math.prod(problem.batch) * parts * row_tiles * column_tiles
     band = min(_BAND_ROWS // rows, row_tiles)
@@ -75,15 +75,8 @@ def describe(problem: Problem, rows: int, columns: int, step: int) -> Plan:
     )
 
 
-def _bounds(sizes: jax.Array, length: int) -> jax.Array:
-    """Zero, then where each group stops. Whatever the sizes, these never fall and never pass `length`."""
-    sizes = jnp.pad(jnp.clip(sizes, 0, length), [(0, 0)] * (sizes.ndim - 1) + [(1, 0)])
-    # The sum passes `length` before it can wrap, and the maximum remembers that.
-    return jax.lax.cummax(jnp.minimum(jnp.cumsum(sizes, -1, jnp.uint32), length), sizes.ndim - 1).astype(jnp.int32)
-
-
 def _row_tiles(sizes: jax.Array, height: int, rows: int, count: int) -> tuple[jax.Array, ...]:
-    starts = _bounds(sizes, height)
+    starts = group_bounds(sizes, height)
     stops = jnp.concatenate([starts[..., 1:], jnp.full_like(starts[..., :1], height)], -1)
     own_tiles = (stops - starts + rows - 1) // rows
     groups = jnp.arange(sizes.shape[-1] + 1, dtype=jnp.int32)

@@ -97,3 +97,11 @@ def finish(inputs: Inputs, activation: str | None, sums: jax.Array, up_sums: Any
 def activate(activation: str | None, argument: jax.Array, up_sums: jax.Array | None = None) -> jax.Array:
     activated = argument if activation is None else ACTIVATIONS[activation](argument)
     return activated if up_sums is None else activated * up_sums
+
+
+def group_bounds(sizes: jax.Array, length: int | jax.Array) -> jax.Array:
+    """Zero, then where each group stops. Whatever the sizes, these never fall and never pass `length`."""
+    sizes = jnp.pad(jnp.clip(sizes, 0, length), [(0, 0)] * (sizes.ndim - 1) + [(1, 0)])
+    # The sum passes `length` before it can wrap, and the maximum remembers that.
+    stops = jnp.minimum(jnp.cumsum(sizes, -1, jnp.uint32), jnp.asarray(length, jnp.uint32))
+    return jax.lax.cummax(stops, sizes.ndim - 1).astype(jnp.int32)

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.kernels.matmul.problem import Inputs, Problem, activate, finish, written
+from jax_hopper.kernels.matmul.problem import Inputs, Problem, activate, finish, group_bounds, written
 from jax_hopper.ops import choice
 from jax_hopper.ops.backend import Backend
 from jax_hopper.ops.matmul import xla
@@ -54,7 +54,8 @@ def _is_slower_than_xla(kernel: choice.Kernel, problem: Problem) -> bool:
 def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, arrays: Arrays, results: Types) -> Arrays:
     inputs = Inputs(**arrays)
     if inputs.group_sizes is not None and RAGGED in shard.split.along:
-        inputs = inputs._replace(group_sizes=_sizes_between(inputs.group_sizes, *shard.span(RAGGED)))
+        start, stop = shard.span(RAGGED)
+        inputs = inputs._replace(group_sizes=jnp.diff(jnp.maximum(group_bounds(inputs.group_sizes, stop), start)))
     if not shard.is_partial("result") or (contraction.activation is None and inputs.bias is None):
         return add_up_shards(compute, shard, contraction, inputs.given(), results)
     # A bias or an activation must wait for the whole depth.
@@ -64,12 +65,6 @@ def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, arrays: 
     sums = (add_up_shards(compute, shard, bare, {"left": inputs.left, "right": x}, wide)["result"] for x in rights)
     finished = finish(inputs, contraction.activation, *sums)
     return {name: finished[name].astype(like.dtype) for name in results}
-
-
-def _sizes_between(sizes: jax.Array, start: jax.Array, stop: jax.Array) -> jax.Array:
-    """How many of those rows each group has. The running sum stops at the last, so that it cannot overflow."""
-    ends = jax.lax.associative_scan(lambda x, y: x + jnp.minimum(y, stop - x), jnp.minimum(sizes, stop), axis=-1)
-    return jnp.diff(jnp.maximum(ends - start, 0), prepend=0)
 
 
 _operation = Operation("jax_hopper_matmul", _axes, _choose, _on_shard)
