@@ -70,8 +70,10 @@ class Call:
 
     def run(self, extras: Extras) -> Sequence[jax.Array]:
         results = _call_p.bind(*self.arrays, extras=extras, **self.params)
-        # Where `scan` stacks some results, XLA would run the kernel to write those in place, and again for the rest.
-        return results if len(results) == 1 else [jax.lax.optimization_barrier(result) for result in results]
+        # XLA has a kernel write straight into what `scan` stacks. It would run it again for any other result, and
+        # could move one that is updated in place away from its operand.
+        is_safe = len(results) == 1 and not self.params["input_output_aliases"]
+        return results if is_safe else [jax.lax.optimization_barrier(result) for result in results]
 
 
 def innermost(kernel: Any) -> Any:

@@ -41,6 +41,17 @@ def test_gradient_of_a_scanned_checkpointed_layer(implementation):
     assert_as_xla(program, implementation, *operands(2))
 
 
+@pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
+def test_scan_stacks_a_query_gradient_that_is_finished_in_place(implementation):
+    """With this many tiles, two of the Hopper kernels each write a part of it."""
+    arrays = judge.random_call((3, 5), 70, 800, N=9, D=128).arrays
+
+    def program(attend, *arrays):
+        return jax.lax.map(lambda own: gradients(attend)(*own)[0], arrays)
+
+    assert_as_xla(program, implementation, *(jnp.asarray(arrays[name]) for name in ("query", "key", "value")))
+
+
 @pytest.mark.parametrize("implementation", ROUTES)
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 1, 1), (1, 0, None)])
 def test_vmap_inside_and_outside_grad(in_axes, implementation):

@@ -15,6 +15,7 @@ from jax_hopper.kernels.attention.hopper import operands, order, query_sums, til
 from jax_hopper.kernels.attention.hopper.backward import hopper_attention_backward
 from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Cotangents, Inputs, Options, Saved, Wanted
 from jax_hopper.kernels.hopper.fragments import ROWS
+from jax_hopper.toolchain import assembler
 from jax_hopper.toolchain.launch import TensorDescriptor, launch
 from jax_hopper.toolchain.target import Target
 
@@ -41,6 +42,8 @@ class Passes:
         )
         # The length of a list's tiles is not known, and running sums are neither cleared nor rounded here.
         may_have_chores = self.view.lists is None and running_sums is None and RUNNING_SUMS not in wanted
+        # The self-test of a suspect assembler's work is too small to have chores, and so would miss that cubin.
+        may_have_chores &= not assembler.suited_to(target).is_suspect
         waves = self.problems * self.count / target.multiprocessors
         has_chores = may_have_chores and first.gains_by_chores(order.typical_span(options, inputs), waves)
         self.shapes = (replace(first, has_chores=has_chores), *others)
