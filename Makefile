@@ -48,9 +48,12 @@ endif
 check: $(call environment,dev)
 	$(CHECK) -m short $(ARGS)
 
-# The sanitizer runs apart, since its processes and the largest tests would not fit the GPU's memory together.
+# In three parts, which would not fit the GPU's memory together. The largest tests form an xdist group.
 check-long: $(call environment,dev)
-	$(CHECK) -m '(short or gpu) and not sanitizer' $(ARGS); status=$$?; $(CHECK) -m sanitizer $(ARGS) && exit $$status
+	status=0; \
+	for part in '(short or gpu) and not (xdist_group or sanitizer)' 'gpu and xdist_group' sanitizer; do \
+	  $(CHECK) -m "$$part" $(ARGS) || status=1; \
+	done; exit $$status
 
 installs:
 	scripts/check-installs
