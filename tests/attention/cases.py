@@ -62,7 +62,7 @@ add("long_narrow_causal", batch=(1,), N=1, T=2100, is_causal=True, sinks=normal(
 # Many tiles, and many keys for each query: the Hopper kernel then clears and rounds its own query sums.
 add("many_tiles", batch=(5,), T=70, S=800, N=9, D=128)
 add("many_tiles_grouped", batch=(3,), T=130, S=1100, N=30, K=15, D=72, dtype=F16, is_causal=True, query_offset=900)
-add("many_tiles_traced_scale", batch=(6,), T=20, S=900, N=7, D=24, scale=np.array(0.2, F32))
+add("many_tiles_traced_scale", batch=(6,), T=20, S=900, N=7, D=96, scale=np.array(0.2, F32))
 add("many_tiles_two_passes", batch=(5,), T=65, S=800, N=9, D=192, Dv=128)
 add("many_tiles_wide", batch=(3,), T=65, S=1500, N=5, D=256, local_window_size=(0, 800), softcap=30.0)
 add("many_short_tiles", batch=(20,), T=260, N=7, D=128, Dv=64, is_causal=True)

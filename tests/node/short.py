@@ -14,7 +14,6 @@ _LEFT_OUT = (
     r"older_assembler_are_right\[(?!size128)",
     r"one_gpu_plays\[(?!causal).*-contiguous",
     r"random_contractions\[([4-9]|1\d)-",
-    r"bias_past_32_bits",
 )
 # Known kinds of fault that no GPU test covers.
 _WITHOUT_A_GPU = (
@@ -32,7 +31,8 @@ _is_kept, _is_left_out, _is_added = map(_any_of, (_PORTABLE, _LEFT_OUT, _WITHOUT
 
 
 def includes(item):
-    if item.get_closest_marker("thorough") or _is_left_out(item.nodeid):
+    # The group is of tests that need most of the GPU's memory, and so cannot run beside the others.
+    if item.get_closest_marker("thorough") or item.get_closest_marker("xdist_group") or _is_left_out(item.nodeid):
         return False
     if not item.get_closest_marker("gpu"):
         return bool(_is_added(item.nodeid))

@@ -56,8 +56,11 @@ class Backward:
         return 128 if self.splits_keys else 64
 
     def gains_by_chores(self, span: int, waves: float) -> bool:
-        """`span` is the number of keys that a typical query sees. With few, the additions leave L2 no time."""
-        return self.makes_query and span >= 768 and waves > 2
+        """`span` is the number of keys that a typical query sees. With few, the additions leave L2 no time.
+
+        Narrow heads, which have room for a second stage of gradients, lose by them on long sequences.
+        """
+        return self.makes_query and self.grad_stages == 1 and span >= 768 and waves > 2
 
     @property
     def key_parts(self) -> tuple[int, ...]:
