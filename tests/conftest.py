@@ -78,3 +78,13 @@ def unbuilt(offline, monkeypatch):
         return jax.ffi.ffi_call(f"triton_kernel_call.{call.params['name']}", call.params["out_shapes"])(*call.arrays)
 
     monkeypatch.setattr(custom_call.Call, "run", run)
+
+
+@pytest.fixture
+def launched(unbuilt, monkeypatch):
+    """Gathers the arguments of each launch that is lowered, with the kernel's under "name"."""
+    from jax_hopper.toolchain.custom_call import Call
+
+    calls, describe = [], Call.of
+    monkeypatch.setattr(Call, "of", lambda **arguments: calls.append(arguments) or describe(**arguments))
+    return calls

@@ -72,16 +72,13 @@ def test_miscompiled_kernel_is_never_used(spoilt, stand_in):
 
 
 @pytest.mark.parametrize(("cuda", "has_chores"), [((13, 0), True), ((12, 8), False)])
-def test_form_that_the_sample_cannot_reach_needs_a_sound_assembler(cuda, has_chores, unbuilt, monkeypatch):
-    from jax_hopper.toolchain.custom_call import Call
-
-    resolve, describe, launched = target.resolve, Call.of, {}
+def test_form_that_the_sample_cannot_reach_needs_a_sound_assembler(cuda, has_chores, launched, monkeypatch):
+    resolve = target.resolve
     monkeypatch.setattr(target, "resolve", lambda *given: dataclasses.replace(resolve(*given), cuda=cuda))
     monkeypatch.setattr(self_test, "_errors", lambda *_: {})
-    monkeypatch.setattr(Call, "of", lambda **given: describe(**launched.setdefault(given["name"], given)))
     lower("hopper", cases.CASES["many_tiles"]())
     self_test._fault.cache_clear()
-    assert launched["hopper_attention_backward"]["TILES"].has_chores == has_chores
+    assert [x["TILES"].has_chores for x in launched if x["name"] == "hopper_attention_backward"] == [has_chores]
 
 
 def test_sample_keeps_what_a_kernel_is_compiled_for():

@@ -48,11 +48,7 @@ def test_only_races_over_roles_are_excused(second_read, is_clean, tmp_path):
     assert sanitizer.Report(0, tmp_path / "report").is_clean == is_clean
 
 
-def test_calls_reach_every_kernel_in_each_of_its_forms(unbuilt, monkeypatch):
-    from jax_hopper.toolchain.custom_call import Call
-
-    launched, describe = [], Call.of
-    monkeypatch.setattr(Call, "of", lambda **arguments: launched.append(arguments) or describe(**arguments))
+def test_calls_reach_every_kernel_in_each_of_its_forms(launched, monkeypatch):
     monkeypatch.setattr(machine.target, "resolve", launches.with_few_multiprocessors(machine.target.resolve))
     for build in launches.CALLS.values():
         function, arguments = build().program()
