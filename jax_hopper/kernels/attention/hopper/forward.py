@@ -86,6 +86,20 @@ def _skip(ring: Ring, item: gl.tensor, note: gl.tuple = ()) -> None:
 
 
 @gluon.jit
+def _padded_in_front(view: Visibility, ROWS: gl.constexpr, KEYS: gl.constexpr) -> tuple[Visibility, gl.tensor]:
+    """Moves warpgroups that have no queries from the last tile to the first, which causality makes the shortest.
+
+    Also gives the number of their rows. Lists are made for unmoved tiles, and square tiles would gain only an edge.
+    """
+    if view.lists is None and ROWS != KEYS:
+        spare = (ROWS - 1 - (view.rows - 1) % ROWS) // fragments.ROWS * fragments.ROWS
+        band = (view.rows + spare, view.columns, view.behind + spare, view.ahead - spare)
+        return Visibility(*band, None, None, None, None, None), spare
+    else:
+        return view, 0
+
+
+@gluon.jit
 def _plan(
     pipes: Pipes, query: Operand, key: Operand, value: Operand, view: Visibility, rule: Scoring, schedule: Schedule
 ) -> None:
@@ -93,17 +107,18 @@ def _plan(
     KEYS: gl.constexpr = key.rows
     step, item, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     values = Head(value, step, step, step)
+    padded, spare = _padded_in_front(view, ROWS, KEYS)
     ticket = schedule.first()
     while schedule.holds(ticket):
         problem, rank = schedule.locate(ticket)
         batch, head = divide(problem, query.descriptor.shape[1])
         tile = schedule.length - 1 - rank
-        cursor, steps = visibility.plan(view, batch, head, tile, ROWS, KEYS)
+        cursor, steps = visibility.plan(padded, batch, head, tile, ROWS, KEYS)
         queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
         sink = () if rule.sinks is None else (look_up(rule.sinks, batch, head).to(gl.int32, bitcast=True),)
         for done in range(steps):
             # Nearest keys first: they tend to score highest, which spares later rescaling.
-            next_column, is_edge = visibility.visit(view, cursor, steps - 1 - done, tile, ROWS, KEYS)
+            next_column, is_edge = visibility.visit(padded, cursor, steps - 1 - done, tile, ROWS, KEYS)
             _load(pipes.keys, step, keys, next_column, (next_column, is_edge))
             if step == 0:
                 _skip(pipes.values, step)
@@ -111,7 +126,8 @@ def _plan(
                 _load(pipes.values, step, values, column)
             if done == 0:
                 for group in gl.static_range(pipes.groups):
-                    row = tile * ROWS + group * fragments.ROWS
+                    row = tile * ROWS + group * fragments.ROWS - spare
+                    row = gl.where(row < 0, view.rows, row)  # Past the end, nothing is read or written.
                     _load(pipes.queries, item + group, queries, row, (batch, head, row, steps) + sink)
             values, column = next_values, next_column
             step += 1
