@@ -58,10 +58,13 @@ for queries, keys in ((1, 1), (1, 1000), (63, 65), (65, 63), (127, 129), (129, 1
     add(f"lengths{queries}_{keys}", batch=(1,), T=queries, S=keys)
     add(f"lengths{queries}_{keys}_causal", batch=(1,), T=queries, S=keys, D=128, is_causal=True)
 add("long_narrow", batch=(1,), N=1, T=1100, S=1300)
-add("long_narrow_causal", batch=(1,), N=1, T=2100, is_causal=True, sinks=normal(1))
+# Their tiles of 192 queries have one and two warpgroups to spare.
+add("long_narrow_causal", batch=(1,), N=1, T=2200, is_causal=True, sinks=normal(1))
+add("long_narrow_window", batch=(1,), N=2, T=1200, S=1400, local_window_size=(1100, 40), query_offset=700)
 # Many tiles, and many keys for each query: the Hopper kernel then clears and rounds its own query sums.
 add("many_tiles", batch=(5,), T=70, S=800, N=9, D=128)
 add("many_tiles_grouped", batch=(3,), T=130, S=1100, N=30, K=15, D=72, dtype=F16, is_causal=True, query_offset=900)
+add("many_tiles_narrow", batch=(5,), T=200, S=900, N=9, is_causal=True, query_offset=750)
 add("many_tiles_traced_scale", batch=(6,), T=20, S=900, N=7, D=96, scale=np.array(0.2, F32))
 add("many_tiles_two_passes", batch=(5,), T=65, S=800, N=9, D=192, Dv=128)
 add("many_tiles_wide", batch=(3,), T=65, S=1500, N=5, D=256, local_window_size=(0, 800), softcap=30.0)

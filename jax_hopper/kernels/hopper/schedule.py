@@ -13,13 +13,14 @@ class Schedule:
     """Hands out `length` tiles for each of `problems` independent problems, to whichever block is free.
 
     Problems go in cohorts whose operands fit in L2 together. A cohort's tiles go in order of rank, so that a kernel
-    which gives its longest tiles the lowest ranks ends on short ones.
+    which gives its longest tiles the lowest ranks ends on short ones. The last cohort, the finale, may be larger.
     """
 
     counter: gl.tensor  # Points to a zero.
     problems: gl.tensor
     length: gl.tensor
     cohort: gl.tensor
+    finale: gl.tensor
 
     @gluon.jit
     def first(self) -> gl.tensor:
@@ -37,8 +38,8 @@ class Schedule:
     @gluon.jit
     def await_approach(self, problem: gl.tensor, lead: gl.tensor) -> None:
         """Returns at least `lead` tickets before the problem's first is given by `take`."""
-        cohorts_from_here = divide(self.problems - 1 - problem, self.cohort)[0] + 1
-        counters.wait(self.counter, (self.problems - cohorts_from_here * self.cohort) * self.length - lead)
+        later, members = self._cohort_at(self.problems - 1 - problem)
+        counters.wait(self.counter, (self.problems - later - members) * self.length - lead)
 
     @gluon.jit
     def holds(self, ticket: gl.tensor) -> gl.tensor:
@@ -47,8 +48,19 @@ class Schedule:
     @gluon.jit
     def locate(self, ticket: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
         """The problem and the rank."""
-        # Counting from the end puts the incomplete cohort first, where its long tiles cannot straggle.
         remaining = self.problems * self.length - 1 - ticket
-        cohorts_after, place = divide(remaining, self.cohort * self.length)
-        ranks_after, member = divide(place, gl.minimum(self.cohort, self.problems - cohorts_after * self.cohort))
-        return self.problems - 1 - (cohorts_after * self.cohort + member), self.length - 1 - ranks_after
+        later, members = self._cohort_at(divide(remaining, self.length)[0])
+        ranks_after, member = divide(remaining - later * self.length, members)
+        return self.problems - 1 - (later + member), self.length - 1 - ranks_after
+
+    @gluon.jit
+    def _cohort_at(self, from_end: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+        """How many problems come after a problem's cohort, and how many are in it.
+
+        Counting from the end puts the incomplete cohort first, where its long tiles cannot straggle.
+        """
+        later, members = gl.to_tensor(0), self.finale
+        if from_end >= self.finale:
+            later = from_end - divide(from_end - self.finale, self.cohort)[1]
+            members = gl.minimum(self.cohort, self.problems - later)
+        return later, members

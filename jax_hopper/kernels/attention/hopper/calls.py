@@ -71,7 +71,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length, paging),
         view=view,
         rule=scoring.describe(options, inputs, batch),
-        schedule=order.schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, view),
+        schedule=order.schedule(target, jnp.zeros(1, jnp.int32), problems, count, cohort, view),
         outputs={
             "log_sums": per_query,
             "shifts": per_query,

@@ -3,9 +3,11 @@
 from typing import Any
 
 import jax
+from triton import cdiv
 
-from jax_hopper.kernels.attention import blocks, visibility
+from jax_hopper.kernels.attention import blocks, sharing, visibility
 from jax_hopper.kernels.attention.problem import Inputs, Options, lengths
+from jax_hopper.toolchain.target import Target
 
 # Each half of the L2 cache keeps its own copy of what its multiprocessors read, and outputs pass through it too.
 L2_BUDGET = 12 << 20
@@ -13,14 +15,20 @@ _MOST_TILES = 2**30
 
 
 def schedule(
-    counter: jax.Array, problems: int, length: int, cohort: int, view: visibility.Visibility
+    target: Target, counter: jax.Array, problems: int, length: int, cohort: int, view: visibility.Visibility
 ) -> tuple[Any, ...]:
-    """The fields of a `Schedule`. Tiles of equal length need no cohorts, and share more of L2 without."""
+    """The fields of a `Schedule`."""
     if problems * length > _MOST_TILES:
         raise ValueError(
             f"The hopper kernel counts up to {_MOST_TILES} tiles, got {problems * length}. Split the batch."
         )
-    return counter, problems, length, 1 if visibility.is_even(view) else max(1, min(cohort, problems))
+    if visibility.is_even(view):
+        # Tiles of equal length need no cohorts, and share more of L2 without.
+        return counter, problems, length, 1, 1
+    cohort = max(1, min(cohort, problems))
+    # With fewer tiles after them, the finale's longest would still be running when all other blocks were done.
+    finale = cohort * cdiv(sharing.TILES_TO_EVEN_OUT * target.multiprocessors, cohort * length)
+    return counter, problems, length, cohort, min(finale, problems)
 
 
 def typical_span(options: Options, inputs: Inputs) -> int:

@@ -68,7 +68,7 @@ class Passes:
             passed: dict[str, Any] = {name: updated.get(name) for name, like in outputs.items() if like is None}
             written |= run(
                 blocks=min(self.problems * self.count, self.target.multiprocessors),
-                schedule=order.schedule(control, self.problems, self.count, self.cohort, self.view),
+                schedule=order.schedule(self.target, control, self.problems, self.count, self.cohort, self.view),
                 queries=queries,
                 **passed,
                 outputs={name: like for name, like in outputs.items() if like is not None},

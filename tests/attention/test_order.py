@@ -1,0 +1,44 @@
+"""The order in which the Hopper kernels take their tiles."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_hopper
+from tests import machine
+from tests.attention import judge
+from tests.attention.cases import CASES
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("name", ["many_tiles_grouped", "many_tiles_narrow", "many_short_tiles"])
+@pytest.mark.parametrize(("cohort", "finale"), [(1, 1), (4, 7), (11, 44)])
+def test_any_cohorts_give_right_results(name, cohort, finale, monkeypatch):
+    """Only arrays too large to judge would have several cohorts by themselves."""
+    from jax_hopper.kernels.attention.hopper import order
+
+    problems, schedule = [], order.schedule
+
+    def regrouped(*arguments):
+        counter, count, length, *_ = schedule(*arguments)
+        problems.append(count)
+        return counter, count, length, cohort, finale
+
+    monkeypatch.setattr(order, "schedule", regrouped)
+    judge.check(CASES[name](), "hopper")
+    assert len(problems) >= 2 and min(problems) > finale
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 4096), (1, 8192), (4, 8192), (32, 1024)])
+def test_last_cohort_has_enough_causal_work_to_outlast_its_longest_tile(batch, length, launched):
+    query, key = (jax.ShapeDtypeStruct((batch, length, heads, 128), jnp.bfloat16) for heads in (32, 8))
+
+    def loss(*operands):
+        return jax_hopper.attention(*operands, is_causal=True, implementation="hopper").sum()
+
+    machine.lower_for_cuda(jax.grad(loss, (0, 1, 2)), query, key, key)
+    schedules = [each["schedule"] for each in launched if "schedule" in each]
+    assert len(schedules) >= 2
+    for _, problems, tiles, cohort, finale in schedules:
+        # The mean tile is half as long as the longest.
+        assert cohort <= finale <= problems and finale * tiles / 2 >= machine.target.resolve().multiprocessors
