@@ -42,6 +42,13 @@ def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries):
         assert "Performance Loss" not in binary.report
 
 
+def test_three_warpgroups_keep_their_steps_in_registers(built_by):
+    """They have none to spare, and one more branch in the softmax spills hundreds of bytes."""
+    array = jax.ShapeDtypeStruct((1, 4096, 1, 64), jnp.bfloat16)
+    (binary,) = built_by(lambda x: jax_hopper.attention(x, x, x, implementation="hopper"), [array])
+    assert int(re.search(r"(\d+) bytes spill stores", binary.report)[1]) < 100
+
+
 @pytest.mark.parametrize(
     ("architecture", "kibibytes", "name"),
     [

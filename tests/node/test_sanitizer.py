@@ -63,4 +63,5 @@ def test_calls_reach_every_kernel_in_each_of_its_forms(launched, monkeypatch):
     assert forms("hopper_attention_forward", "groups") == {2, 3}
     assert forms("hopper_attention_backward", "keys") == {64, 128}
     assert forms("hopper_attention_backward", "has_chores") == {False, True}
+    assert forms("hopper_attention_backward", "takes_turns") == {False, True}
     assert forms("hopper_matmul", "cluster") == {1, 2}

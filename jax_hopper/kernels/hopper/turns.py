@@ -1,4 +1,4 @@
-"""Warpgroups take turns at the tensor cores, so that one multiplies while the others exponentiate."""
+"""Warpgroups take turns at one part of a step, so that some multiply while others exponentiate."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -23,6 +23,7 @@ from jax_hopper.kernels.attention.visibility import Visibility
 from jax_hopper.kernels.hopper import fragments
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.schedule import Schedule
+from jax_hopper.kernels.hopper.turns import Turns
 from jax_hopper.kernels.strided import divide
 
 
@@ -158,6 +159,8 @@ class Accumulator:
         scores, slope = scoring.scores(self.rule, batch, products, bias)
         if needs_care:
             scores = hide(self.view, *self._corner(item, step), scores - self._per_query(step, at.SHIFTS, scores))
+        if self.tiles.takes_turns:
+            Turns(self.group, 2).wait()
         weights = gl.exp2(gl.fma(scores, self.rule.exponent_unit, -self._per_query(step, at.OFFSETS, scores)))
         factors = weights if self.rule.softcap is None else weights * slope
         if self.rule.dropout is not None:
@@ -196,6 +199,8 @@ class Accumulator:
             weight_grads = warpgroup_mma_wait(0, deps=[weight_grads])
             product_grads = fragments.pack(self._product_grads(step, factors, weight_grads), DTYPE)
         weights = fragments.pack(weights, DTYPE)
+        if self.tiles.takes_turns:
+            Turns(self.group, 2).pass_on()
         if self.tiles.splits_keys:
             # Only once the weights are rounded are there registers for their gradient, unless the tiles are eager.
             LATE: gl.constexpr = self.tiles.makes_key and not self.tiles.eager
@@ -256,6 +261,8 @@ def _accumulate(accumulator: Accumulator) -> None:
     tiles = accumulator.pipes.tiles
     sums = _zeros(TILES.value_parts), _zeros(TILES.key_parts)
     step, item = gl.to_tensor(0), gl.to_tensor(0)
+    if TILES.takes_turns:
+        Turns(accumulator.group, 2).open()
     tiles.wait(item)
     steps = tiles.note(item, at.STEPS)
     while steps > 0:
@@ -267,6 +274,8 @@ def _accumulate(accumulator: Accumulator) -> None:
         item += 1
         tiles.wait(item)
         steps = tiles.note(item, at.STEPS)
+    if TILES.takes_turns:
+        Turns(accumulator.group, 2).close()
 
 
 @gluon.jit

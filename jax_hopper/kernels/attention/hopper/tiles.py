@@ -45,6 +45,7 @@ class Backward:
     makes_value: bool = True
     splits_keys: bool = True  # Between the two warpgroups. If not, they split queries and columns.
     eager: bool = False  # There are registers to compute the scores and the weights' gradient at once.
+    takes_turns: bool = False  # At the exponentials. Left alone, the two warpgroups may fall into step.
     key_stages: int = 1
     query_stages: int = 1
     grad_stages: int = 1
@@ -58,9 +59,9 @@ class Backward:
     def gains_by_chores(self, span: int, waves: float) -> bool:
         """`span` is the number of keys that a typical query sees. With few, the additions leave L2 no time.
 
-        Narrow heads, which have room for a second stage of gradients, lose by them on long sequences.
+        With narrow heads, which have room for a second stage of gradients, chores put the warpgroups in step.
         """
-        return self.makes_query and self.grad_stages == 1 and span >= 768 and waves > 2
+        return self.makes_query and (self.takes_turns or self.grad_stages == 1) and span >= 768 and waves > 2
 
     @property
     def key_parts(self) -> tuple[int, ...]:
@@ -93,7 +94,8 @@ def forward(sizes: tuple[int, int], span: int, is_plain: bool, loads_per_score: 
     keys = 64 if max(widths) > 128 or loads_per_score else 128
     # A third warpgroup hides more of the exponentials, but has few registers, and wastes more at each edge.
     groups = 3 if max(widths) <= 64 and is_plain and span > 1024 else 2
-    candidates = (Forward(groups, keys, *widths, *stages) for stages in ((2, 3), (2, 2), (1, 2)))
+    # Three stages would take a division in every step.
+    candidates = (Forward(groups, keys, *widths, *stages) for stages in ((2, 4), (2, 2), (1, 2)))
     return next(tiles for tiles in candidates if tiles.shared_memory <= _SHARED_MEMORY)
 
 
@@ -103,7 +105,7 @@ def backward(sizes: tuple[int, int], has_rich_scores: bool, makes_query: bool) -
     held = sum(widths)
     whole = Backward(*sizes, *widths, makes_query)
     if held <= 128:
-        passes = [replace(whole, eager=True)]
+        passes = [replace(whole, eager=True, takes_turns=not has_rich_scores)]
     elif held > 384 or has_rich_scores:
         key_width, value_width = (max(width, 128) for width in widths)
         passes = [replace(whole, splits_keys=False, eager=True, key_width=key_width, value_width=value_width)]
