@@ -38,11 +38,13 @@ _RACE = re.compile(r"Race reported between .*(?:\n=+ +and .*)+")
 
 class Report(NamedTuple):
     status: int
-    path: Path  # Holds what the tool and the program printed.
+    # Two files, since in one a line of the program's may land in the middle of a report.
+    printed: Path
+    found: Path
 
     @property
     def text(self):
-        return self.path.read_text(errors="replace")
+        return "\n".join(path.read_text(errors="replace") for path in (self.printed, self.found) if path.exists())
 
     @property
     def is_clean(self):
@@ -57,7 +59,7 @@ class Report(NamedTuple):
         return sum(bool(places) and places <= roles for places in reads)
 
     def __str__(self):
-        return f"Exit status {self.status}. From {self.path}:\n{self.text}"
+        return f"Exit status {self.status}. From {self.printed} and {self.found}:\n{self.text}"
 
 
 def executable():
@@ -72,15 +74,17 @@ def executable():
 
 
 def run(tool, module, argument, directory, flags=()):
-    path = directory / f"{tool}-{argument}.txt"
+    printed, found = (directory / f"{tool}-{argument}.{kind}.txt" for kind in ("printed", "found"))
     environment = os.environ | {
         # Each array is then an allocation of its own, whose bounds the tool knows. Under "platform" it misses overruns.
         "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer=",
     }
-    command = [executable(), f"--tool={tool}", *_OPTIONS, sys.executable, "-m", module, *flags, argument]
-    with path.open("a") as log:
+    program = [sys.executable, "-m", module, *flags, argument]
+    # The tool expands a percent sign in a file's name.
+    command = [executable(), f"--tool={tool}", "--log-file", str(found).replace("%", "%%"), *_OPTIONS, *program]
+    with printed.open("a") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, cwd=Path(__file__).parents[2], env=environment, start_new_session=True
         )
@@ -92,4 +96,4 @@ def run(tool, module, argument, directory, flags=()):
             # The program is the tool's child, and would outlive it.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    return Report(process.wait(), path)
+    return Report(process.wait(), printed, found)

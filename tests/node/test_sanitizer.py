@@ -38,14 +38,16 @@ def test_planted_overrun_is_found(name_part, tmp_path):
 
 @pytest.mark.parametrize(("second_read", "is_clean"), [("0x90", True), ("0x900", False)])
 def test_only_races_over_roles_are_excused(second_read, is_clean, tmp_path):
-    (tmp_path / "report").write_text(
-        "role hopper_matmul+0x80\nrole hopper_matmul+0x90\n"
+    printed, found = tmp_path / "printed", tmp_path / "found"
+    printed.write_text("role hopper_matmul+0x80\nrole hopper_matmul+0x90\nall right\n")
+    found.write_text(
         "========= Error: Race reported between Write access at hopper_matmul+0x10\n"
         "=========     and Read access at hopper_matmul+0x80 [8 hazards]\n"
         f"=========     and Read access at hopper_matmul+{second_read} [8 hazards]\n"
-        "all right\n========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)\n"
+        "========= RACECHECK SUMMARY: 1 hazard displayed (1 error, 0 warnings)\n"
     )
-    assert sanitizer.Report(0, tmp_path / "report").is_clean == is_clean
+    assert sanitizer.Report(0, printed, found).is_clean == is_clean
+    assert not sanitizer.Report(0, printed, tmp_path / "never written").is_clean
 
 
 def test_calls_reach_every_kernel_in_each_of_its_forms(launched, monkeypatch):
