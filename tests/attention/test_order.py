@@ -29,16 +29,20 @@ def test_any_cohorts_give_right_results(name, cohort, finale, monkeypatch):
     assert len(problems) >= 2 and min(problems) > finale
 
 
-@pytest.mark.parametrize(("batch", "length"), [(1, 4096), (1, 8192), (4, 8192), (32, 1024)])
-def test_last_cohort_has_enough_causal_work_to_outlast_its_longest_tile(batch, length, launched):
-    query, key = (jax.ShapeDtypeStruct((batch, length, heads, 128), jnp.bfloat16) for heads in (32, 8))
+@pytest.mark.parametrize("key_heads", [32, 8])
+@pytest.mark.parametrize(("batch", "length"), [(1, 8192), (4, 8192), (32, 1024)])
+def test_finale_outlasts_its_longest_causal_tile_but_for_grouped_heads_backward(batch, length, key_heads, launched):
+    query, key = (jax.ShapeDtypeStruct((batch, length, heads, 128), jnp.bfloat16) for heads in (32, key_heads))
 
     def loss(*operands):
         return jax_hopper.attention(*operands, is_causal=True, implementation="hopper").sum()
 
     machine.lower_for_cuda(jax.grad(loss, (0, 1, 2)), query, key, key)
-    schedules = [each["schedule"] for each in launched if "schedule" in each]
-    assert len(schedules) >= 2
-    for _, problems, tiles, cohort, finale in schedules:
-        # The mean tile is half as long as the longest.
-        assert cohort <= finale <= problems and finale * tiles / 2 >= machine.target.resolve().multiprocessors
+    schedules = {each["name"]: each["schedule"] for each in launched if "schedule" in each}
+    assert len(schedules) == 2
+    for name, (_, problems, tiles, cohort, finale) in schedules.items():
+        if name == "hopper_attention_backward" and key_heads == 8:
+            assert finale == cohort
+        else:
+            # The mean tile is half as long as the longest.
+            assert cohort <= finale <= problems and finale * tiles / 2 >= machine.target.resolve().multiprocessors

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from jax_hopper.kernels.attention.problem import Wanted
 from jax_hopper.toolchain.target import Target
 
-# Tiles for each multiprocessor that let tiles of unequal length even out.
-TILES_TO_EVEN_OUT = 3
+
+def enough_tiles(target: Target) -> int:
+    """So many tiles of unequal length even out, if the longest go first."""
+    return 3 * target.multiprocessors
 
 
 def parts(target: Target, tiles: int, terms: int) -> int:
     """The fewest equal parts of `terms` that give enough work, or as many as are worth adding up."""
     divisors = [count for count in range(1, min(terms, 64) + 1) if terms % count == 0]
-    enough = TILES_TO_EVEN_OUT * target.multiprocessors
-    return next((count for count in divisors if count * tiles >= enough), divisors[-1])
+    return next((count for count in divisors if count * tiles >= enough_tiles(target)), divisors[-1])
 
 
 class KeyGradients:

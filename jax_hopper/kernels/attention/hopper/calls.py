@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import pages, results, scoring, visibility
+from jax_hopper.kernels.attention import pages, results, scoring, sharing, visibility
 from jax_hopper.kernels.attention.hopper import operands, order, tiles
 from jax_hopper.kernels.attention.hopper.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.hopper.passes import Passes
@@ -71,7 +71,7 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length, paging),
         view=view,
         rule=scoring.describe(options, inputs, batch),
-        schedule=order.schedule(target, jnp.zeros(1, jnp.int32), problems, count, cohort, view),
+        schedule=order.schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, sharing.enough_tiles(target), view),
         outputs={
             "log_sums": per_query,
             "shifts": per_query,

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 from triton import cdiv
 
-from jax_hopper.kernels.attention import blocks, sharing, visibility
+from jax_hopper.kernels.attention import blocks, visibility
 from jax_hopper.kernels.attention.problem import Inputs, Options, lengths
-from jax_hopper.toolchain.target import Target
 
 # Each half of the L2 cache keeps its own copy of what its multiprocessors read, and outputs pass through it too.
 L2_BUDGET = 12 << 20
@@ -15,9 +14,9 @@ _MOST_TILES = 2**30
 
 
 def schedule(
-    target: Target, counter: jax.Array, problems: int, length: int, cohort: int, view: visibility.Visibility
+    counter: jax.Array, problems: int, length: int, cohort: int, last_tiles: int, view: visibility.Visibility
 ) -> tuple[Any, ...]:
-    """The fields of a `Schedule`."""
+    """The fields of a `Schedule`, whose finale is the fewest cohorts that hold `last_tiles`."""
     if problems * length > _MOST_TILES:
         raise ValueError(
             f"The hopper kernel counts up to {_MOST_TILES} tiles, got {problems * length}. Split the batch."
@@ -26,9 +25,7 @@ def schedule(
         # Tiles of equal length need no cohorts, and share more of L2 without.
         return counter, problems, length, 1, 1
     cohort = max(1, min(cohort, problems))
-    # With fewer tiles after them, the finale's longest would still be running when all other blocks were done.
-    finale = cohort * cdiv(sharing.TILES_TO_EVEN_OUT * target.multiprocessors, cohort * length)
-    return counter, problems, length, cohort, min(finale, problems)
+    return counter, problems, length, cohort, min(cohort * cdiv(last_tiles, cohort * length), problems)
 
 
 def typical_span(options: Options, inputs: Inputs) -> int:

@@ -40,6 +40,8 @@ class Passes:
         self.cohort = order.L2_BUDGET // (
             self.length * (6 * self.size + 2 * value_size) * (self.heads // self.partial.heads)
         )
+        # A finale of tiles that each step through several heads overflows L2, and loses more than it evens out.
+        self.last_tiles = sharing.enough_tiles(target) if self.partial.heads == self.heads else 1
         # The length of a list's tiles is not known, and running sums are neither cleared nor rounded here.
         may_have_chores = self.view.lists is None and running_sums is None and RUNNING_SUMS not in wanted
         # The self-test of a suspect assembler's work is too small to have chores, and so would miss that cubin.
@@ -68,7 +70,7 @@ class Passes:
             passed: dict[str, Any] = {name: updated.get(name) for name, like in outputs.items() if like is None}
             written |= run(
                 blocks=min(self.problems * self.count, self.target.multiprocessors),
-                schedule=order.schedule(self.target, control, self.problems, self.count, self.cohort, self.view),
+                schedule=order.schedule(control, self.problems, self.count, self.cohort, self.last_tiles, self.view),
                 queries=queries,
                 **passed,
                 outputs={name: like for name, like in outputs.items() if like is not None},
