@@ -40,7 +40,7 @@ class Passes:
         self.cohort = order.L2_BUDGET // (
             self.length * (6 * self.size + 2 * value_size) * (self.heads // self.partial.heads)
         )
-        # A finale of tiles that each step through several heads overflows L2, and loses more than it evens out.
+        # A finale of tiles that each step through several heads loses more than it evens out, probably to L2 misses.
         self.last_tiles = sharing.enough_tiles(target) if self.partial.heads == self.heads else 1
         # The length of a list's tiles is not known, and running sums are neither cleared nor rounded here.
         may_have_chores = self.view.lists is None and running_sums is None and RUNNING_SUMS not in wanted
