@@ -194,6 +194,22 @@ CASES["logits_below_any_stand_in_for_infinity"] = functools.partial(shifted, -65
 CASES["low_logits_in_a_ragged_last_block"] = functools.partial(shifted, -128, T=70, S=192, D=128)
 
 
+def raised(call, **constants):
+    for name, constant in constants.items():
+        call.arrays[name] = (call.arrays[name].astype(F32) + constant).astype(call.dtype)
+    return call
+
+
+# In these, the rounding of the output would outweigh the scale's gradient if nothing took it out.
+add("learned_scale_sharp", batch=(1,), T=130, S=5, scale=np.array(3.0, F32))
+
+
+@case
+def learned_scale_and_large_values():
+    options = {"sinks": normal(8, dtype=F32) - 3, "softcap": 30.0, "return_residual": True, "is_causal": True}
+    return raised(random_call(batch=(1,), T=100, N=8, K=2, scale=np.array(0.5, F32), **options), value=16)
+
+
 @case
 def logits_that_keep_rising():
     """In both directions, so that whichever way a kernel walks, its running maximum keeps moving."""

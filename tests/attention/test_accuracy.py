@@ -18,7 +18,7 @@ QUICK_TO_INTERPRET = re.compile(
     r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
     r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
     r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits"
-    r"|gpt2_(bfloat16|float32)|nan_past_lengths$"
+    r"|gpt2_(bfloat16|float32)|nan_past_lengths$|learned_scale"
 )
 
 

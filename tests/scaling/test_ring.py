@@ -35,6 +35,10 @@ RINGS = {
         **{"is_causal": True, "query_offset": ints(9, -T // 4), "key_ranges": (np.arange(T) // 3, T - 2)},
         **{"sinks": normal(2, dtype=F32), "scale": np.array(0.2, F32), "return_residual": True, "reproducible": True},
     ),
+    "learned scale": lambda T: cases.raised(
+        judge.random_call((1,), T, scale=np.array(1.0, F32), sinks=normal(2, dtype=F32) + 10, return_residual=True),
+        value=3,
+    ),
     "wide ids": lambda T: judge.random_call(
         T=T, N=1, segment_ids=np.stack([np.arange(T) * 4 // T, np.arange(T) % 3]).astype(np.uint32) + 2**31
     ),
@@ -44,7 +48,7 @@ RINGS = {
 QUICK = [
     *((name, "zigzag", 4) for name in ("everything", "window")),
     ("segments", "contiguous", 8),
-    *((name, "contiguous", 4) for name in ("NaN past lengths", "wide ids")),
+    *((name, "contiguous", 4) for name in ("NaN past lengths", "wide ids", "learned scale")),
 ]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 
@@ -91,6 +95,7 @@ def test_kernels_meet_it_on_a_ring_that_one_gpu_plays(name, layout, implementati
 def test_portable_kernels_take_the_statistics_of_the_whole_ring(implementation):
     call = judge.random_call((1,), 32, N=1, D=16, is_causal=True, return_residual=True)
     judge.check(call, implementation, rings.mapped(4, "zigzag"))
+    judge.check(RINGS["learned scale"](32), implementation, rings.mapped(2, "contiguous"))
 
 
 @pytest.mark.parametrize(("devices", "implementation"), [(1, None), (3, None), (3, "xla")])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_hopper import checkpoint_policies
+from jax_hopper.kernels.attention import scale_grad
 from jax_hopper.kernels.attention.problem import (
     AXES,
     DIFFERENTIABLE,
@@ -35,6 +36,7 @@ _AXES = {
     "log_sums": ("heads", "queries"),
     "shifts": ("heads", "queries"),
     RUNNING_SUMS: running.AXES,
+    scale_grad.ROW_SUMS: scale_grad.AXES,
 }
 _AXES |= {f"{name}_grad": axes for name, axes in _AXES.items()}
 
@@ -125,6 +127,8 @@ def backward(
     if not is_last:
         del types["query"]
         types[RUNNING_SUMS] = running.sums_type(inputs)
+    if options.is_part and inputs.scale is not None:
+        types[scale_grad.ROW_SUMS] = scale_grad.row_sums_type(inputs, saved.log_sums.dtype)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
     whole = {name: inputs.batch + x.shape[-3:] for name, x in types.items() if name in ("query", "key", "value")}
     wanted = {f"{name}_grad": x.update(shape=whole.get(name, x.shape)) for name, x in types.items()}

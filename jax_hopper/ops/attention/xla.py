@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention import pages, problem
+from jax_hopper.kernels.attention import pages, problem, scale_grad
 from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
 
 
@@ -57,9 +57,25 @@ def backward(
             total_grad += cotangents.residual
         cotangents = cotangents._replace(residual=total_grad)
     given = inputs.given()
-    primals = {name: jnp.broadcast_to(given[name], x.shape).astype(x.dtype) for name, x in wanted.items()}
+    primals = {
+        name: jnp.broadcast_to(given[name], x.shape).astype(x.dtype) for name, x in wanted.items() if name in given
+    }
     like, pullback = jax.vjp(results, primals)
-    return pullback(jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like))[0]
+    cotangents = jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like)
+    grads: dict[str, jax.Array] = pullback(cotangents)[0]
+    if scale_grad.ROW_SUMS in wanted:
+        grads[scale_grad.ROW_SUMS] = _row_sums(saved, options, inputs._replace(**primals), cotangents)
+    return grads
+
+
+def _row_sums(saved: Saved, options: Options, inputs: Inputs, cotangents: Cotangents) -> jax.Array:
+    """Raising a query's `log_sums` lowers each of its logits alike."""
+    log_sums = jnp.broadcast_to(saved.log_sums, inputs.batch + saved.log_sums.shape[-2:])
+    _, pullback = jax.vjp(lambda x: _share_of(saved._replace(log_sums=x), options, inputs), log_sums)
+    _, slopes = jax.jvp(
+        lambda x: _share_of(saved, options, inputs._replace(scale=x)), [inputs.scale], [jnp.ones_like(inputs.scale)]
+    )
+    return scale_grad.row_sums(-pullback(cotangents)[0], slopes.residual.swapaxes(-1, -2))
 
 
 def _share_of(saved: Saved, options: Options, inputs: Inputs) -> Cotangents:

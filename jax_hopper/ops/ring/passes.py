@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Cotangents, Inputs, Options, Outputs, Saved, unit
+from jax_hopper.kernels.attention import scale_grad
+from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Cotangents, Inputs, Options, Outputs, Saved, sum_to, unit
 from jax_hopper.ops.attention import fused, merge
 from jax_hopper.ops.attention.fused import Results
 from jax_hopper.ops.ring.route import Route
@@ -78,6 +79,9 @@ def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: R
 
     with route.bound():
         grads, (query_grad, following) = route.travel(inputs, device, visit, _summed)
+        if inputs.scale is not None:
+            surplus = scale_grad.surplus(grads.pop(scale_grad.ROW_SUMS), cotangents[1])
+            grads["scale"] -= sum_to(surplus, jax.ShapeDtypeStruct(inputs.scale.shape, surplus.dtype))
         grads, following = (
             {name: x.astype(getattr(inputs, name).dtype) for name, x in own.items()} for own in (grads, following)
         )

@@ -97,10 +97,12 @@ def backward(
     passes = Passes(target, options, inputs, wanted, running_sums)
     prepared = passes.prepare(saved, cotangents)
     computed = passes.gradients(prepared, cotangents.output)
-    if options.reproducible or inputs.bias is not None:
+    if options.reproducible or inputs.bias is not None or inputs.scale is not None:
         borrowed = portable.Passes(target, options, inputs, cotangents, prepared.statistics, wanted)
         if options.reproducible:
             computed["query"] = borrowed.query_grad()
         if inputs.bias is not None:
             computed["bias"] = borrowed.bias_grad()
-    return results.gradients(options, inputs, prepared.statistics, wanted, computed)
+        if inputs.scale is not None:
+            computed |= borrowed.scale_sums()
+    return results.gradients(options, inputs, cotangents, prepared.statistics, wanted, computed)

@@ -1,4 +1,4 @@
-"""The backward kernels: one for queries, one for keys and values, one for the bias.
+"""The backward kernels: one for queries, one for keys and values, one for the bias, one for a traced scale.
 
 Each recomputes the weights and alone writes its tile of a gradient, so all are reproducible, and one whose gradient
 is not used never runs.
@@ -29,6 +29,14 @@ class Call(NamedTuple):
     rule: Scoring
 
 
+class Block(NamedTuple):
+    products: tl.tensor
+    slope: tl.tensor  # Of the softcap.
+    weights: tl.tensor
+    kept: tl.tensor  # The weights after dropout, but before its gain.
+    logit_grads: tl.tensor
+
+
 @triton.jit
 def _load_pair(left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexpr) -> tuple[Tile, Tile]:
     batch, row, head, part = place
@@ -47,10 +55,9 @@ def _recompute(
     own: tl.tuple,
     visited: tl.tuple,
     PRECISION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights after dropout but before its gain, the logits' gradient, and the softcap's slope.
+) -> Block:
+    """`own` and `visited` are the tiles of rows and of columns: queries with output gradients, or keys with values.
 
-    `own` and `visited` are the tiles of rows and of columns: queries with output gradients, or keys with values.
     `bias` is None unless the caller has loaded it.
     """
     batch, head, first_row, first_column = place
@@ -81,7 +88,7 @@ def _recompute(
         survives = scoring.survives(call.rule.dropout, batch, head, queries, keys)
         kept = tl.where(survives, weights, 0.0)
         weight_grads = tl.where(survives, weight_grads * call.rule.dropout.gain, 0.0)
-    return kept, weights * (weight_grads - deltas), slope
+    return Block(products, slope, weights, kept, weights * (weight_grads - deltas))
 
 
 @triton.jit
@@ -101,10 +108,8 @@ def portable_attention_query_grad(
     for step in range(steps):
         first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
         visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS)
-        _, logit_grads, slope = _recompute(
-            call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION
-        )
-        product_grads = (logit_grads * slope).to(own[0].part.dtype)
+        block = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION)
+        product_grads = (block.logit_grads * block.slope).to(own[0].part.dtype)
         sums = tl.dot(product_grads, visited[0].part, sums, input_precision=PRECISION)
     if call.rule.fixed_scale is not None:
         sums *= call.rule.fixed_scale
@@ -137,10 +142,10 @@ def portable_attention_key_value_grads(
             first, is_edge = visibility.visit(call.view, cursor, step, tile, KEYS, QUERIES)
             visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES)
             place = (batch, query_head, tile * KEYS, first)
-            weights, logit_grads, slope = _recompute(call, place, is_edge, None, own, visited, PRECISION)
-            weights = weights.to(own[0].part.dtype)
+            block = _recompute(call, place, is_edge, None, own, visited, PRECISION)
+            weights = block.kept.to(own[0].part.dtype)
             value_sums = tl.dot(weights, visited[1].part, value_sums, input_precision=PRECISION)
-            product_grads = (logit_grads * slope).to(own[0].part.dtype)
+            product_grads = (block.logit_grads * block.slope).to(own[0].part.dtype)
             key_sums = tl.dot(product_grads, visited[0].part, key_sums, input_precision=PRECISION)
     if call.rule.dropout is not None:
         value_sums *= call.rule.dropout.gain
@@ -179,7 +184,7 @@ def portable_attention_bias_grad(
         own = _load_pair(call.query, call.output_grad, (batch, query_tile * QUERIES, head, 0), QUERIES)
         visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS)
         place = (batch, head, query_tile * QUERIES, key_tile * KEYS)
-        sums += _recompute(call, place, entry & 1 != 0, bias, own, visited, PRECISION)[1]
+        sums += _recompute(call, place, entry & 1 != 0, bias, own, visited, PRECISION).logit_grads
     if SUMS_QUERIES:
         sums = tl.sum(sums, 0, keep_dims=True)
         row, rows = query_tile + tl.zeros([1, 1], tl.int32), query_tiles
@@ -188,3 +193,37 @@ def portable_attention_bias_grad(
         column, columns = key_tile + tl.zeros([1, 1], tl.int32), key_tiles
     pointers = bias_grad + (matrix.to(tl.int64) * rows + row) * columns + column
     tl.store(pointers, sums.to(bias_grad.dtype.element_ty), (row < rows) & (column < columns))
+
+
+@triton.jit
+def portable_attention_scale_grad(
+    call: Call,
+    terms: tl.tensor,
+    logit_grads: tl.tensor,
+    weighted_slopes: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Three sums for each query: its term of the gradient, and the two of `scale_grad.row_sums`."""
+    batch, head, tile, _ = query_tile(call.query, QUERIES, 1)
+    own = _load_pair(call.query, call.output_grad, (batch, tile * QUERIES, head, 0), QUERIES)
+    term_sums, grad_sums, slope_sums = (
+        tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+    )
+    cursor, steps = visibility.plan(call.view, batch, head, tile, QUERIES, KEYS)
+    for step in range(steps):
+        first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
+        visited = _load_pair(call.key, call.value, (batch, first, head, 0), KEYS)
+        block = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION)
+        slopes = block.products * block.slope
+        term_sums += tl.sum(block.logit_grads * slopes, 1)
+        grad_sums += tl.sum(block.logit_grads, 1)
+        slope_sums += tl.sum(block.weights * slopes, 1)
+    rows = tile * QUERIES + tl.arange(0, QUERIES)
+    at, exist = (batch * call.query.heads + head).to(tl.int64) * call.query.length + rows, rows < call.query.length
+    tl.store(terms + at, term_sums, exist)
+    tl.store(logit_grads + at, grad_sums, exist)
+    tl.store(weighted_slopes + at, slope_sums, exist)

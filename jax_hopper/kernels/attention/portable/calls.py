@@ -76,7 +76,9 @@ def backward(
     computed = {"query": passes.query_grad(), **passes.key_value_grads()}
     if inputs.bias is not None:
         computed["bias"] = passes.bias_grad()
-    return results.gradients(options, inputs, prepared, wanted, computed)
+    if inputs.scale is not None:
+        computed |= passes.scale_sums()
+    return results.gradients(options, inputs, cotangents, prepared, wanted, computed)
 
 
 class Passes:
@@ -118,6 +120,18 @@ class Passes:
             outputs={"query_grad": results.query_grad_type(self.inputs, self.wanted)},
             **settings,
         )["query_grad"]
+
+    def scale_sums(self) -> dict[str, jax.Array]:
+        tile, settings = _settings("query", *self.problem)
+        per_query = jax.ShapeDtypeStruct((*self.batch, self.heads, self.call.query.length), jnp.float32)
+        return launch.launch(
+            kernels.portable_attention_scale_grad,
+            self.target,
+            blocks=math.prod(self.batch) * self.heads * cdiv(self.call.query.length, tile[0]),
+            call=self.call._replace(view=visibility.describe(*self.problem, self.batch, tile, transposed=False)),
+            outputs=dict.fromkeys(results.SCALE_SUMS, per_query),
+            **settings,
+        )
 
     def key_value_grads(self) -> dict[str, jax.Array]:
         tile, settings = _settings("key_value", *self.problem)
