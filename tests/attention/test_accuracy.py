@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+import jax_hopper
 from tests.attention import judge
-from tests.attention.cases import CASES
+from tests.attention.cases import CASES, raised
 from tests.machine import INTERPRETING, KERNELS, thorough
 
 # Without a GPU a default run takes these, which between them have every feature. The rest are thorough.
@@ -38,3 +39,11 @@ def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
             judge.run(call, implementation)
     else:
         judge.check(call, implementation)
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_keys_and_values_far_from_zero_meet_it_once_the_keys_are_centred(implementation):
+    def centred(key, **others):
+        return jax_hopper.attention(key=key - key.mean(-3, keepdims=True), **others)
+
+    judge.check(raised(judge.random_call((1,), 64, 1024, N=1), key=3, value=3), implementation, centred)

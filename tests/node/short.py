@@ -14,6 +14,7 @@ _LEFT_OUT = (
     r"older_assembler_are_right\[(?!size128)",
     r"one_gpu_plays\[(?!causal).*-contiguous",
     r"any_cohorts_give_right_results\[(?!4-7)",
+    r"learned_scale_and_large_values|one_gpu_plays\[learned|once_the_keys_are_centred",
     r"random_contractions\[([4-9]|1\d)-",
 )
 # Known kinds of fault that no GPU test covers.

@@ -72,9 +72,8 @@ def _row_sums(saved: Saved, options: Options, inputs: Inputs, cotangents: Cotang
     """Raising a query's `log_sums` lowers each of its logits alike."""
     log_sums = jnp.broadcast_to(saved.log_sums, inputs.batch + saved.log_sums.shape[-2:])
     _, pullback = jax.vjp(lambda x: _share_of(saved._replace(log_sums=x), options, inputs), log_sums)
-    _, slopes = jax.jvp(
-        lambda x: _share_of(saved, options, inputs._replace(scale=x)), [inputs.scale], [jnp.ones_like(inputs.scale)]
-    )
+    scale = inputs.given()["scale"]
+    _, slopes = jax.jvp(lambda x: _share_of(saved, options, inputs._replace(scale=x)), [scale], [jnp.ones_like(scale)])
     return scale_grad.row_sums(-pullback(cotangents)[0], slopes.residual.swapaxes(-1, -2))
 
 
