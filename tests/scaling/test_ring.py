@@ -107,6 +107,21 @@ def test_small_ring_under_x64_and_strict_promotion(devices, implementation):
     judge.assert_accurate(call, got)
 
 
+@pytest.mark.parametrize("implementation", [None, *machine.KERNELS])
+def test_jacrev_maps_the_cotangent_alone(implementation):
+    arrays = judge.random_call((1,), 24, N=1, D=16, scale=np.array(0.3, F32)).arrays
+
+    def jacobians(attend, implementation):
+        def some_outputs(*primals):
+            named = dict(zip(names, primals, strict=True))
+            return attend(**named, is_causal=True, implementation=implementation)[0, 5::9, 0, 0]
+
+        names = "query", "key", "value", "scale"
+        return jax.jit(jax.jacrev(some_outputs, range(len(names))))(*(arrays[name] for name in names))
+
+    assert_close(jacobians(rings.mapped(3, "zigzag"), implementation), jacobians(jax_hopper.attention, "xla"))
+
+
 def test_xla_ring_has_forward_mode():
     query = normal(1, 8, 2, 4, dtype=F32)
     functions = (rings.on_mesh(rings.mesh(2), "zigzag"), jax_hopper.attention)

@@ -80,7 +80,10 @@ def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any
             backward, options, inputs, saved, Cotangents(arrays["output_grad"], arrays.get("residual_grad"))
         )
         wanted = {name.removesuffix("_grad"): result for name, result in results.items()}
-        wanted.setdefault("query", jax.ShapeDtypeStruct(inputs.batch + inputs.query.shape[-3:], inputs.query.dtype))
+        if RUNNING_SUMS in wanted:
+            # Not the inputs' batch, since `vmap` may have mapped the cotangent alone.
+            shape = wanted[RUNNING_SUMS].shape[:-3] + inputs.query.shape[-3:]
+            wanted["query"] = jax.ShapeDtypeStruct(shape, inputs.query.dtype)
         earlier = arrays.get(RUNNING_SUMS)
         if not options.is_part:
             grads = run(wanted)
