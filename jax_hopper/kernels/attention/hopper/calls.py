@@ -101,8 +101,5 @@ def backward(
         borrowed = portable.Passes(target, options, inputs, cotangents, prepared.statistics, wanted)
         if options.reproducible:
             computed["query"] = borrowed.query_grad()
-        if inputs.bias is not None:
-            computed["bias"] = borrowed.bias_grad()
-        if inputs.scale is not None:
-            computed |= borrowed.scale_sums()
+        computed |= borrowed.option_grads()
     return results.gradients(options, inputs, cotangents, prepared.statistics, wanted, computed)

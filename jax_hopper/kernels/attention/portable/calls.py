@@ -73,11 +73,7 @@ def backward(
 ) -> dict[str, jax.Array]:
     prepared = statistics.prepare(target, saved, cotangents, wanted["query"].shape[:-3]).statistics
     passes = Passes(target, options, inputs, cotangents, prepared, wanted)
-    computed = {"query": passes.query_grad(), **passes.key_value_grads()}
-    if inputs.bias is not None:
-        computed["bias"] = passes.bias_grad()
-    if inputs.scale is not None:
-        computed |= passes.scale_sums()
+    computed = {"query": passes.query_grad(), **passes.key_value_grads(), **passes.option_grads()}
     return results.gradients(options, inputs, cotangents, prepared, wanted, computed)
 
 
@@ -109,27 +105,30 @@ class Passes:
         return self.target, self.options, self.inputs
 
     def query_grad(self) -> jax.Array:
-        tile, settings = _settings("query", *self.problem)
         parts = operands.parts(self.call.query)
-        return launch.launch(
-            kernels.portable_attention_query_grad,
-            self.target,
-            blocks=math.prod(self.batch) * self.heads * cdiv(self.call.query.length, tile[0]) * parts,
-            PARTS=parts,
-            call=self.call._replace(view=visibility.describe(*self.problem, self.batch, tile, transposed=False)),
-            outputs={"query_grad": results.query_grad_type(self.inputs, self.wanted)},
-            **settings,
-        )["query_grad"]
+        outputs = {"query_grad": results.query_grad_type(self.inputs, self.wanted)}
+        return self._for_query_tiles(kernels.portable_attention_query_grad, outputs, parts, PARTS=parts)["query_grad"]
 
-    def scale_sums(self) -> dict[str, jax.Array]:
+    def option_grads(self) -> dict[str, jax.Array]:
+        """The bias's gradient and the sums for a traced scale's, where the call has them."""
+        computed = {} if self.inputs.bias is None else {"bias": self.bias_grad()}
+        if self.inputs.scale is not None:
+            per_query = jax.ShapeDtypeStruct((*self.batch, self.heads, self.call.query.length), jnp.float32)
+            outputs = dict.fromkeys(results.SCALE_SUMS, per_query)
+            computed |= self._for_query_tiles(kernels.portable_attention_scale_grad, outputs)
+        return computed
+
+    def _for_query_tiles(
+        self, kernel: Any, outputs: dict[str, jax.ShapeDtypeStruct], blocks_per_tile: int = 1, **constants: Any
+    ) -> dict[str, jax.Array]:
         tile, settings = _settings("query", *self.problem)
-        per_query = jax.ShapeDtypeStruct((*self.batch, self.heads, self.call.query.length), jnp.float32)
         return launch.launch(
-            kernels.portable_attention_scale_grad,
+            kernel,
             self.target,
-            blocks=math.prod(self.batch) * self.heads * cdiv(self.call.query.length, tile[0]),
+            blocks=math.prod(self.batch) * self.heads * cdiv(self.call.query.length, tile[0]) * blocks_per_tile,
             call=self.call._replace(view=visibility.describe(*self.problem, self.batch, tile, transposed=False)),
-            outputs=dict.fromkeys(results.SCALE_SUMS, per_query),
+            outputs=outputs,
+            **constants,
             **settings,
         )
 
