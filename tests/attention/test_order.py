@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_hopper
 from tests import machine
 from tests.attention import judge
-from tests.attention.cases import CASES
+from tests.attention.cases import CASES, coin, documents
 
 
 @pytest.mark.gpu("hopper")
@@ -29,20 +30,73 @@ def test_any_cohorts_give_right_results(name, cohort, finale, monkeypatch):
     assert len(problems) >= 2 and min(problems) > finale
 
 
-@pytest.mark.parametrize("key_heads", [32, 8])
-@pytest.mark.parametrize(("batch", "length"), [(1, 8192), (4, 8192), (32, 1024)])
-def test_finale_outlasts_its_longest_causal_tile_but_for_grouped_heads_backward(batch, length, key_heads, launched):
-    query, key = (jax.ShapeDtypeStruct((batch, length, heads, 128), jnp.bfloat16) for heads in (32, key_heads))
+def _block_mask(heads):
+    """Each head's tiles of keys have blocks of their own, but for the last, which all see."""
+    blocks = coin(heads, 4, 4) | (np.arange(4) == 3)[:, None]
+    return np.kron(blocks, np.ones((128, 128), bool))
+
+
+WALKS = {
+    "together": {"T": 300, "is_causal": True},
+    "window, whose last tiles alone end together": {"T": 700, "local_window_size": (300, 0)},
+    "documents": {
+        "T": 500,
+        "is_causal": True,
+        "segment_ids": np.stack([documents(300, 1, 150, -49), documents(-130, 370)]),
+    },
+    "one mask for all heads": {"T": 512, "mask": _block_mask(1)},
+    "a mask for each head": {"T": 512, "mask": _block_mask(6)},
+}
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("name", WALKS)
+def test_tile_that_serves_several_heads_visits_each_block_of_each_once(name, monkeypatch):
+    """Arrays small enough to judge would otherwise get a tile for each query head."""
+    from jax_hopper.kernels.attention import sharing
+
+    monkeypatch.setattr(sharing, "enough_tiles", lambda _: 1)
+    judge.check(judge.random_call(N=6, K=2, D=128, **WALKS[name]), "hopper")
+
+
+def schedules(launched, batch, length, heads, key_heads, size=128, **options):
+    """The problems, tiles, cohort and finale of the forward and of the backward kernel."""
+    query, key = (jax.ShapeDtypeStruct((batch, length, count, size), jnp.bfloat16) for count in (heads, key_heads))
 
     def loss(*operands):
-        return jax_hopper.attention(*operands, is_causal=True, implementation="hopper").sum()
+        return jax_hopper.attention(*operands, **options, implementation="hopper").sum()
 
     machine.lower_for_cuda(jax.grad(loss, (0, 1, 2)), query, key, key)
-    schedules = {each["name"]: each["schedule"] for each in launched if "schedule" in each}
-    assert len(schedules) == 2
-    for name, (_, problems, tiles, cohort, finale) in schedules.items():
-        if name == "hopper_attention_backward" and key_heads == 8:
-            assert finale == cohort
-        else:
-            # The mean tile is half as long as the longest.
-            assert cohort <= finale <= problems and finale * tiles / 2 >= machine.target.resolve().multiprocessors
+    found = {each["name"]: each["schedule"][1:] for each in launched if "schedule" in each}
+    return found["hopper_attention_forward"], found["hopper_attention_backward"]
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 8192), (4, 8192), (32, 1024)])
+def test_finale_outlasts_its_longest_causal_tile(batch, length, launched):
+    for problems, tiles, cohort, finale in schedules(launched, batch, length, 32, 32, is_causal=True):
+        # The mean tile is half as long as the longest.
+        assert cohort <= finale <= problems and finale * tiles / 2 >= machine.target.resolve().multiprocessors
+
+
+@pytest.mark.parametrize(
+    ("length", "size", "cohorts"), [(2048, 128, (1, 8)), (8192, 128, (1, 2)), (32768, 128, (1, 1)), (8192, 64, (2, 4))]
+)
+def test_backward_finale_of_grouped_heads_is_bounded_by_their_bytes(length, size, cohorts, launched):
+    assert schedules(launched, 4, length, 32, 8, size, is_causal=True)[1][2:] == cohorts
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "options", "parts"),
+    [
+        (64, 8192, {"is_causal": True}, 2),
+        (128, 2048, {"is_causal": True}, 2),
+        (64, 2048, {"is_causal": True}, 1),
+        (32, 32768, {"is_causal": True}, 1),
+        (56, 8192, {"is_causal": True}, 1),
+        (64, 8192, {}, 1),
+        (64, 8192, {"is_causal": True, "local_window_size": 128}, 1),
+        (64, 8192, {"is_causal": True, "segment_ids": np.zeros((4, 8192), np.int32)}, 1),
+    ],
+)
+def test_only_long_causal_tiles_of_many_heads_are_split(heads, length, options, parts, launched):
+    assert schedules(launched, 4, length, heads, 8, **options)[1][0] == 4 * 8 * parts

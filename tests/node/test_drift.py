@@ -35,6 +35,7 @@ QUICK = {
 THOROUGH = {
     "three_warpgroups": attention(T=1600, return_residual=True),
     "turns_and_chores": attention(batch=(2,), T=2200, N=16, K=16, is_causal=True),
+    "heads_together": attention(N=16, K=8, D=128, is_causal=True),
     "split_columns": attention(T=1000, D=256, dtype=F16, is_causal=True),
     "two_passes": attention(T=1000, K=8, D=192, Dv=128, is_causal=True),
     "masks_from_lists": lambda: attention(

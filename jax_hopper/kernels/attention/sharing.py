@@ -21,10 +21,12 @@ def parts(target: Target, tiles: int, terms: int) -> int:
 class KeyGradients:
     """The gradients of key and value, which sum over each key head's query heads."""
 
-    def __init__(self, target: Target, query_heads: int, tiles_per_head: int, wanted: Wanted) -> None:
+    def __init__(
+        self, target: Target, query_heads: int, tiles_per_head: int, wanted: Wanted, fewest_parts: int = 1
+    ) -> None:
         self._wanted = {name: wanted[name] for name in ("key", "value")}
         key_heads = wanted["key"].shape[-2]
-        self._parts = parts(target, tiles_per_head * key_heads, query_heads // key_heads)
+        self._parts = max(fewest_parts, parts(target, tiles_per_head * key_heads, query_heads // key_heads))
         self.heads = key_heads * self._parts
 
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:

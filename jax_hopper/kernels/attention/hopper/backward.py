@@ -8,12 +8,12 @@ Three more warps may clear and round its sums, as `query_sums` describes.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention import scoring, visibility
+from jax_hopper.kernels.attention import scoring
+from jax_hopper.kernels.attention.hopper import loading, query_sums
 from jax_hopper.kernels.attention.hopper import pipes as at
-from jax_hopper.kernels.attention.hopper import query_sums
-from jax_hopper.kernels.attention.hopper.operands import Dense, Head, Operand, tile_bytes
+from jax_hopper.kernels.attention.hopper.operands import Dense, Operand
 from jax_hopper.kernels.attention.hopper.pipes import Pipes
 from jax_hopper.kernels.attention.hopper.query_sums import Queries, Sums
 from jax_hopper.kernels.attention.hopper.scores import hide, product_count, start_product
@@ -24,57 +24,6 @@ from jax_hopper.kernels.hopper import fragments
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.schedule import Schedule
 from jax_hopper.kernels.hopper.turns import Turns
-from jax_hopper.kernels.strided import divide
-
-
-@gluon.jit
-def _plan(
-    pipes: Pipes,
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    output_grad: Operand,
-    statistics: Statistics,
-    view: Visibility,
-    schedule: Schedule,
-    heads: gl.tensor,
-) -> None:
-    KEYS: gl.constexpr = key.rows
-    QUERIES: gl.constexpr = query.rows
-    share = divide(statistics.heads, heads)[0]
-    any_shift = gl.load(schedule.counter + 1) != 0
-    step, item = gl.to_tensor(0), gl.to_tensor(0)
-    ticket = schedule.take()
-    while schedule.holds(ticket):
-        problem, tile = schedule.locate(ticket)
-        batch, head = divide(problem, heads)
-        steps = 0
-        for query_head in range(head * share, (head + 1) * share):
-            steps += visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)[1]
-        keys, values = Head.of(key, batch, head), Head.of(value, batch, head)
-        pipes.tiles.claim(item, (steps, batch, head, tile * KEYS, problem))
-        barrier = pipes.tiles.expect(item, tile_bytes(key) + tile_bytes(value))
-        keys.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.KEYS))
-        values.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.VALUES))
-        # Keys past the end read as zeros, whose weights could overflow.
-        always_careful = any_shift | ((tile + 1) * KEYS > view.rows)
-        for query_head in range(head * share, (head + 1) * share):
-            queries, output_grads = Head.of(query, batch, query_head), Head.of(output_grad, batch, query_head)
-            cursor, blocks = visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)
-            for block in range(blocks):
-                column, is_edge = visibility.visit(view, cursor, block, tile, KEYS, QUERIES)
-                place = (batch * statistics.heads + query_head) * statistics.padded_length + column
-                pipes.steps.claim(step, (place, column, query_head, always_careful | is_edge))
-                barrier = pipes.steps.expect(step, tile_bytes(query) + tile_bytes(output_grad) + 3 * 4 * QUERIES)
-                queries.load(column, barrier, pipes.steps.tile(step, at.QUERIES))
-                output_grads.load(column, barrier, pipes.steps.tile(step, at.OUTPUT_GRADS))
-                for index in gl.static_range(3):
-                    tma.async_load(statistics[index], [place], barrier, pipes.steps.tile(step, at.OFFSETS + index))
-                step += 1
-        item += 1
-        ticket = schedule.take()
-    pipes.tiles.claim(item, (0,))
-    pipes.tiles.publish(item)
 
 
 @gluon.jit
@@ -306,7 +255,7 @@ def hopper_attention_backward(
             [
                 (_accumulate, (first,)),
                 (_accumulate, (second,)),
-                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+                (loading.load, (pipes, query, key, value, output_grad, statistics, view, order, heads, TILES)),
             ],
             [4, 1],
             [232, 40],
@@ -317,7 +266,7 @@ def hopper_attention_backward(
                 (_accumulate, (first,)),
                 (_accumulate, (second,)),
                 (query_sums.add, (Sums(sums, queries, order, False), pipes)),
-                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+                (loading.load, (pipes, query, key, value, output_grad, statistics, view, order, heads, TILES)),
             ],
             [4, 4, 1],
             [208, 64, 32],
@@ -329,7 +278,7 @@ def hopper_attention_backward(
                 (_accumulate, (first,)),
                 (_accumulate, (second,)),
                 (query_sums.add, (tended, pipes)),
-                (_plan, (pipes, query, key, value, output_grad, statistics, view, order, heads)),
+                (loading.load, (pipes, query, key, value, output_grad, statistics, view, order, heads, TILES)),
                 (query_sums.clear_ahead, (tended,)),
                 (query_sums.round_behind, (tended, query_grad)),
                 (query_sums.round_behind, (tended, query_grad)),

@@ -35,13 +35,11 @@ class Passes:
         first, *others = tiles.backward((self.size, value_size), is_rich, not options.reproducible)
         self.view = visibility.describe(target, options, inputs, self.batch, (first.queries, first.keys), True)
         self.count = cdiv(keys, first.keys)
-        self.partial = sharing.KeyGradients(target, self.heads, math.prod(self.batch) * self.count, wanted)
+        head_bytes = self.length * first.bytes_per_query
+        parts = order.backward_parts(self.view, self.heads // wanted["key"].shape[-2], head_bytes)
+        self.partial = sharing.KeyGradients(target, self.heads, math.prod(self.batch) * self.count, wanted, parts)
         self.problems = math.prod(self.batch) * self.partial.heads
-        self.cohort = order.L2_BUDGET // (
-            self.length * (6 * self.size + 2 * value_size) * (self.heads // self.partial.heads)
-        )
-        # A finale of tiles that each step through several heads loses more than it evens out, probably to L2 misses.
-        self.last_tiles = sharing.enough_tiles(target) if self.partial.heads == self.heads else 1
+        self.cohorts = order.backward_cohorts(target, self.count, self.heads // self.partial.heads, head_bytes)
         # The length of a list's tiles is not known, and running sums are neither cleared nor rounded here.
         may_have_chores = self.view.lists is None and running_sums is None and RUNNING_SUMS not in wanted
         # The self-test of a suspect assembler's work is too small to have chores, and so would miss that cubin.
@@ -70,7 +68,7 @@ class Passes:
             passed: dict[str, Any] = {name: updated.get(name) for name, like in outputs.items() if like is None}
             written |= run(
                 blocks=min(self.problems * self.count, self.target.multiprocessors),
-                schedule=order.schedule(control, self.problems, self.count, self.cohort, self.last_tiles, self.view),
+                schedule=order.schedule(control, self.problems, self.count, *self.cohorts, self.view),
                 queries=queries,
                 **passed,
                 outputs={name: like for name, like in outputs.items() if like is not None},

@@ -6,6 +6,8 @@ from triton import next_power_of_2
 
 # Bytes for tiles: what a block may have, less room for barriers, notes and the arguments of worker warps.
 _SHARED_MEMORY = 224 * 1024
+# Bytes that backward tiles may share. If they keep in step, L2 need hold only a part at a time.
+IN_STEP_BUDGET = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,16 @@ class Backward:
     @property
     def keys(self) -> int:
         return 128 if self.splits_keys else 64
+
+    @property
+    def bytes_per_query(self) -> int:
+        """Of the query, its output's gradient and its sums, which the tiles of keys share through L2."""
+        return 6 * self.key_size + 2 * self.value_size
+
+    @property
+    def most_steps_together(self) -> int:
+        """Longer tiles start so far apart that L2 loses a block before the next comes, so they take heads singly."""
+        return IN_STEP_BUDGET // (self.queries * self.bytes_per_query)
 
     def gains_by_chores(self, span: int, waves: float) -> bool:
         """`span` is the number of keys that a typical query sees. With few, the additions leave L2 no time.
