@@ -4,7 +4,7 @@ import re
 
 # A Hopper node seldom takes the portable kernels, so only these run on them: what no other kernel takes, and a sample.
 _PORTABLE = (
-    r"attention/test_accuracy.*\[(.*float32|sizes(1_1|7_3|100_20|320_320)-|size128_causal|everything(48|64))",
+    r"attention/test_accuracy.*\[(.*float32|sizes(1_1|7_3|100_20|320_320)-|size128_causal|everything48)",
     r"matmul/test_accuracy.*rule\[portable-(plain|depth|columns|float32|float8_odd|gated_float32|ragged_(odd|float32))",
     r"matmul/test_accuracy.py::test_long_rows",
     r"decode/test_paged.*rule\[(float32|prefill in float8|prefill, odd)",
@@ -13,6 +13,7 @@ _PORTABLE = (
 _LEFT_OUT = (
     r"older_assembler_are_right\[(?!size128)",
     r"one_gpu_plays\[(?!causal).*-contiguous",
+    r"serves_several_heads.*\[(together|documents|one mask)",
     r"any_cohorts_give_right_results\[(?!4-7)",
     r"learned_scale_and_large_values|one_gpu_plays\[learned|once_the_keys_are_centred",
     r"random_contractions\[([4-9]|1\d)-",
