@@ -11,7 +11,7 @@ import jax
 
 import jax_hopper
 from benchmarks.record import Record
-from jax_hopper.toolchain import driver
+from jax_hopper.toolchain import driver, stack, target
 
 # Patterns, since some packages have the CUDA release in their names.
 _PACKAGES = {
@@ -47,8 +47,20 @@ def versions() -> dict[str, str | None]:
     return {"driver": _driver(), "Python": platform.python_version(), "jax_hopper": jax_hopper.__version__, **packages}
 
 
+def _check_toolchain() -> None:
+    stack.check()
+    from jax_hopper.toolchain import assembler  # It imports Triton.
+
+    assembler.check(target.resolve())
+
+
 def empty_record() -> Iterator[Record]:
     """It takes hold of the GPU, so it is meant for a child process."""
     if jax.default_backend() != "gpu":
         sys.exit("The benchmark needs an NVIDIA GPU, and JAX sees none.")
+    try:
+        _check_toolchain()
+    except jax_hopper.ToolchainError as error:
+        # Each suite would compile its peers for up to a minute before it found this.
+        sys.exit(f"The kernels cannot run here: {error}")
     yield Record(jax.devices()[0].device_kind, versions())

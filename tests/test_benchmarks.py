@@ -185,6 +185,14 @@ def test_bad_choices_are_refused(arguments):
         main(arguments)
 
 
+def test_a_machine_that_cannot_run_the_kernels_is_refused_before_any_suite(offline, monkeypatch):
+    monkeypatch.setattr(machine.jax, "default_backend", lambda: "gpu")
+    assert next(machine.empty_record()).suites == {}
+    offline("sm_999")
+    with pytest.raises(SystemExit, match=r"The kernels cannot run here: .*sm_999"):
+        next(machine.empty_record())
+
+
 def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeypatch, capsys):
     def results(produce, name=None, _=None):
         if produce is machine.empty_record:
