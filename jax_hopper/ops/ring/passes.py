@@ -64,6 +64,9 @@ def _attend_and_save(
 def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: Results) -> tuple[Inputs, None]:
     inputs, device, saved = kept
 
+    def rounded(grads: _Grads) -> _Grads:
+        return {name: x.astype(getattr(inputs, name).dtype) for name, x in grads.items()}
+
     def visit(block: Inputs, cargo: _Cargo | None, arrival: int, departure: int) -> tuple[_Grads, _Cargo]:
         sums, following = cargo or (None, None)
 
@@ -75,17 +78,16 @@ def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: R
         grads = route.unless_idle(block, work, lambda zeros: zeros | {RUNNING_SUMS: sums}) if may_rest else work()
         own = {name: grads.pop(name) for name in ("key", "value")}
         query_sums = grads.pop(RUNNING_SUMS if departure else "query")
-        return grads, (query_sums, _summed([route.send(following, arrival), own]) if following else own)
+        following = _summed([route.send(following, arrival), own]) if following else own
+        # Here, before the step's barrier, the rounding fuses with the last addition.
+        return grads, (query_sums, following if departure else rounded(following))
 
     with route.bound():
         grads, (query_grad, following) = route.travel(inputs, device, visit, _summed)
         if inputs.scale is not None:
             surplus = scale_grad.surplus(grads.pop(scale_grad.ROW_SUMS), cotangents[1])
             grads["scale"] -= sum_to(surplus, jax.ShapeDtypeStruct(inputs.scale.shape, surplus.dtype))
-        grads, following = (
-            {name: x.astype(getattr(inputs, name).dtype) for name, x in own.items()} for own in (grads, following)
-        )
-        grads |= route.send(following, -route.distances[-1])
+        grads = rounded(grads) | route.send(following, -route.distances[-1])
     return fused.placed(grads | {"query": query_grad}, inputs), None
 
 
