@@ -40,7 +40,8 @@ def _examine_driver() -> None:
         if driver.probe():
             _tell("gpus", driver.devices())
         else:
-            _tell("notes", "The driver probe was not built, so the GPUs' limits are not shown. It needs a C compiler.")
+            remedy = "pip builds it while installing jax_hopper, if there is a C compiler."
+            _tell("notes", f"The driver probe was not built, so the GPUs' limits are not shown. {remedy}")
 
 
 def _examine_toolchain() -> None:
