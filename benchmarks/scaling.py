@@ -42,6 +42,7 @@ class Workload:
     plain: Side
     backward_flops: float  # As a multiple of the forward pass's.
     bar: float | None
+    race: Callable[[timing.Entries], dict[str, float]]
     is_same: bool = True  # Whether both compute the same, so that their results can be compared.
 
 
@@ -54,7 +55,7 @@ def _heads(batch: int, length: int, heads: tuple[int, int, int]) -> Shapes:
 
 def _mapped(name: str, function: Any, in_axes: Any, shapes: Shapes, flops: float, backward_flops: float) -> Workload:
     sides = (Side(f, shapes, flops) for f in (jax.vmap(function, in_axes), function))
-    return Workload(f"vmap: {name}", *sides, backward_flops, 0.97)
+    return Workload(f"vmap: {name}", *sides, backward_flops, 0.97, timing.race)
 
 
 def _share(device: int, *arrays: jax.Array, **options: Any) -> jax.Array:
@@ -83,11 +84,12 @@ def _ring(heads: tuple[int, int, int], layout: str, causal: bool, device: int | 
     name = f"{layout}{' causal' * causal}, {{}}/{{}} heads, D={{}}"
     if device is None:
         ours = Side(functools.partial(_whole_ring, layout=layout, is_causal=causal), plain.shapes, flops)
-        return Workload(f"whole ring: {name.format(*fewer)}", ours, plain, 2.5, None)
+        return Workload(f"whole ring: {name.format(*fewer)}", ours, plain, 2.5, None, timing.race_in_bursts)
     own_flops = flops * (2 * device + 1) / DEVICES if causal and layout == "contiguous" else flops
     share = functools.partial(_share, device, layout=layout, is_causal=causal)
     ours = Side(share, _heads(1, TOKENS // DEVICES, heads), own_flops)
-    return Workload(f"ring device {device}: {name.format(*heads)}", ours, plain, 2.5, 0.9, is_same=False)
+    title = f"ring device {device}: {name.format(*heads)}"
+    return Workload(title, ours, plain, 2.5, 0.9, timing.race_in_bursts, is_same=False)
 
 
 _LLAMA, _PRODUCT = (32, 8, 128), ((8, 1024, 4096), (4096, 14336))
@@ -133,7 +135,7 @@ def _measure(workload: Workload, programs: list[list[Any]]) -> list[Row]:
                 raise RuntimeError(f"{workload.name}: wrong results, with a relative error of {error}.")
     rows = []
     for index, (direction, factor) in enumerate((("forward", 1), ("backward", workload.backward_flops))):
-        seconds = timing.race({name: own[index] for name, own in calls.items()})
+        seconds = workload.race({name: own[index] for name, own in calls.items()})
         rates = {name: factor * side.flops / seconds[name] / 1e12 for name, side in sides.items()}
         rows.append({"workload": workload.name, "pass": direction, "tflops": rates})
     return rows
