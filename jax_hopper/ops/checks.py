@@ -99,20 +99,6 @@ def number(name: str, given: Any) -> float:
     return float(given)
 
 
-def precision(given: Any, dtype: np.dtype) -> Any:
-    """Settled here, since `jax.default_matmul_precision` may have ended by the time that the call is lowered."""
-    chosen = (jax.config.jax_default_matmul_precision or "default") if given is None else given
-    try:
-        if isinstance(chosen, str) and chosen in jax.lax.DotAlgorithmPreset.__members__:
-            chosen = jax.lax.DotAlgorithmPreset[chosen]
-        elif not isinstance(chosen, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
-            left, right = chosen if isinstance(chosen, tuple | list) else (chosen, chosen)
-            chosen = max(jax.lax.Precision(left), jax.lax.Precision(right), key=lambda level: level.value)
-    except ValueError:
-        raise ValueError(f"precision must be one that jax.lax.dot_general takes, got {given!r}.") from None
-    return chosen if dtype.itemsize > 2 else jax.lax.Precision.DEFAULT
-
-
 def _describe(given: Any) -> str:
     if isinstance(given, jax.core.Tracer):
         return f"a traced {jax.typeof(given).str_short()}"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
-from jax_hopper.ops import checks, choice
+from jax_hopper.ops import checks, choice, precision
 from jax_hopper.ops.meshes import typed
 
 type Fields = dict[str, Any]
@@ -51,7 +51,7 @@ def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = in_o
     fields |= dropout(
         sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
     )
-    fields["precision"] = checks.precision(given.precision, fields["query"].dtype)
+    fields["precision"] = precision.settled(given.precision, fields["query"].dtype)
     fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "implementation": given.implementation}
     return separated(fields)
 

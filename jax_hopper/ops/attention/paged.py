@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES
-from jax_hopper.ops import checks, choice
+from jax_hopper.ops import checks, choice, precision
 from jax_hopper.ops.attention import arguments, fused, xla
 
 
@@ -60,7 +60,7 @@ def paged_attention(
         "value_scale": _scale("value", value_scale, value.dtype, key_heads),
         **arguments.band(sizes, arguments.in_order, True, local_window_size, lengths - queries, None),
         **arguments.scores(sizes, scale, softcap, None, sinks),
-        **{"precision": checks.precision(None, query.dtype), "implementation": implementation},
+        **{"precision": precision.settled(None, query.dtype), "implementation": implementation},
     }
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
     if reason := choice.why_types_suit_no_kernel(inputs.given().values()):

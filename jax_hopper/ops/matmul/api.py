@@ -12,6 +12,7 @@ from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, TERMS, WRITTEN_TYPES
 from jax_hopper.ops import checks, choice
 from jax_hopper.ops.matmul import arguments, fused, xla
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
+from jax_hopper.ops.precision import settled
 
 
 def matmul(
@@ -182,7 +183,7 @@ def _evaluate(
     """`product` is JAX's own, and `axes` name those of the left operand, the right one and the result."""
     precision, out_sharding, implementation = options
     choice.check(implementation)
-    precision = checks.precision(precision, inputs.left.dtype)
+    precision = settled(precision, inputs.left.dtype)
     is_fused = activation is not None or any(name in TERMS for name in inputs.given())
     if is_fused and not jnp.issubdtype(inputs.left.dtype, jnp.floating):
         raise TypeError(f"A bias, a scale or an activation needs float operands, got {inputs.left.dtype}.")

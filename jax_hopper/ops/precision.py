@@ -1,0 +1,30 @@
+"""The `precision` argument, which products and attention share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
+
+# What 16-bit operands get when nothing is asked.
+_USUAL = {"bfloat16": DotAlgorithmPreset.BF16_BF16_F32, "float16": DotAlgorithmPreset.F16_F16_F32}
+
+type Settled = Precision | DotAlgorithm | DotAlgorithmPreset
+
+
+def settled(given: Any, dtype: np.dtype) -> Settled:
+    """A level or a dot algorithm for operands of `dtype`, and `Precision.DEFAULT` for whatever would change nothing.
+
+    Settled while tracing, since `jax.default_matmul_precision` may have ended by the time that the call is lowered.
+    """
+    chosen = (jax.config.jax_default_matmul_precision or "default") if given is None else given
+    if isinstance(chosen, str) and chosen in DotAlgorithmPreset.__members__:
+        chosen = DotAlgorithmPreset[chosen]
+    if isinstance(chosen, DotAlgorithm | DotAlgorithmPreset):
+        return Precision.DEFAULT if chosen in (DotAlgorithmPreset.DEFAULT, _USUAL.get(dtype.name)) else chosen
+    try:
+        left, right = chosen if isinstance(chosen, tuple | list) else (chosen, chosen)
+        level = max(Precision(left), Precision(right), key=lambda level: level.value)
+    except ValueError:
+        raise ValueError(f"precision must be one that jax.lax.dot_general takes, got {given!r}.") from None
+    return level if dtype.itemsize > 2 else Precision.DEFAULT
