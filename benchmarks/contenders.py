@@ -12,7 +12,7 @@ import numpy as np
 import jax_hopper
 from benchmarks.workloads import Workload
 
-OURS = "jax_hopper"
+OURS, PACKED_FA3 = "jax_hopper", "FA3 variable-length"
 
 # XLA holds every score in memory, so it is timed on a part that has no more than this, and its time scaled up.
 _MOST_XLA_SCORES = 2**30
@@ -23,7 +23,7 @@ class Contender(NamedTuple):
     attend: Callable[..., jax.Array]  # Takes the primals and the extras, by name.
     extras: Callable[[], dict[str, Any]] = dict  # Arrays with no gradient.
     query_factor: float = 1.0  # For a peer that has no scale. It is applied before the clock starts.
-    counts: bool = True  # Towards the fastest peer.
+    counts: bool = True  # Towards the workload's own bar.
 
 
 def ours(workload: Workload, implementation: str = "triton") -> Contender:
@@ -48,7 +48,7 @@ def peers(workload: Workload) -> Iterator[tuple[str, Contender]]:
         yield "cuDNN", _cudnn(dataclasses.replace(plain, length=plain.length + plain.length % 2))
     if importlib.util.find_spec("flash_attn3_jax") and 64 < workload.size == workload.value_size <= 128:
         if workload.mean_document:
-            yield "FA3 variable-length", _flash3_packed(workload)
+            yield PACKED_FA3, _flash3_packed(workload)
         elif not has_mask and workload == plain:
             yield "FA3", _flash3(workload)
     if workload.bar is None:
@@ -124,7 +124,7 @@ def _flash3(workload: Workload) -> Contender:
 
 
 def _flash3_packed(workload: Workload) -> Contender:
-    """It needs the documents' bounds, which the others are not given, so it stands beside them."""
+    """It needs the documents' bounds, which the others are not given, so it has a bar of its own."""
     ids = workload.segment_ids()
     starts = np.append(np.flatnonzero(np.diff(ids, prepend=-1)), ids.size).astype(np.int32)
     longest = int(np.diff(starts).max())

@@ -1,16 +1,16 @@
-"""Checks the matrix products' results, then times them beside XLA's."""
+"""Checks the matrix products' results, then times them beside their peers."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks import memory, products, timing
+from benchmarks import memory, pallas_ragged, products, timing, tuning
 from benchmarks.contenders import OURS
-from benchmarks.products import DENSE, XLA, Workload
+from benchmarks.products import DENSE, PALLAS, XLA, Workload
 from benchmarks.record import Row
 
 
@@ -23,33 +23,53 @@ def _compile(workload: Workload, name: str) -> Any:
     return lowered.compile(products.COMPILER_OPTIONS.get(name))
 
 
+def _compile_candidate(program: Callable[..., Any], workload: Workload) -> Any:
+    return jax.jit(program).lower(*jax.eval_shape(workload.arguments)).compile()
+
+
 def _compile_check(workload: Workload) -> Any:
     def error(arguments: Any, result: Any) -> jax.Array:
         pairs = workload.check(arguments, result)
-        return jnp.max(jnp.stack([jnp.linalg.norm(got - want) / jnp.linalg.norm(want) for got, want in pairs]))
+        return jnp.max(jnp.stack([tuning.relative_error(got, want) for got, want in pairs]))
 
     arguments = jax.eval_shape(workload.arguments)
     return jax.jit(error).lower(arguments, jax.eval_shape(workload.programs[OURS], *arguments)).compile(memory.UNTUNED)
 
 
-def _measure(workload: Workload, programs: dict[str, Any], check: Any) -> Row:
+def _measure(workload: Workload, programs: dict[str, Any], candidates: list[Any], check: Any) -> Row:
     arguments = workload.arguments()
-    calls = {name: functools.partial(program, *arguments) for name, program in programs.items() if program}
+    calls: dict[str, Callable[[], Any]] = {
+        name: functools.partial(program, *arguments) for name, program in programs.items() if program
+    }
     errors = {name: float(check(arguments, call())) for name, call in calls.items() if name != DENSE}
-    if not errors[OURS] < 5e-3:
+    if not errors[OURS] < tuning.MOST_ERROR:
         raise RuntimeError(f"{workload.name}: wrong results. The relative error is {errors[OURS]}.")
+    notes: Row = {}
+    if candidates:
+        try:
+            notes["tiles"], calls[PALLAS] = tuning.tuned(candidates, arguments, calls[OURS]())
+            errors[PALLAS] = float(check(arguments, calls[PALLAS]()))
+        except tuning.NoCandidateError as error:
+            notes["refusals"] = {PALLAS: str(error)}
     return {
-        "workload": workload.name,
+        **workload.heading,
         "tflops": {name: workload.flops / seconds / 1e12 for name, seconds in timing.race(calls).items()},
         "relative_errors": errors,
         "out_of_memory": [name for name in programs if name not in calls],
+        **notes,
     }
 
 
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
+    if any(each.candidates for each in workloads):
+        pallas_ragged.load()
     # All compiling ends before any timing, since XLA tunes its kernels on the GPU.
     with ThreadPoolExecutor() as pool:
         programs = [{name: pool.submit(_compile, each, name) for name in each.programs} for each in workloads]
+        # A forward pass has its candidates in common with the whole.
+        distinct = {x: each for each in workloads for choices in each.candidates for x in choices.values()}
+        compiled = {x: pool.submit(_compile_candidate, x, each) for x, each in distinct.items()}
         checks = [pool.submit(_compile_check, each) for each in workloads]
     for workload, futures, check in zip(workloads, programs, checks, strict=True):
-        yield _measure(workload, {name: future.result() for name, future in futures.items()}, check.result())
+        candidates = [{name: compiled[x] for name, x in choices.items()} for choices in workload.candidates]
+        yield _measure(workload, {name: x.result() for name, x in futures.items()}, candidates, check.result())

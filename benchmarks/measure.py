@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from benchmarks import contenders, timing
 from benchmarks.contenders import OURS, Contender
+from benchmarks.record import refusal
 from benchmarks.workloads import Workload
 
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
@@ -47,8 +48,8 @@ class Entry:
                     )
                 else:
                     self.programs[name] = build(both, primals, extras, output_grad)
-            except Exception as refusal:
-                self.refusals[name] = f"{type(refusal).__name__}: {str(refusal).strip().splitlines()[0][:200]}"
+            except Exception as error:
+                self.refusals[name] = refusal(error)
 
     def calls(self) -> dict[str, Callable[[], Any]]:
         primals, extras, output_grad = _data(self.contender)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
+from benchmarks import pallas_ragged
 from benchmarks.contenders import OURS
 
-XLA, CUBLAS, DENSE = "XLA", "XLA, cuBLASLt only", "Dense"
+XLA, CUBLAS, PALLAS, DENSE = "XLA", "XLA, cuBLASLt only", "ragged_dot_mgpu", "Dense"
 # It sums in about 14 bits, so it is shown but is no peer.
 QUICK_SUMS = "cuBLASLt, quick sums"
 # These leave every product to cuBLASLt, whose fused epilogues and float8 XLA otherwise passes over.
@@ -34,10 +35,17 @@ class Workload:
     # Of the arguments and a program's result: pairs of a part of that result and its float32 value.
     check: Callable[..., list[tuple[jax.Array, jax.Array]]]
     sizes: Any = None  # Passed as the last argument, if there are groups.
+    candidates: tuple[pallas_ragged.Candidates, ...] = ()  # For each result, of the peer `PALLAS`.
+    forward_only: bool = False  # It is the forward pass of the workload of the same name.
 
     @property
     def name(self) -> str:
         return f"{self.work}: {self.shape}"
+
+    @property
+    def heading(self) -> dict[str, str]:
+        """What tells its row in a record from the others."""
+        return {"workload": self.name} | ({"pass": "forward"} if self.forward_only else {})
 
     def arguments(self) -> list[Any]:
         keys = jax.random.split(jax.random.key(0), len(self.types))
@@ -129,9 +137,12 @@ def _ragged() -> Iterator[Workload]:
         return _with_gradients(jnp.matmul, lhs, rhs[0], cotangent)
 
     def last_group(rows: int, arguments: list[Any], results: Any) -> Any:
-        (lhs, rhs, cotangent, _), (output, lhs_grad, rhs_grad) = arguments, results
+        lhs, rhs, cotangent, _ = arguments
         want = _in_float32(functools.partial(_with_gradients, jnp.matmul), lhs[-rows:], rhs[-1], cotangent[-rows:])
-        return list(zip((output[-rows:], lhs_grad[-rows:], rhs_grad[-1]), want, strict=True))
+        return list(zip((x[-rows:] if x.ndim == 2 else x[-1] for x in results), want, strict=False))
+
+    def forward(lhs: Any, rhs: Any, _: Any, sizes: Any) -> Any:
+        return (_ours(jax_hopper.ragged_dot)(lhs, rhs, sizes),)
 
     programs = {
         OURS: functools.partial(_with_gradients, _ours(jax_hopper.ragged_dot)),
@@ -143,7 +154,11 @@ def _ragged() -> Iterator[Workload]:
         rng = np.random.default_rng(0)
         sizes = rng.multinomial(m, rng.dirichlet(np.full(groups, 2.0))).astype(np.int32)
         types, check = _types((m, k), (groups, k, n), (m, n)), functools.partial(last_group, int(sizes[-1]))
-        yield Workload("Ragged", f"{m} rows, {groups} of {k}→{n}", 6 * m * k * n, types, programs, check, sizes)
+        shape, candidates = f"{m} rows, {groups} of {k}→{n}", pallas_ragged.candidates(k, n)
+        yield Workload("Ragged", shape, 6 * m * k * n, types, programs, check, sizes, candidates)
+        yield Workload(
+            "Ragged", shape, 2 * m * k * n, types, {OURS: forward}, check, sizes, candidates[:1], forward_only=True
+        )
 
 
 def _others() -> Iterator[Workload]:

@@ -39,6 +39,11 @@ class Record:
             raise RecordError(f"{path} cannot be written: {error.strerror}.") from error
 
 
+def refusal(error: Exception) -> str:
+    """Why a peer failed, as a row holds it."""
+    return f"{type(error).__name__}: {str(error).strip().partition('\n')[0][:200]}"
+
+
 def _line(row: Row) -> str:
     rounded = json.loads(json.dumps(row), parse_float=lambda text: float(f"{float(text):.5g}"))
     return f"   {json.dumps(rounded, ensure_ascii=False)}"

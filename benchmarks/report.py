@@ -25,8 +25,9 @@ def bars(run: Record) -> str:
 def text(run: Record) -> str:
     parts = [run.machine(), *(f"{title}\n\n{body}" for title, body in suites.tables(run).items())]
     refusals = dict.fromkeys(
-        f"- {who} refused {row['pass']}: {why}"
-        for row in run.suites.get("attention", [])
-        for who, why in row["refusals"].items()
+        f"- {who} refused {row.get('pass', row['workload'])}: {why}"
+        for rows in run.suites.values()
+        for row in rows
+        for who, why in row.get("refusals", {}).items()
     )
     return "\n\n".join(filter(None, [*parts, "\n".join(refusals), bars(run)]))

@@ -1,8 +1,11 @@
 """The benchmarks' model, record, bars, comparison and published figures."""
 
+import dataclasses
 import functools
+import re
 import shutil
 import signal
+from pathlib import Path
 from xml.etree import ElementTree
 
 import jax
@@ -10,7 +13,20 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from benchmarks import caches, child, compare, machine, memory, products, publish, report, scaling, suites, training
+from benchmarks import (
+    caches,
+    child,
+    compare,
+    machine,
+    matmul,
+    memory,
+    products,
+    publish,
+    report,
+    scaling,
+    suites,
+    training,
+)
 from benchmarks.__main__ import main
 from benchmarks.contenders import OURS
 from benchmarks.llama import Llama, Ops, Shape
@@ -34,8 +50,9 @@ def made_up():
             for x, y in passes
         ],
         "matmul": [
-            {"workload": x.name, "tflops": dict.fromkeys(x.programs, 100) | {OURS: 110}, "out_of_memory": []}
+            {**x.heading, "tflops": dict.fromkeys([*x.programs, *peer], 100) | {OURS: 110}, "out_of_memory": []}
             for x in products.WORKLOADS
+            for peer in [[products.PALLAS] * bool(x.candidates)]
         ],
         "decode": [
             {"workload": x.name, "bytes": 2e7, "microseconds": dict(times), "copy_bytes_per_second": 4e12}
@@ -105,11 +122,65 @@ def test_training_refuses_a_contender_that_disagrees(wrong):
 
 def test_attention_is_held_to_the_fastest_peer_that_counts():
     run = made_up()
-    rates_of(run, "attention", "D=64 T=1024")[0].update({"FA3": 220, "FA3 variable-length": 900})
+    rates_of(run, "attention", "D=64 T=1024")[0].update({"FA3": 220, "no peer": 900})
     assert "| D=64 T=1024 | 110 | 100 | 220 | 900 | 0.50 | 1.10 |" in report.text(run)
     assert bar(run, "attention: D=64 forward, mean") == ["0.964", "1.050", "**no**"]
     assert bar(run, "attention: forward, lowest cell") == ["0.500", "0.950", "**no**"]
     assert bar(run, "attention: D=64 backward, mean") == ["1.100", "1.020", "yes"]
+
+
+def test_packed_documents_are_given_against_the_variable_length_call():
+    run = made_up()
+    assert bar(run, "attention: Packed documents against FA3") == ["", "1.000", "not measured"]
+    rates_of(run, "attention", "Packed documents")[0]["FA3 variable-length"] = 125
+    assert bar(run, "attention: Packed documents against FA3") == ["0.880", "1.000", "**no**"]
+    assert bar(run, "attention: Packed documents against a dense mask") == ["1.100", "2.000", "**no**"]
+    assert "| Packed documents | 110 | 100 | 100 | 125 | 0.88 | 1.10 |" in report.text(run)
+
+
+def test_ragged_products_are_held_to_the_fastest_peer_in_each_pass():
+    run = made_up()
+    for rates, rate in zip(rates_of(run, "matmul", "Ragged"), (88, 55, 88, 55), strict=True):
+        rates.update({products.PALLAS: rate} | dict.fromkeys(rates.keys() & {products.XLA}, 10))
+    assert bar(run, "matmul: Ragged with gradients, mean") == ["1.250", "1.200", "yes"]
+    assert bar(run, "matmul: Ragged, forward only, mean") == ["2.000", "1.200", "yes"]
+
+
+def test_a_tuned_peer_counts_only_where_it_is_right_and_its_failure_stops_nothing(monkeypatch, capsys):
+    def product(lhs, rhs, _, sizes):
+        return jax.lax.ragged_dot(lhs, rhs, sizes, "highest")
+
+    def broken(*_):
+        raise ImportError("no such module")
+
+    monkeypatch.setattr(memory, "UNTUNED", {})
+    forward = next(x for x in products.WORKLOADS if x.forward_only)
+    tiny = dataclasses.replace(
+        forward,
+        types=[jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 4), (2, 4, 4), (8, 4))],
+        sizes=np.array([3, 5], np.int32),
+        programs={OURS: lambda *arrays: (product(*arrays),)},
+        check=functools.partial(forward.check.func, 5),
+    )
+    bad = {"broken": broken, "wrong": lambda _, __, cotangent, ___: cotangent}
+    rows = list(matmul.measure([dataclasses.replace(tiny, candidates=(x,)) for x in (bad, bad | {"right": product})]))
+    assert [list(row["tflops"]) for row in rows] == [[OURS], [OURS, products.PALLAS]]
+    assert rows[1]["tiles"] == ["right"] and rows[1]["relative_errors"][products.PALLAS] < 1e-5
+    assert "wrong: ValueError: wrong results" in capsys.readouterr().err
+    text = report.text(Record("H100", {}, {"matmul": rows[:1]}))
+    assert "ragged_dot_mgpu refused forward: broken: ImportError: no such module" in text
+    assert re.search(r"forward only \| \d+ \|  \|  \|", text)
+
+
+def test_a_record_of_release_0_1_0_loads_and_compares(tmp_path, capsys):
+    old = str(Path(__file__).parent / "benchmark_0_1_0.json")
+    assert main(["--load", old]) == 0
+    assert "| attention: Packed documents against FA3 | FA3 variable-length | 1.044 |" in capsys.readouterr().out
+    made_up().save(new := tmp_path / "new.json")
+    assert main(["--load", str(new), "--compare", old]) == 1
+    text = capsys.readouterr().out
+    assert "Regression: matmul: Ragged: 16384 rows, 8 of 4096→14336: from 8.269 to 1.100" in text
+    assert "Where only this run has ragged_dot_mgpu, the other peers count." in text
 
 
 def test_other_suites_tables_and_bars():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks.contenders import OURS
+from benchmarks.contenders import OURS, PACKED_FA3
 from benchmarks.markdown import NamedTables, number, table
 from benchmarks.measure import BACKWARD, BOTH, FORWARD
 from benchmarks.ratios import Leads, NamedRatios, Ratio, each
@@ -11,14 +11,18 @@ from benchmarks.workloads import GRID, LAYERS, Workload
 
 SIZES = sorted({workload.size for workload in GRID})
 _MEAN_BARS, _CELL_BAR = {FORWARD: 1.05, BACKWARD: 1.02}, 0.95
+_PACKED_BAR = 1.0
 
 
-def _leads(row: Row) -> Leads:
-    return {peer: row["tflops"][OURS] / row["tflops"][peer] for peer in row["peers"]}
+def _leads(row: Row, peers: Sequence[str]) -> Leads:
+    return {peer: row["tflops"][OURS] / row["tflops"][peer] for peer in peers if peer in row["tflops"]}
 
 
-def _cells(rows: Sequence[Row], workloads: Sequence[Workload], direction: str) -> dict[str, Leads]:
-    measured = {row["workload"]: _leads(row) for row in rows if row["pass"] == direction}
+def _cells(
+    rows: Sequence[Row], workloads: Sequence[Workload], direction: str, peers: Sequence[str] = ()
+) -> dict[str, Leads]:
+    """Against `peers`, or else against those that count in each row."""
+    measured = {row["workload"]: _leads(row, peers or row["peers"]) for row in rows if row["pass"] == direction}
     return {workload.name: measured.get(workload.name, {}) for workload in workloads}
 
 
@@ -32,12 +36,16 @@ def ratios(rows: Sequence[Row]) -> NamedRatios:
         cells = _cells(rows, GRID, direction)
         yield f"{direction}, lowest cell", Ratio(cells, _CELL_BAR, takes_lowest=True)
         yield from each(cells, f" {direction}")
-    yield from ((layer.name, Ratio(_cells(rows, [layer], BOTH), layer.bar)) for layer in LAYERS)
+    for layer in LAYERS:
+        if layer.mean_document:
+            yield f"{layer.name} against FA3", Ratio(_cells(rows, [layer], BOTH, [PACKED_FA3]), _PACKED_BAR)
+        against = " against a dense mask" if layer.mean_document else ""
+        yield f"{layer.name}{against}", Ratio(_cells(rows, [layer], BOTH), layer.bar)
 
 
 def _rates(rows: Sequence[Row]) -> str:
     def line(row: Row) -> list[str]:
-        rates, leads = (number(row["tflops"].get(name), 0) for name in names), _leads(row)
+        rates, leads = (number(row["tflops"].get(name), 0) for name in names), _leads(row, [*row["peers"], PACKED_FA3])
         return [row["workload"], *rates, number(min(leads.values(), default=None), 2), number(leads.get("cuDNN"), 2)]
 
     names = list(dict.fromkeys(name for row in rows for name in row["tflops"]))
