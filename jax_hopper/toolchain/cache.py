@@ -1,6 +1,5 @@
-"""A disposable store of bytes on disk. An entry that cannot be read or written costs only a recompile."""
+"""A disposable store of bytes on disk. An entry that cannot be read or written costs each process one recompile."""
 
-import contextlib
 import hashlib
 import os
 import tempfile
@@ -9,14 +8,18 @@ from pathlib import Path
 VARIABLE = "JAX_HOPPER_CACHE_DIR"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
+_unwritten: dict[Path, bytes] = {}
+
 
 def directory() -> Path:
-    if chosen := os.environ.get(VARIABLE):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jax_hopper")
+    # No shell has expanded a value that comes from a Dockerfile, a service's unit or `os.environ`.
+    chosen = os.environ.get(VARIABLE) or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax_hopper")
+    return Path(os.path.expanduser(chosen))
 
 
 def read(key: str) -> bytes | None:
+    if (value := _unwritten.get(directory() / key)) is not None:
+        return value
     try:
         entry = (directory() / key).read_bytes()
     except OSError:
@@ -26,13 +29,15 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, value: bytes) -> None:
-    with contextlib.suppress(OSError):
+    try:
         directory().mkdir(parents=True, exist_ok=True)
         # Renamed into place, so that another process never sees half an entry.
         with tempfile.TemporaryDirectory(dir=directory()) as scratch:
             draft = Path(scratch, key)
             draft.write_bytes(_checksum(key, value) + value)
             draft.replace(directory() / key)
+    except OSError:
+        _unwritten[directory() / key] = value
 
 
 def is_writable() -> bool:

@@ -1,14 +1,16 @@
 """A Triton or Gluon kernel to a cubin for one target, through Triton's own passes and the disk cache."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import re
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
+from jax.extend.backend import register_backend_cache
 from triton._C.libtriton import get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDAOptions
@@ -17,8 +19,8 @@ from triton.experimental import gluon
 from jax_hopper.toolchain import assembler, cache, limits, signature
 from jax_hopper.toolchain.target import Target
 
-# Raise it whenever this module or the assembler's flags would build something else from the same source.
-_RECIPE = 2
+# Raise it whenever this module or the assembler's flags would build something else from the same IR.
+_RECIPE = 3
 
 # Threads that want the same kernel wait for the first one's result.
 _compiling = threading.Lock()
@@ -35,6 +37,8 @@ class Source:
     multiples_of_16: tuple[tuple[int, ...], ...] = ()
     # Whether the caller checks its results on the GPU where the assembler is suspect, and so may keep its speed.
     is_self_tested: bool = False
+    # Whether all that the kernel reads stays as it is while the process lives, as in this package.
+    is_fixed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +64,31 @@ class Binary:
         return cls(cubin, **json.loads(facts))
 
 
+class _Parsed(NamedTuple):
+    """A kernel's first IR, its options, and the stages that lower it."""
+
+    module: Any
+    options: Any
+    stages: dict[str, Any]
+
+
 def gpu(target: Target) -> GPUTarget:
     return GPUTarget("cuda", target.capability, 32)
 
 
 def build(source: Source, target: Target) -> Binary:
-    ptxas = assembler.suited_to(target)
-    key = _cache_key(source, target)
+    # The text tells apart constants that are equal, such as 1 and 1.0.
+    identity = source.kernel.fn, tuple(source.constants.values()), repr((source, tools(target)))
     with _compiling:
-        if source.options.get("debug") or (entry := cache.read(key)) is None:
-            entry = _compile(source, target, ptxas).to_bytes()
-            cache.write(key, entry)
+        key = _known_keys().get(identity)
+        if (entry := cache.read(key) if key else None) is None:
+            parsed = _checked_parse(source, target)
+            key = _cache_key(source, target, parsed)
+            if parsed.options.debug or (entry := cache.read(key)) is None:
+                entry = _compile(source, target, parsed).to_bytes()
+                cache.write(key, entry)
+            if source.is_fixed:
+                _known_keys()[identity] = key
     return Binary.from_bytes(entry)
 
 
@@ -80,18 +98,19 @@ def tools(target: Target) -> tuple[Any, ...]:
     return _RECIPE, triton.__version__, assembler.suited_to(target).release, target.name, variables
 
 
-def _cache_key(source: Source, target: Target) -> str:
-    kernel = (source.kernel.cache_key, source.multiples_of_16, source.is_self_tested)
-    settings = [_stable(sorted(x.items())) for x in (source.signature, source.constants, source.options)]
-    return hashlib.sha256(repr((tools(target), kernel, settings)).encode()).hexdigest()
+@functools.cache
+def _known_keys() -> dict[Any, str]:
+    """Of the sources that are fixed. Parsing one again, for each new shape, would take up to a second."""
+    return {}
 
 
-def _stable(value: Any) -> Any:
-    """A function that is passed as a constant stands for its source, which its name would not show."""
-    value = value.value if isinstance(value, triton.language.constexpr) else value
-    if isinstance(value, list | tuple):
-        return getattr(value, "_fields", None), [_stable(element) for element in value]
-    return getattr(value, "cache_key", value)
+register_backend_cache(_known_keys, "jax_hopper's cache keys")
+
+
+def _cache_key(source: Source, target: Target, parsed: _Parsed) -> str:
+    """Triton's own digest of a kernel misses some of what it reads. The IR, printed without locations, cannot."""
+    parts = tools(target), parsed.module.str_nodebug(), parsed.options.hash(), source.is_self_tested
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _options(source: Source, target: Target, ptxas: assembler.Assembler, backend: Any) -> Any:
@@ -103,8 +122,7 @@ def _options(source: Source, target: Target, ptxas: assembler.Assembler, backend
     return backend.parse_options({"enable_fp_fusion": True, "ptx_options": "", **source.options, **fixed})
 
 
-def _parse(source: Source, target: Target, ptxas: assembler.Assembler) -> tuple[Any, Any, dict[str, Any]]:
-    """The kernel's first IR, its options, and the stages that lower it."""
+def _parse(source: Source, target: Target, ptxas: assembler.Assembler) -> _Parsed:
     backend, context = triton.compiler.make_backend(gpu(target)), ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -123,28 +141,32 @@ def _parse(source: Source, target: Target, ptxas: assembler.Assembler) -> tuple[
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, tree.language)
     del stages["cubin"]
-    return tree.make_ir(gpu(target), options, *implementations, context), options, stages
+    return _Parsed(tree.make_ir(gpu(target), options, *implementations, context), options, stages)
 
 
 def _explain(source: Source, target: Target, ptxas: assembler.Assembler) -> None:
     """Triton refuses some features in its own words. Parsing for a GPU that has them shows which it was."""
     for capability in {90, 100} - {target.capability}:
         try:
-            text = str(_parse(source, Target(capability), ptxas)[0])
+            text = str(_parse(source, Target(capability), ptxas).module)
         except (triton.CompilationError, RuntimeError):
             continue
         limits.check_features(source.kernel.__name__, text, target)
 
 
-def _compile(source: Source, target: Target, ptxas: assembler.Assembler) -> Binary:
-    name = source.kernel.__name__
+def _checked_parse(source: Source, target: Target) -> _Parsed:
+    name, ptxas = source.kernel.__name__, assembler.suited_to(target)
     limits.check_features(name, repr((source.signature, source.options)), target)
     limits.check_threads(name, source.options["num_warps"])
     try:
-        module, options, stages = _parse(source, target, ptxas)
+        return _parse(source, target, ptxas)
     except (triton.CompilationError, RuntimeError):
         _explain(source, target, ptxas)
         raise
+
+
+def _compile(source: Source, target: Target, parsed: _Parsed) -> Binary:
+    name, ptxas, (module, options, stages) = source.kernel.__name__, assembler.suited_to(target), parsed
     facts = {"num_warps": options.num_warps}
     for stage, lower in stages.items():
         # Before each, since LLVM ends the process on an instruction that its target lacks.
