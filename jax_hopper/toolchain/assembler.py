@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from jax_hopper.toolchain.target import Target
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _BY_CUDA = {12: "ptxas", 13: "ptxas-blackwell"}
 _OLDEST_IN_CUDA_13 = 75
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 _REINSTALL = 'Run: pip install --force-reinstall "triton==3.9.*"'
 
 
@@ -94,6 +96,14 @@ def _bundled(name: str) -> Assembler:
 
 def _run(tool: Path, flags: list[str], directory: str | None = None) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run([tool, *flags], cwd=directory, capture_output=True, text=True, check=False)
+        done = subprocess.run([tool, *flags], cwd=directory, capture_output=True, text=True, check=False)
     except OSError as error:
         raise ToolchainError(f"Triton's assembler cannot be started: {error}.", _REINSTALL) from error
+    if (number := -done.returncode) > 0:
+        raise ToolchainError(
+            f"ptxas was ended by signal {number} ({signal.strsignal(number)}).",
+            "That is a fault in the assembler itself. Other tiles or options may avoid it."
+            if number in _CRASHES
+            else "The machine or the job has most likely run out of memory or time. Give it more, and try again.",
+        )
+    return done

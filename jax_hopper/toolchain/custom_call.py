@@ -6,18 +6,20 @@ Nothing in jax-triton is patched, so its other users see no change. This is the 
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax_triton
+import numpy as np
 import triton
 from jax._src import dispatch, ffi
 from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax_triton import triton_lib
 
-from jax_hopper.toolchain import assembler, compiler, limits, payload, signature
+from jax_hopper.toolchain import assembler, compiler, limits, payload, scalars, signature
 from jax_hopper.toolchain import target as targets
 from jax_hopper.toolchain.errors import ToolchainError
 
@@ -33,6 +35,7 @@ class Extras:
     multiples_of_16: tuple[signature.Path, ...] = ()
     cluster: int = 1
     is_self_tested: bool = False
+    is_fixed: bool = False
 
 
 @dataclasses.dataclass
@@ -44,7 +47,11 @@ class Call:
     result_tree: Any
 
     @classmethod
-    def of(cls, *args: Any, **kwargs: Any) -> "Call":
+    def of(cls, *args: Any, kernel: Any, **kwargs: Any) -> "Call":
+        names = itertools.chain(innermost(kernel).arg_names, itertools.repeat(None))
+        run_time = {parameter.name for parameter in innermost(kernel).params if not parameter.is_constexpr}
+        args = tuple(_static(x) if name in run_time else x for x, name in zip(args, names, strict=False))
+        kwargs = {name: _static(x) if name in run_time else x for name, x in kwargs.items()} | {"kernel": kernel}
         traced, results = jax.make_jaxpr(lambda: jax_triton.triton_call(*args, **kwargs), return_shape=True)()
         (equation,), values = traced.eqns, dict(zip(traced.constvars, traced.consts, strict=True))
         arrays = [x.val if isinstance(x, Literal) else values[x] for x in equation.invars]
@@ -52,14 +59,28 @@ class Call:
 
     def arguments(self) -> dict[signature.Path, Any]:
         """Each array, descriptor and number that is passed, by its place among all of the kernel's parameters."""
+        return {path: x for path, x in self._leaves().items() if not isinstance(x, triton_lib._OutputPlaceholder)}
+
+    def _leaves(self) -> dict[signature.Path, Any]:
         places = [parameter.num for parameter in innermost(self.params["fn"]).params if not parameter.is_constexpr]
         kinds = (triton_lib._StaticArg, triton_lib._OutputPlaceholder, jax_triton.TensorDescriptor)
         tree = self.params["in_tree"].unflatten(self.arrays)
         return {
             (places[path[0].idx], *(key.idx for key in path[1:])): x.value if isinstance(x, kinds[0]) else x
             for path, x in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, kinds))
-            if not isinstance(x, kinds[1])
         }
+
+    def _scalars(self) -> Iterator[tuple[signature.Path, payload.Parameter]]:
+        """The numbers that are passed at run time."""
+        declared, place = innermost(self.params["fn"]).params, 0
+        for path, x in self._leaves().items():
+            if isinstance(x, int | float):
+                is_left_out = x == 1 and len(path) == 1  # By jax-triton.
+                if is_left_out and scalars.is_constant(x, declared[path[0]]):
+                    continue
+                yield path, payload.Parameter(place, scalars.typed(x, declared[path[0]]), not is_left_out)
+            # A descriptor is followed by its shape and its strides.
+            place += 1 + 2 * len(x.shape) if isinstance(x, jax_triton.TensorDescriptor) else 1
 
     def add_result(self, like: Any, updates: int | None = None) -> None:
         """One that has no parameter of its own. `updates` is the index, among `arguments`, of the array it replaces."""
@@ -69,11 +90,21 @@ class Call:
         self.params["out_shapes"] += (jax.ShapeDtypeStruct(like.shape, like.dtype),)
 
     def run(self, extras: Extras) -> Sequence[jax.Array]:
-        results = _call_p.bind(*self.arrays, extras=extras, **self.params)
+        results = _call_p.bind(*self.arrays, extras=extras, numbers=tuple(self._scalars()), **self.params)
         # XLA has a kernel write straight into what `scan` stacks. It would run it again for any other result, and
         # could move one that is updated in place away from its operand.
         is_safe = len(results) == 1 and not self.params["input_output_aliases"]
         return results if is_safe else [jax.lax.optimization_barrier(result) for result in results]
+
+
+def _static(argument: Any) -> Any:
+    """Wraps numbers as jax-triton would, but before it asks JAX for their types, which fails past 32 bits."""
+
+    def wrapped(x: Any) -> Any:
+        x = x.item() if isinstance(x, np.generic) else x
+        return triton_lib._StaticArg(x) if isinstance(x, int | float) else x
+
+    return jax.tree.map(wrapped, argument)
 
 
 def innermost(kernel: Any) -> Any:
@@ -90,8 +121,8 @@ def innermost(kernel: Any) -> Any:
 class _Builds:
     """Stands in for jax-triton's cache of a kernel's builds, which it asks before it compiles anything."""
 
-    def __init__(self, target: targets.Target, extras: Extras) -> None:
-        self.target, self.extras = target, extras
+    def __init__(self, target: targets.Target, extras: Extras, scalar_kinds: Mapping[signature.Path, str]) -> None:
+        self.target, self.extras, self.scalar_kinds = target, extras, scalar_kinds
         self.binaries: list[compiler.Binary] = []
 
     def get(self, key: tuple[Any, ...]) -> tuple[Any, list[dict[str, Any]]]:
@@ -101,11 +132,13 @@ class _Builds:
         kinds = dict(passed_kinds)
         if missing := [name for name in kernel.arg_names if name not in kinds]:
             raise TypeError(f"Kernel {kernel.__name__} was given no value for {missing[0]}.")
-        constants: dict[signature.Path, Any] = {(kernel.arg_names.index(name),): value for name, value in parameters}
+        paths: dict[str, signature.Path] = {name: (kernel.arg_names.index(name),) for name in kinds}
+        kinds = {name: signature.replace(kind, paths[name], self.scalar_kinds) for name, kind in kinds.items()}
+        constants = {paths[name]: value for name, value in parameters if paths[name] not in self.scalar_kinds}
         for name, outline in self.extras.outlines:
             kinds[name] = signature.fill(outline, iter(kinds[name]))
-            constants |= signature.constants(outline, (kernel.arg_names.index(name),))
-        hints = self.extras.multiples_of_16, self.extras.is_self_tested
+            constants |= signature.constants(outline, paths[name])
+        hints = self.extras.multiples_of_16, self.extras.is_self_tested, self.extras.is_fixed
         binary = compiler.build(compiler.Source(kernel, kinds, constants, dict(options), *hints), self.target)
         self.binaries.append(binary)
         return payload.describe(binary, self.target, self.extras.cluster), binary.descriptors
@@ -134,11 +167,13 @@ def _with_builds(kernel: Any, builds: _Builds) -> Any:
     return kernel
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *arrays: Any, extras: Extras, fn: Any, grid: Any, **params: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *arrays: Any, extras: Extras, numbers: Any, fn: Any, grid: Any, **params: Any
+) -> Any:
     devices = getattr(ctx.module_context.axis_context, "device_assignment", None)
     target = extras.target or targets.resolve(devices, params["compute_capability"])
     assembler.check(target)
-    builds, grids = _Builds(target, extras), []
+    builds, grids = _Builds(target, extras, {path: x.scalar.kind for path, x in numbers}), []
 
     def noted_grid(constants: Any) -> Any:
         grids.append(triton_lib.normalize_grid(grid, constants))
@@ -151,9 +186,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *arrays: Any, extras: Extras, fn: Any,
     for binary, blocks in zip(builds.binaries, grids, strict=True):
         limits.check_grid(binary.name, blocks, extras.cluster * binary.blocks_per_cluster)
     # A call with no results is known only as the last operation so far.
-    payload.attach(
-        results[0].owner if results else mlir.ir.InsertionPoint.current.block.operations[-1], builds.those_that_fit()
-    )
+    operation = results[0].owner if results else mlir.ir.InsertionPoint.current.block.operations[-1]
+    # Every result, and not only those updated in place: jaxlib 0.11 tunes before the program starts, when a result's
+    # buffer may still hold a donated argument.
+    restored = {len(arrays) + i: x.size * x.dtype.itemsize for i, x in enumerate(params["out_shapes"]) if x.size}
+    payload.attach(operation, builds.those_that_fit(), [x for _, x in numbers], restored)
     return results
 
 

@@ -66,6 +66,7 @@ def launch(
     for name in updates:
         call.add_result(passed[name][0], updates=owners.index(name))
     outlines = tuple((name, signature.outline(arguments[name])) for name in passed)
+    extras = custom_call.Extras(target, outlines, cluster=cluster, is_self_tested=is_self_tested, is_fixed=True)
     with jax.named_scope(kernel.__name__):
-        results = call.run(custom_call.Extras(target, outlines, cluster=cluster, is_self_tested=is_self_tested))
+        results = call.run(extras)
     return dict(zip((*pointed, *described, *updates), results, strict=True))

@@ -4,7 +4,7 @@ jax-triton is given plain tuples of the run-time values, and the kernel is compi
 the kernel, read such a tuple through its parameter: assigning it to a variable turns its constants into tensors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import triton.language as tl
@@ -41,6 +41,12 @@ def leaves(tree: Any, path: Path) -> Iterator[tuple[Path, Any]]:
             yield from leaves(element, (*path, index))
     else:
         yield path, tree
+
+
+def replace(tree: Any, path: Path, replacements: Mapping[Path, Any]) -> Any:
+    if isinstance(tree, tuple):
+        return _like(tree, [replace(element, (*path, index), replacements) for index, element in enumerate(tree)])
+    return replacements.get(path, tree)
 
 
 def constants(outlined: Any, path: Path) -> dict[Path, Any]:

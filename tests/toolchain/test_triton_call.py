@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jax_hopper import ToolchainError, triton_call
-from jax_hopper.toolchain import stack
+from jax_hopper.toolchain import stack, target
 from tests.machine import disassemble, lower_for_cuda
 
 if reason := stack.why_unavailable():
@@ -148,6 +148,27 @@ def test_autotuner_passes_over_configs_that_do_not_fit_and_is_left_unchanged(com
     assert tuned.early_config_prune is None
     with pytest.raises(ToolchainError, match="needs 131072 bytes of shared memory"):
         payload(lambda x: square(x, tuned, SIZE=256), MATRIX)
+
+
+def test_autotuner_restores_every_result_by_the_index_that_jaxlib_gives_it(offline):
+    autotuned = dict(fields(payload(lambda x: into_reference(x), X)))[2]
+    # After the two operands.
+    assert [dict(fields(alias)) for number, alias in fields(autotuned) if number == 3] == [{1: 2, 2: 2, 3: X.nbytes}]
+
+
+@pytest.mark.gpu
+def test_autotuning_spoils_no_donated_argument():
+    tuned = triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[])(kernels.copy)
+    doubled = jax.jit(lambda x: copy(2 * x, kernel=tuned, name="donated"), donate_argnums=0)
+    np.testing.assert_array_equal(doubled(jnp.asarray(X)), 2 * X)
+
+
+@pytest.mark.parametrize(("signal", "remedy"), [("KILL", "run out of memory"), ("SEGV", "fault in the assembler")])
+def test_assembler_that_is_ended_by_a_signal_is_not_blamed_on_the_kernel(signal, remedy, tmp_path):
+    (tmp_path / "ptxas").write_text(f"#!/bin/sh\nkill -{signal} $$\n")
+    (tmp_path / "ptxas").chmod(0o755)
+    with pytest.raises(ToolchainError, match=rf"^ptxas was ended by signal \d+ .*{remedy}"):
+        assembler.Assembler(tmp_path / "ptxas", "13.3").assemble("", target.Target(90))
 
 
 def test_integers_that_are_multiples_of_16_widen_loads(compilations):
