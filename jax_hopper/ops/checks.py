@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_hopper.ops import narrowing
+
 # Positions are clipped to this, so that sums of a few of them fit 32 bits.
 FARTHEST = 2**29
 
 
 def array(name: str, given: Any, kind: Any, expected: str) -> jax.Array:
+    narrowing.refuse_wrapping(name, given)
     try:
         converted = jnp.asarray(given)
     except (TypeError, ValueError):
@@ -27,7 +30,30 @@ def floats(name: str, given: Any) -> jax.Array:
 
 
 def integers(name: str, given: Any) -> jax.Array:
-    return array(name, given, jnp.integer, "integers")
+    """Counts or bounds. One too large for JAX is as good as the largest."""
+    return array(name, narrowing.saturated(given), jnp.integer, "integers")
+
+
+def ids(name: str, *given: Any) -> list[jax.Array]:
+    """Integers that are only compared with each other, and with zero."""
+    return [array(name, x, jnp.integer, "integers") for x in narrowing.kept_apart(*given)]
+
+
+def reals(name: str, given: Any) -> jax.Array:
+    """Floats as they are, and integers as floats."""
+    if (whole := narrowing.host_integers(given)) is not None:
+        given = whole.astype(np.float64)
+    converted = array(name, given, (jnp.floating, jnp.integer), "real numbers")
+    return converted if jnp.issubdtype(converted.dtype, jnp.floating) else converted.astype(float)
+
+
+def logits(name: str, given: Any, dtype: np.dtype) -> jax.Array:
+    """Reals for a softmax in `dtype`. A finite one stays finite, since -inf would hide its key."""
+    values = narrowing.on_host(given)
+    if values is not None and values.dtype == np.float64:
+        return reals(name, narrowing.kept_finite(values, dtype))
+    converted = reals(name, given)
+    return narrowing.kept_finite(converted, dtype) if converted.dtype.itemsize > dtype.itemsize else converted
 
 
 def positions(name: str, given: Any) -> jax.Array:

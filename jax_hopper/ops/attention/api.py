@@ -52,7 +52,7 @@ def attention(
         query: `[*batch, T, N, D]`, with any number of batch axes.
         key: `[*batch, S, K, D]`. Query head `n` reads key head `n // (N // K)`.
         value: `[*batch, S, K, Dv]`.
-        bias: Floats that broadcast to `[*batch, N, T, S]`.
+        bias: Real numbers that broadcast to `[*batch, N, T, S]`.
         mask: Bools or numbers that broadcast to `[*batch, N, T, S]`. Non-zero means "attend".
         scale: `D ** -0.5` by default. It may be traced, and then has a gradient.
         is_causal: Query `i` sees keys `j <= i + query_offset`.

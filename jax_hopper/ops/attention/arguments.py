@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.ops import checks, choice, precision
+from jax_hopper.ops.attention.xla import wide_type
 from jax_hopper.ops.meshes import typed
 
 type Fields = dict[str, Any]
@@ -46,7 +47,7 @@ def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = in_o
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
     fields |= band(sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges)
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
-    fields |= scores(sizes, given.scale, given.softcap, given.bias, given.sinks)
+    fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])
     fields |= dropout(
         sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
@@ -145,9 +146,8 @@ def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any
             )
         both = checks.pair("segment_ids", segment_ids, "(for queries, for keys)") if is_pair else [segment_ids] * 2
         sides = (("query_segments", sizes.queries, "[*batch, T]"), ("key_segments", sizes.keys, "[*batch, S]"))
-        for (field, length, meaning), given in zip(sides, both, strict=True):
-            ids = checks.shaped("segment_ids", checks.integers("segment_ids", given), (*sizes.batch, length), meaning)
-            fields[field] = ids
+        for (field, length, meaning), ids in zip(sides, checks.ids("segment_ids", *both), strict=True):
+            fields[field] = checks.shaped("segment_ids", ids, (*sizes.batch, length), meaning)
     if mask is not None:
         kinds = (jnp.bool_, jnp.integer, jnp.floating)
         fields["mask"] = jax.lax.stop_gradient(
@@ -174,12 +174,12 @@ def with_int32_ids(inputs: Inputs) -> Inputs:
     return inputs._replace(query_segments=ids[0].astype(jnp.int32), key_segments=ids[1].astype(jnp.int32))
 
 
-def scores(sizes: Sizes, scale: Any, softcap: Any, bias: Any, sinks: Any) -> Fields:
+def scores(sizes: Sizes, dtype: np.dtype, scale: Any, softcap: Any, bias: Any, sinks: Any) -> Fields:
     fields: Fields = {"fixed_scale": None, "softcap": None}
     if scale is None or checks.is_static(scale):
         fields["fixed_scale"] = sizes.size**-0.5 if scale is None else checks.number("scale", scale)
     else:
-        traced = checks.array("scale", scale, (jnp.floating, jnp.integer), "real numbers")
+        traced = checks.reals("scale", scale)
         traced = traced.astype(traced.dtype if traced.dtype == np.float64 else jnp.float32)
         fields["scale"] = sizes.shared(checks.shaped("scale", traced, (), "[]"))
     if softcap is not None:
@@ -187,9 +187,10 @@ def scores(sizes: Sizes, scale: Any, softcap: Any, bias: Any, sinks: Any) -> Fie
         if fields["softcap"] <= 0:
             raise ValueError(f"softcap must be positive, got {softcap}. None turns it off.")
     if bias is not None:
-        fields["bias"] = sizes.per_score("bias", checks.floats("bias", bias))
+        fields["bias"] = sizes.per_score("bias", checks.logits("bias", bias, wide_type(dtype)))
     if sinks is not None:
-        fields["sinks"] = sizes.shared(checks.shaped("sinks", checks.floats("sinks", sinks), (sizes.heads,), "[N]"))
+        logits = checks.logits("sinks", sinks, wide_type(dtype))
+        fields["sinks"] = sizes.shared(checks.shaped("sinks", logits, (sizes.heads,), "[N]"))
     return fields
 
 

@@ -28,7 +28,8 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax
         if (shape := outputs[-1].shape) != outputs[0].shape or len(shape) < 3:
             raise ValueError(f"The outputs must have one shape, [*batch, T, N, Dv], got {[x.shape for x in outputs]}.")
         name = f"The residual of part {index}"
-        residuals.append(checks.shaped(name, checks.floats(name, residual), shape[:-1], "[*batch, T, N]"))
+        residual = checks.logits(name, residual, wide_type(outputs[-1].dtype))
+        residuals.append(checks.shaped(name, residual, shape[:-1], "[*batch, T, N]"))
     dtype = jnp.result_type(*outputs)
     wide = [widened(x.astype(dtype)) for x in outputs]
     output, residual = combine(wide, [x.astype(wide[0].dtype) for x in residuals])

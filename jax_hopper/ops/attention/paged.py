@@ -59,7 +59,7 @@ def paged_attention(
         "key_scale": _scale("key", key_scale, key.dtype, key_heads),
         "value_scale": _scale("value", value_scale, value.dtype, key_heads),
         **arguments.band(sizes, arguments.in_order, True, local_window_size, lengths - queries, None),
-        **arguments.scores(sizes, scale, softcap, None, sinks),
+        **arguments.scores(sizes, query.dtype, scale, softcap, None, sinks),
         **{"precision": precision.settled(None, query.dtype), "implementation": implementation},
     }
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
@@ -94,5 +94,5 @@ def _scale(kind: str, given: Any, dtype: Any, heads: int) -> jax.Array | None:
         return None
     if dtype not in FLOAT8_TYPES:
         raise ValueError(f"{kind}_scale is for float8 pages, and {kind}_pages is {dtype}.")
-    scale = checks.array(f"{kind}_scale", given, (jnp.floating, jnp.integer), "real numbers").astype(jnp.float32)
+    scale = checks.reals(f"{kind}_scale", given).astype(jnp.float32)
     return checks.broadcastable(f"{kind}_scale", scale, (heads,), "[K]")[None]
