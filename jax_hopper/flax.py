@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_hopper.ops.attention import masks
 from jax_hopper.ops.attention.api import attention
 from jax_hopper.ops.ring.api import ring_attention
 
@@ -54,7 +56,8 @@ def attention_fn(*, axis_name: Hashable | None = None, **options: Any) -> Callab
         if _is_decoding(given):
             merged |= _placement(options, given)
         if options.get("mask") is not None:
-            merged["mask"] = options["mask"] if given.get("mask") is None else _both(options["mask"], given["mask"])
+            own = given.get("mask")
+            merged["mask"] = options["mask"] if own is None else masks.both(options["mask"], own)
         return attend(**merged)
 
     # linen passes only the arguments that a signature shows.
@@ -63,8 +66,8 @@ def attention_fn(*, axis_name: Hashable | None = None, **options: Any) -> Callab
 
 
 def _is_decoding(given: dict[str, Any]) -> bool:
-    queries, keys = (jnp.shape(given[name])[-3:-2] for name in ("query", "key"))
-    return queries == (1,) and keys > (1,) and given.get("mask") is not None and jnp.shape(given["mask"])[-1:] == keys
+    queries, keys = (np.shape(given[name])[-3:-2] for name in ("query", "key"))
+    return queries == (1,) and keys > (1,) and given.get("mask") is not None and np.shape(given["mask"])[-1:] == keys
 
 
 def _placement(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +81,8 @@ def _placement(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     if options.get("local_window_size") is None:
         # The module's mask already ends at the query.
         return {"is_causal": False}
-    mask, keys = jnp.asarray(given["mask"]).astype(bool), jnp.shape(given["key"])[-3]
-    mask = mask.reshape((1,) * (jnp.ndim(given["query"]) - mask.ndim) + mask.shape)
+    mask, keys = masks.checked(given["mask"]).astype(bool), np.shape(given["key"])[-3]
+    mask = mask.reshape((1,) * (np.ndim(given["query"]) - mask.ndim) + mask.shape)
     positions = jax.lax.broadcasted_iota(jnp.int32, (*mask.shape[:-1], keys), mask.ndim - 1)
     return {"query_offset": jnp.where(mask, positions, 0).max((-3, -2, -1))}
 
@@ -88,14 +91,9 @@ def _varies_by_query(name: str, option: Any) -> bool:
     if option is None:
         return False
     if name in ("bias", "mask"):
-        return jnp.shape(option)[-2:-1] > (1,)
+        return np.shape(option)[-2:-1] > (1,)
     if name == "segment_ids":
-        return not isinstance(option, tuple | list) or jnp.shape(option[0])[-1:] > (1,)
+        return not isinstance(option, tuple | list) or np.shape(option[0])[-1:] > (1,)
     if name == "key_ranges":
-        return any(jnp.shape(bound)[-1:] > (1,) for bound in option)
+        return any(np.shape(bound)[-1:] > (1,) for bound in option)
     return name == "query_seq_lengths"
-
-
-def _both(first: Any, second: Any) -> jax.Array:
-    left, right = jnp.broadcast_arrays(jnp.asarray(first).astype(bool), jnp.asarray(second).astype(bool))
-    return left & right

@@ -98,6 +98,18 @@ def test_bound_mask_holds_beside_the_modules(Layer):
     assert_close(Layer(attention_fn(mask=near))(X, mask=CAUSAL), Layer(Layer.own)(X, mask=WINDOW))
 
 
+ADDITIVE = np.where(CAUSAL, 0, -np.inf)
+
+
+@both
+@pytest.mark.parametrize(
+    ("bound", "passed"), [(None, ADDITIVE), (ADDITIVE, None), (ADDITIVE, CAUSAL), (CAUSAL, ADDITIVE)]
+)
+def test_additive_mask_raises_whether_bound_or_passed(Layer, bound, passed):
+    with pytest.raises(ValueError, match=r"mask must not be negative.* as bias"):
+        Layer(attention_fn(mask=bound))(X, mask=passed)
+
+
 @both
 @pytest.mark.parametrize(
     ("function", "mask"),

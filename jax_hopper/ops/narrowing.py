@@ -19,16 +19,16 @@ def on_host(given: Any) -> np.ndarray | None:
     if isinstance(given, list | tuple) and values.dtype == np.float64 and values.size:
         # NumPy makes floats of [-1, 2**63].
         objects = np.array(given, object)
-        return objects if _holds_integers(objects) else values
+        return objects if holds_integers(objects) else values
     return values
 
 
 def host_integers(given: Any) -> np.ndarray | None:
     values = on_host(given)
-    return values if values is not None and _holds_integers(values) else None
+    return values if values is not None and holds_integers(values) else None
 
 
-def _holds_integers(values: np.ndarray) -> bool:
+def holds_integers(values: np.ndarray) -> bool:
     if values.dtype == object:
         return all(isinstance(x, numbers.Integral) for x in values.flat)
     return values.dtype.kind in "iu"

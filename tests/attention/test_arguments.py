@@ -72,6 +72,42 @@ def test_option_that_shapes_the_kernel_cannot_be_traced(name):
         jax.jit(lambda option: attention(**GOOD, **{name: option}))(1)
 
 
+ADDITIVE = np.where(np.tri(5, 7), 0, -np.inf)
+NEGATIVE_MASKS = {
+    "numpy": lambda: ADDITIVE,
+    "list": ADDITIVE.tolist,
+    "jax": lambda: jnp.asarray(ADDITIVE, jnp.bfloat16),
+    "integers": lambda: jnp.arange(7) - 1,
+    "nan": lambda: np.full(7, np.nan, jnp.bfloat16),
+    "nan in jax": lambda: jnp.ones(7).at[3].set(jnp.nan),
+    "zero once narrowed": lambda: np.full(7, -(2**32)),
+    "number": lambda: -1e-60,
+}
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("name", NEGATIVE_MASKS)
+def test_known_mask_with_a_negative_entry_raises_and_names_bias(name, transform):
+    mask = NEGATIVE_MASKS[name]()
+    with pytest.raises(ValueError, match=r"mask must not be negative or NaN.* as bias"):
+        transform(lambda arrays: attention(**arrays, mask=mask))(GOOD)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_known_mask_is_checked_on_a_mesh(kind):
+    def run(mask):
+        spread = jax.shard_map(lambda arrays: attention(**arrays, mask=mask), in_specs=jax.P("x"), out_specs=jax.P("x"))
+        return jax.jit(spread)(jax.device_put(GOOD, jax.P("x")))
+
+    good, bad = jnp.zeros(7), jnp.full(7, -1.0)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])):
+        assert not np.any(np.asarray(run(good)))
+        with pytest.raises(ValueError, match="mask must not be negative"):
+            run(bad)
+        with pytest.raises(ValueError, match="mask must not be negative"):
+            attention(**GOOD, mask=jax.device_put(np.array([1.0, -1]).reshape(2, 1, 1, 1), jax.P("x")))
+
+
 def test_every_argument_of_jax_nn_is_taken_and_means_the_same():
     assert (
         inspect.signature(jax.nn.dot_product_attention).parameters.keys()

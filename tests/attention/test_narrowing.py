@@ -45,6 +45,8 @@ SAME = {
         {"is_causal": True, "query_offset": np.array([2**32, -(2**32)])},
         {"is_causal": True, "query_offset": [6, -6]},
     ),
+    "integer mask": ({"mask": CAUSAL * 2**32}, {"mask": CAUSAL}),
+    "tiny mask": ({"mask": CAUSAL * 1e-60}, {"mask": CAUSAL}),
     "integer bias": ({"bias": np.where(CAUSAL, 0, LEAST)}, {"mask": CAUSAL}),
     "bias of float64's least": ({"bias": np.full(6, np.finfo(float).min)}, {"bias": np.full(6, np.finfo(F32).min)}),
     "bias of float64's most": ({"bias": np.eye(6) * np.finfo(float).max}, {"mask": np.eye(6, dtype=bool)}),

@@ -53,7 +53,8 @@ def attention(
         key: `[*batch, S, K, D]`. Query head `n` reads key head `n // (N // K)`.
         value: `[*batch, S, K, Dv]`.
         bias: Real numbers that broadcast to `[*batch, N, T, S]`.
-        mask: Bools or numbers that broadcast to `[*batch, N, T, S]`. Non-zero means "attend".
+        mask: Bools or numbers that broadcast to `[*batch, N, T, S]`. Non-zero means "attend". A negative or NaN
+            entry raises, or gives NaN if the mask is traced. An additive mask is a `bias`.
         scale: `D ** -0.5` by default. It may be traced, and then has a gradient.
         is_causal: Query `i` sees keys `j <= i + query_offset`.
         local_window_size: `w` or `(left, right)`: `-left <= j - (i + query_offset) <= right`. None is no bound.

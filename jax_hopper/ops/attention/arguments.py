@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.ops import checks, choice, precision
+from jax_hopper.ops.attention import masks
 from jax_hopper.ops.attention.xla import wide_type
 from jax_hopper.ops.meshes import typed
 
@@ -149,10 +150,7 @@ def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any
         for (field, length, meaning), ids in zip(sides, checks.ids("segment_ids", *both), strict=True):
             fields[field] = checks.shaped("segment_ids", ids, (*sizes.batch, length), meaning)
     if mask is not None:
-        kinds = (jnp.bool_, jnp.integer, jnp.floating)
-        fields["mask"] = jax.lax.stop_gradient(
-            sizes.per_score("mask", checks.array("mask", mask, kinds, "bools or numbers"))
-        )
+        fields["mask"] = sizes.per_score("mask", masks.checked(mask))
     return fields
 
 
