@@ -81,6 +81,12 @@ def shaped(name: str, given: jax.Array, shape: tuple[int, ...], meaning: str) ->
     return given
 
 
+def single(name: str, given: Any) -> Any:
+    if given.size != 1:
+        raise ValueError(f"{name} must be a single number, got shape {given.shape}.")
+    return given.reshape(())
+
+
 def broadcastable(name: str, given: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
     """Gives it the rank of `shape`, and expands nothing."""
     padded = (1,) * (len(shape) - given.ndim) + given.shape
@@ -101,7 +107,7 @@ def is_static(given: Any) -> bool:
 
 
 def flag(name: str, given: Any) -> bool:
-    if isinstance(given, jax.core.Tracer) or np.ndim(given) != 0 or given not in (True, False):
+    if isinstance(given, jax.core.Tracer) or np.ndim(given) != 0 or given not in (True, False, None):
         raise TypeError(f"{name} must be True or False while tracing, got {_describe(given)}.")
     return bool(given)
 

@@ -35,12 +35,14 @@ GOOD = {"query": ones(2, 5, 4, 8), "key": ones(2, 7, 2, 8), "value": ones(2, 7, 
         ({"bias": ones(2, 3, 5, 7)}, ValueError, r"bias must broadcast to \[\*batch, N, T, S\] = \(2, 4, 5, 7\)"),
         ({"bias": ones(5, 7, dtype=bool)}, TypeError, "bias must be an array of real numbers"),
         ({"mask": ones(1, 2, 4, 5, 7)}, ValueError, "mask must broadcast"),
-        ({"scale": ones(2)}, ValueError, "scale must have shape"),
+        ({"scale": ones(2)}, ValueError, "scale must be a single number"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
         ({"is_causal": "yes"}, TypeError, "is_causal must be True or False"),
         ({"local_window_size": (-1, 0)}, ValueError, "local_window_size must not be negative"),
         ({"local_window_size": (1, 2, 3)}, ValueError, "local_window_size must be a pair"),
-        ({"local_window_size": 2.5}, TypeError, "local_window_size must be an integer"),
+        ({"local_window_size": "wide"}, TypeError, "local_window_size must be a number or a pair"),
+        ({"local_window_size": (np.nan, 0)}, ValueError, "local_window_size must not be negative or NaN"),
+        ({"local_window_size": ones(3, dtype=int)}, ValueError, "local_window_size must be a single number"),
         ({"query_offset": 1.5}, TypeError, "query_offset must be an integer"),
         ({"query_offset": ones(3, dtype=int)}, ValueError, "query_offset must broadcast"),
         ({"query_seq_lengths": ones(2)}, TypeError, "query_seq_lengths must be an array of integers"),
@@ -66,7 +68,7 @@ def test_bad_argument_raises_while_tracing_and_names_itself(bad, error, message)
         jax.eval_shape(lambda: attention(**{**GOOD, **bad}))
 
 
-@pytest.mark.parametrize("name", ["is_causal", "local_window_size", "softcap", "dropout_rate", "return_residual"])
+@pytest.mark.parametrize("name", ["is_causal", "softcap", "dropout_rate", "return_residual"])
 def test_option_that_shapes_the_kernel_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be .* while tracing, got a traced"):
         jax.jit(lambda option: attention(**GOOD, **{name: option}))(1)

@@ -21,7 +21,7 @@ def attention(
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     return_residual: bool = False,
@@ -58,6 +58,7 @@ def attention(
         scale: `D ** -0.5` by default. It may be traced, and then has a gradient.
         is_causal: Query `i` sees keys `j <= i + query_offset`.
         local_window_size: `w` or `(left, right)`: `-left <= j - (i + query_offset) <= right`. None is no bound.
+            The sizes may be traced.
         query_seq_lengths: `[*batch]` integers. What lies past a length, NaN included, reaches no result.
         key_value_seq_lengths: Likewise, for keys and values.
         return_residual: Also return the natural log-sum-exp, `[*batch, T, N]`, float32 and differentiable.

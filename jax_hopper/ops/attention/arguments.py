@@ -1,6 +1,5 @@
 """Turns the public arguments, group by group, into the fields of `Inputs` and `Options`."""
 
-import dataclasses
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +10,8 @@ import numpy as np
 
 from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.ops import checks, choice, precision
-from jax_hopper.ops.attention import masks
+from jax_hopper.ops.attention import band, masks
+from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.attention.xla import wide_type
 from jax_hopper.ops.meshes import typed
 
@@ -20,33 +20,13 @@ type Fields = dict[str, Any]
 DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
 
 
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    batch: tuple[int, ...]
-    heads: int
-    queries: int
-    keys: int
-    size: int
-
-    def per_score(self, name: str, array: jax.Array) -> jax.Array:
-        return checks.broadcastable(
-            name, array, (*self.batch, self.heads, self.queries, self.keys), "[*batch, N, T, S]"
-        )
-
-    def shared(self, array: jax.Array) -> jax.Array:
-        """Adds the batch axes to an array that is the same for the whole batch."""
-        return array.reshape((1,) * len(self.batch) + array.shape)
-
-
-def in_order(length: int) -> jax.Array:
-    return jnp.arange(length, dtype=jnp.int32)
-
-
-def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = in_order) -> tuple[Options, Inputs]:
+def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = band.in_order) -> tuple[Options, Inputs]:
     """`given` has every argument of `attention`. `positions` places so many queries in their sequence."""
     choice.check(given.implementation)
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
-    fields |= band(sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges)
+    fields |= band.fields(
+        sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges
+    )
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
     fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])
@@ -67,6 +47,8 @@ def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Size
     given = {"query": query, "key": key, "value": value}
     arrays = {name: checks.floats(name, array) for name, array in given.items()}
     shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+    for name in ("key", "value"):
+        arrays[name] = _batched_like(arrays["query"], arrays[name])
     q, k, v = (array.shape for array in arrays.values())
     if len(q) < 3 or len(k) != len(q) or k[:-3] != q[:-3] or k[-1] != q[-1] or v[:-1] != k[:-1]:
         raise ValueError(
@@ -81,6 +63,13 @@ def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Size
     return {name: array.astype(common) for name, array in arrays.items()}, sizes
 
 
+def _batched_like(query: jax.Array, array: jax.Array) -> jax.Array:
+    """To `jax.nn`, an array with no batch axis is a batch of one."""
+    if {query.ndim, array.ndim} == {3, 4} and query.shape[:-3] + array.shape[:-3] == (1,):
+        return array.reshape(query.shape[:-3] + array.shape[-3:])
+    return array
+
+
 def check_heads(query: tuple[int, ...], key: tuple[int, ...], shapes: str) -> None:
     if query[-2] % key[-2] if key[-2] else query[-2]:
         raise ValueError(
@@ -90,46 +79,6 @@ def check_heads(query: tuple[int, ...], key: tuple[int, ...], shapes: str) -> No
         raise ValueError(f"The head size of query and key must be at least 1, got {shapes}.")
 
 
-def band(
-    sizes: Sizes, positions: Callable[[int], jax.Array], is_causal: Any, window: Any, offset: Any, ranges: Any
-) -> Fields:
-    """Bounds that are known while tracing become `behind` and `ahead`, and the others a range for each query."""
-    left, right = _window(window)
-    if checks.flag("is_causal", is_causal):
-        right = 0
-    starts, stops = [], []
-    if checks.is_static(offset):
-        shift = checks.whole_number("query_offset", offset)
-        fields: Fields = {
-            "behind": None if left is None else checks.near(left - shift),
-            "ahead": None if right is None else checks.near(right + shift),
-        }
-    else:
-        fields = {"behind": None, "ahead": None}
-        shifts = checks.broadcastable("query_offset", checks.positions("query_offset", offset), sizes.batch, "[*batch]")
-        own_key = shifts[..., None] + sizes.shared(positions(sizes.queries))
-        starts += [] if left is None else [own_key - checks.near(left)]
-        stops += [] if right is None else [own_key + checks.near(right + 1)]
-    if ranges is not None:
-        for bounds, given in zip((starts, stops), checks.pair("key_ranges", ranges, "(start, stop)"), strict=True):
-            bound = checks.positions("key_ranges", given)
-            bounds.append(checks.broadcastable("key_ranges", bound, (*sizes.batch, sizes.queries), "[*batch, T]"))
-    for name, bounds, tighter in (("key_start", starts, jnp.maximum), ("key_stop", stops, jnp.minimum)):
-        if bounds:
-            fields[name] = tighter(*bounds) if len(bounds) == 2 else bounds[0]
-    return fields
-
-
-def _window(window: Any) -> tuple[int | None, int | None]:
-    sides = (
-        checks.pair("local_window_size", window, "(left, right)") if isinstance(window, tuple | list) else [window] * 2
-    )
-    left, right = (None if side is None else checks.whole_number("local_window_size", side) for side in sides)
-    if (left or 0) < 0 or (right or 0) < 0:
-        raise ValueError(f"local_window_size must not be negative, got {window}. None leaves a side open.")
-    return left, right
-
-
 def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any, mask: Any) -> Fields:
     fields = {}
     for field, name, given in (
@@ -137,7 +86,7 @@ def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any
         ("key_length", "key_value_seq_lengths", key_lengths),
     ):
         if given is not None:
-            fields[field] = checks.shaped(name, checks.positions(name, given), sizes.batch, "[*batch]")
+            fields[field] = sizes.shaped(name, checks.positions(name, given))
     if segment_ids is not None:
         is_pair = isinstance(segment_ids, tuple | list) and all(np.ndim(ids) > len(sizes.batch) for ids in segment_ids)
         if not is_pair and sizes.queries != sizes.keys:
@@ -146,11 +95,12 @@ def padding(sizes: Sizes, query_lengths: Any, key_lengths: Any, segment_ids: Any
                 f"T={sizes.queries} and S={sizes.keys}."
             )
         both = checks.pair("segment_ids", segment_ids, "(for queries, for keys)") if is_pair else [segment_ids] * 2
-        sides = (("query_segments", sizes.queries, "[*batch, T]"), ("key_segments", sizes.keys, "[*batch, S]"))
-        for (field, length, meaning), ids in zip(sides, checks.ids("segment_ids", *both), strict=True):
-            fields[field] = checks.shaped("segment_ids", ids, (*sizes.batch, length), meaning)
+        for field, axis, ids in zip(
+            ("query_segments", "key_segments"), "TS", checks.ids("segment_ids", *both), strict=True
+        ):
+            fields[field] = sizes.shaped("segment_ids", ids, axis)
     if mask is not None:
-        fields["mask"] = sizes.per_score("mask", masks.checked(mask))
+        fields["mask"] = sizes.broadcastable("mask", masks.checked(mask), "NTS")
     return fields
 
 
@@ -179,13 +129,13 @@ def scores(sizes: Sizes, dtype: np.dtype, scale: Any, softcap: Any, bias: Any, s
     else:
         traced = checks.reals("scale", scale)
         traced = traced.astype(traced.dtype if traced.dtype == np.float64 else jnp.float32)
-        fields["scale"] = sizes.shared(checks.shaped("scale", traced, (), "[]"))
+        fields["scale"] = sizes.shared(checks.single("scale", traced))
     if softcap is not None:
         fields["softcap"] = checks.number("softcap", softcap)
         if fields["softcap"] <= 0:
             raise ValueError(f"softcap must be positive, got {softcap}. None turns it off.")
     if bias is not None:
-        fields["bias"] = sizes.per_score("bias", checks.logits("bias", bias, wide_type(dtype)))
+        fields["bias"] = sizes.broadcastable("bias", checks.logits("bias", bias, wide_type(dtype)), "NTS")
     if sinks is not None:
         logits = checks.logits("sinks", sinks, wide_type(dtype))
         fields["sinks"] = sizes.shared(checks.shaped("sinks", logits, (sizes.heads,), "[N]"))
@@ -197,7 +147,7 @@ def dropout(sizes: Sizes, varying: frozenset[Any], rng: Any, rate: Any, broadcas
     rate = checks.number("dropout_rate", rate)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must lie between 0 and 1, got {rate}.")
-    if rate == 0 or (deterministic is not None and checks.flag("deterministic", deterministic)):
+    if rate == 0 or checks.flag("deterministic", deterministic):
         return {"dropout_rate": 0.0}
     if rng is None:
         raise ValueError(f"dropout_rate={rate} needs a dropout_rng, or deterministic=True.")

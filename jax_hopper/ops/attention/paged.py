@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES
 from jax_hopper.ops import checks, choice, precision
-from jax_hopper.ops.attention import arguments, fused, xla
+from jax_hopper.ops.attention import arguments, band, fused, xla
+from jax_hopper.ops.attention.sizes import Sizes
 
 
 def paged_attention(
@@ -19,7 +20,7 @@ def paged_attention(
     lengths: ArrayLike,
     *,
     scale: ArrayLike | None = None,
-    local_window_size: int | tuple[int | None, int | None] | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     key_scale: ArrayLike | None = None,
@@ -51,14 +52,14 @@ def paged_attention(
     if table.ndim != 2 or len(table) != batch:
         raise ValueError(f"page_table must have shape [B, pages_per_sequence] with B = {batch}, got {table.shape}.")
     lengths = checks.shaped("lengths", checks.positions("lengths", lengths), (batch,), "[B]")
-    sizes = arguments.Sizes((batch,), heads, queries, table.shape[1] * page_size, size)
+    sizes = Sizes((batch,), heads, queries, table.shape[1] * page_size, size)
     fields = {
         "query": query,
         **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
         **{"page_table": table, "page_size": page_size, "key_length": lengths},
         "key_scale": _scale("key", key_scale, key.dtype, key_heads),
         "value_scale": _scale("value", value_scale, value.dtype, key_heads),
-        **arguments.band(sizes, arguments.in_order, True, local_window_size, lengths - queries, None),
+        **band.fields(sizes, band.in_order, True, local_window_size, lengths - queries, None),
         **arguments.scores(sizes, query.dtype, scale, softcap, None, sinks),
         **{"precision": precision.settled(None, query.dtype), "implementation": implementation},
     }
