@@ -6,8 +6,14 @@ import jax
 import numpy as np
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
-# What 16-bit operands get when nothing is asked.
-_USUAL = {"bfloat16": DotAlgorithmPreset.BF16_BF16_F32, "float16": DotAlgorithmPreset.F16_F16_F32}
+_FOR_FLOAT8 = (DotAlgorithmPreset.ANY_F8_ANY_F8_F32, DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
+# The algorithms that narrow operands satisfy when nothing is asked.
+_USUAL = {
+    "bfloat16": (DotAlgorithmPreset.BF16_BF16_F32,),
+    "float16": (DotAlgorithmPreset.F16_F16_F32,),
+    "float8_e4m3fn": _FOR_FLOAT8,
+    "float8_e5m2": _FOR_FLOAT8,
+}
 
 type Settled = Precision | DotAlgorithm | DotAlgorithmPreset
 
@@ -21,10 +27,14 @@ def settled(given: Any, dtype: np.dtype) -> Settled:
     if isinstance(chosen, str) and chosen in DotAlgorithmPreset.__members__:
         chosen = DotAlgorithmPreset[chosen]
     if isinstance(chosen, DotAlgorithm | DotAlgorithmPreset):
-        return Precision.DEFAULT if chosen in (DotAlgorithmPreset.DEFAULT, _USUAL.get(dtype.name)) else chosen
+        return Precision.DEFAULT if chosen in (DotAlgorithmPreset.DEFAULT, *_USUAL.get(dtype.name, ())) else chosen
     try:
         left, right = chosen if isinstance(chosen, tuple | list) else (chosen, chosen)
         level = max(Precision(left), Precision(right), key=lambda level: level.value)
     except ValueError:
         raise ValueError(f"precision must be one that jax.lax.dot_general takes, got {given!r}.") from None
-    return level if dtype.itemsize > 2 else Precision.DEFAULT
+    return Precision.DEFAULT if dtype.name in _USUAL else level
+
+
+def is_algorithm(precision: Settled) -> bool:
+    return not isinstance(precision, Precision)

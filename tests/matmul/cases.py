@@ -118,6 +118,7 @@ HUGE = {
         matmul, (4200, 528), (2056, 528), E4M3, transpose_b=True, a_scale=(4200, 1), b_scale=(2056,)
     ),
     "waves_gated": partial(gated, (4200, 328), (328, 2056)),
+    "waves_gated_float16": partial(gated, (4200, 72), (72, 2056), np.float16),
     "waves_gated_few_rows": partial(gated, (40, 200), (200, 20008)),
     "waves_ragged": partial(ragged, 9000, [3000, 0, 1, 129, 4100, 0, 64, 900], 1032, 1288),
     "waves_ragged_small_groups": partial(ragged, 2000, [*range(60), 0, 7], 264, 520),

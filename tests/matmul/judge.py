@@ -54,12 +54,6 @@ def function(call, implementation):
 def check(call, implementation):
     results, (traced, cotangent) = function(call, implementation)
     got = jax.device_get(jax.jit(results)(traced, cotangent))
-    # On a GPU, XLA's "high" is TF32, as its default is.
-    precision = (
-        None
-        if implementation in (None, "xla") and call.options.get("precision") == "high"
-        else call.options.get("precision")
-    )
     narrow = jnp.bfloat16 if call.dtype.itemsize == 1 else call.dtype
     with np.errstate(all="ignore"):
         exact, naive = (
@@ -74,7 +68,7 @@ def check(call, implementation):
         if call.dtype == np.float32:
             error, allowed = (
                 np.linalg.norm(difference),
-                _FLOAT32_ERRORS[precision] * np.linalg.norm(want),
+                _FLOAT32_ERRORS[call.options.get("precision")] * np.linalg.norm(want),
             )
         elif is_output:
             error, allowed = _excess_over_one_rounding(call, difference, want, result.dtype)

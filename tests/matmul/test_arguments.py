@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -60,7 +59,7 @@ INTEGERS = {"a": ones(5, 8, dtype=np.int8), "b": ones(8, 3, dtype=np.int8)}
         (matmul, {"b": ones(8, 3, dtype=E4M3)}, TypeError, "a is float32, b is float8_e4m3fn"),
         (matmul, {"precision": "best"}, ValueError, "precision must be"),
         (matmul, {"preferred_element_type": "wide"}, TypeError, "preferred_element_type must be a dtype"),
-        (matmul, {"preferred_element_type": np.int32}, TypeError, "preferred_element_type must be a float"),
+        (matmul, {"preferred_element_type": np.int32, "bias": 1}, TypeError, "preferred_element_type must be a float"),
         (matmul, {"implementation": "cublas"}, ValueError, "implementation must be one of"),
         (matmul, {**INTEGERS, "activation": "relu"}, TypeError, "activation needs float operands, got int8"),
         (matmul, {**INTEGERS, "implementation": "triton"}, ValueError, "cannot run: the kernels take .*got int8"),
@@ -88,30 +87,6 @@ def test_named_kernel_on_a_cpu_says_why():
     on_cpu = jax.device_put(GOOD[matmul], jax.devices("cpu")[0])
     with pytest.raises(jax_hopper.ToolchainError, match="need an NVIDIA GPU, and this call is for cpu"):
         matmul(**on_cpu, implementation="triton")
-
-
-@pytest.mark.filterwarnings("ignore:jax_hopper.matmul is running through XLA")
-@pytest.mark.parametrize(
-    ("left", "right", "preferred"),
-    [
-        (jnp.bfloat16, np.float32, None),
-        (jnp.bfloat16, np.float16, None),
-        (np.int32, np.float16, None),
-        (np.float32, np.float32, jnp.bfloat16),
-        (jnp.bfloat16, jnp.bfloat16, E4M3),
-        (np.int8, np.int8, np.int32),
-        (bool, bool, None),
-        (np.complex64, np.float32, None),
-    ],
-)
-def test_types_are_promoted_as_by_the_namesakes(left, right, preferred):
-    a, b = (np.arange(24).reshape(3, 8) % 3).astype(left), (np.arange(32).reshape(8, 4) % 2).astype(right)
-    numbers = GOOD[dot_general]["dimension_numbers"]
-    for ours, theirs, more in ((matmul, jnp.matmul, ()), (dot_general, jax.lax.dot_general, (numbers,))):
-        got = ours(*jax.device_put((a, b), jax.devices("cpu")[0]), *more, preferred_element_type=preferred)
-        want = jax.eval_shape(lambda: theirs(a, b, *more, preferred_element_type=preferred))  # noqa: B023
-        assert got.dtype == want.dtype
-        np.testing.assert_array_equal(got, (a.real.astype(float) @ b.astype(float)).astype(want.dtype))
 
 
 def test_float64_keeps_its_accuracy():

@@ -31,6 +31,11 @@ def experts(lhs, rhs, implementation=None):
 # Between them: every tile shape, both kinds of sums, and each kind of epilogue and of schedule.
 HOPPER_VARIANTS = {
     "clusters": (kept(jax_hopper.gated_matmul), like((8192, 4096), (4096, 8192), (4096, 8192)), "HGMMA.64x256"),
+    "float16_gated": (
+        kept(jax_hopper.gated_matmul),
+        like((256, 128), (128, 256), (128, 256), dtype=np.float16),
+        "HGMMA.64x256",
+    ),
     "float8": (
         lambda a, b, bias: jax_hopper.matmul(a, b, bias, a_scale=2.0, activation="gelu"),
         [*like((40, 256), dtype=cases.E5M2), *like((256, 40000), dtype=cases.E4M3), *like((40000,))],

@@ -33,6 +33,9 @@ class Inputs(NamedTuple):
     def given(self) -> dict[str, jax.Array]:
         return {name: array for name, array in self._asdict().items() if array is not None}
 
+    def operands(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self.given().items() if name in ("left", "right", "up")}
+
 
 # The inputs that meet the sums element by element.
 TERMS = ("left_scale", "right_scale", "bias")

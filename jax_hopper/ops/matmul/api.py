@@ -10,9 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, TERMS, WRITTEN_TYPES, Inputs
 from jax_hopper.ops import checks, choice
-from jax_hopper.ops.matmul import arguments, fused, xla
+from jax_hopper.ops.matmul import arguments, dtypes, fused, xla
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
-from jax_hopper.ops.precision import settled
+from jax_hopper.ops.precision import Settled, is_algorithm, settled
 
 
 def matmul(
@@ -33,13 +33,13 @@ def matmul(
 
     Args:
         a: `[..., M, K]` or `[K]`. Shapes broadcast and dtypes are promoted as in `jnp.matmul`.
-        b: `[..., K, N]` or `[K]`. If either is float8, both must be, and neither can be differentiated.
+        b: `[..., K, N]` or `[K]`. A float8 operand cannot be differentiated.
         bias: `[N]`, or anything else that broadcasts to the result.
         activation: `"relu"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"silu"` or None.
         a_scale: A scalar, or `[..., M, 1]`.
         b_scale: A scalar, `[N]`, or `[..., 1, N]`.
         transpose_b: `b` is `[..., N, K]`, which is the faster order for float8.
-        precision: For float32 operands, as in `jax.lax.dot_general`.
+        precision: A level for float32 operands, or a dot algorithm for any, as in `jax.lax.dot_general`.
         preferred_element_type: The result's dtype. By default that of the operands, or bfloat16 for float8.
         out_sharding: The result's sharding on an Explicit mesh.
         implementation: None for whatever is fastest. `"triton"` for the best kernel or an error. `"hopper"` or
@@ -50,7 +50,9 @@ def matmul(
         ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
         ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
     """
-    (a, b), natural = arguments.promoted(arguments.operands(a=a, b=b))
+    operands = arguments.operands(a=a, b=b)
+    a, b = operands.values()
+    dtype = dtypes.as_in_numpy(operands) if preferred_element_type is None else dtypes.preferred(preferred_element_type)
     transposed = checks.flag("transpose_b", transpose_b)
     batch, rows, columns = arguments.product_shape(("a", "b"), a.shape, b.shape, transposed)
     terms = {
@@ -67,7 +69,7 @@ def matmul(
         product,
         _matmul_axes(a, b, transposed),
         inputs,
-        jax.ShapeDtypeStruct(batch + rows + columns, arguments.element_type(preferred_element_type, natural)),
+        jax.ShapeDtypeStruct(batch + rows + columns, dtype),
         (precision, out_sharding, implementation),
         arguments.activation(activation, optional=True),
     )
@@ -87,7 +89,8 @@ def gated_matmul(
 
     `x` is `[..., M, K]`, and both weights are `[..., K, N]`. The other arguments are those of `matmul`.
     """
-    (x, w_gate, w_up), dtype = arguments.promoted(arguments.operands(x=x, w_gate=w_gate, w_up=w_up))
+    operands = arguments.operands(x=x, w_gate=w_gate, w_up=w_up)
+    (x, w_gate, w_up), dtype = operands.values(), dtypes.as_in_numpy(operands)
     batch, rows, columns = arguments.product_shape(("x", "w_gate"), x.shape, w_gate.shape, False)
     return _evaluate(
         jnp.matmul,
@@ -108,24 +111,26 @@ def ragged_dot(
     group_offset: None = None,
     out_sharding: Any = None,
     *,
+    reduction_order: Any = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`jax.lax.ragged_dot`: each group of rows times its own matrix.
 
     `lhs` is `[M, K]`, `rhs` is `[G, K, N]`, and `group_sizes` is `[G]` integers, which are read on the device. Rows
     past the last group give zeros. Groups are cut short at row `M`, and a negative size counts as zero. As in JAX,
-    `group_offset` must be None. The other arguments are those of `matmul`.
+    `group_offset` must be None. The other arguments are those of `dot_general`.
     """
     if group_offset is not None:
         raise ValueError("group_offset must be None, as jax.lax.ragged_dot too requires. Slice the groups instead.")
-    (lhs, rhs), natural = _promoted_as_in_lax(lhs, rhs)
+    lhs, rhs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
     sizes = arguments.group_sizes(group_sizes, lhs, rhs)
     return _evaluate(
-        functools.partial(jax.lax.ragged_dot, group_sizes=sizes),
+        functools.partial(xla.ragged_dot, group_sizes=sizes),
         ((RAGGED, "depth"), (GROUPS, "depth", "columns"), (RAGGED, "columns")),
         Inputs(lhs, rhs, group_sizes=sizes),
-        jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), arguments.element_type(preferred_element_type, natural)),
+        jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), dtype),
         (precision, out_sharding, implementation),
+        reduction_order=reduction_order,
     )
 
 
@@ -137,32 +142,28 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: Any = None,
+    reduction_order: Any = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`jax.lax.dot_general`, for the `dot_general=` hook of Flax's layers and `jnp.einsum(..., _dot_general=)`.
 
-    Float8 operands and `implementation` are as in `matmul`.
+    Float8 operands and `implementation` are as in `matmul`. A `reduction_order` is for JAX versions that take one.
     """
-    (lhs, rhs), natural = _promoted_as_in_lax(lhs, rhs)
+    lhs, rhs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
     *axes, shape = arguments.dimension_numbers(dimension_numbers, lhs.shape, rhs.shape)
     return _evaluate(
         functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers),
         tuple(axes),
         Inputs(lhs, rhs),
-        jax.ShapeDtypeStruct(shape, arguments.element_type(preferred_element_type, natural)),
+        jax.ShapeDtypeStruct(shape, dtype),
         (precision, out_sharding, implementation),
+        reduction_order=reduction_order,
     )
 
 
-def _promoted_as_in_lax(lhs: ArrayLike, rhs: ArrayLike) -> tuple[list[jax.Array], Any]:
-    """`jax.lax` takes unlike types even under strict promotion, and gives the wider in range."""
-    arrays = arguments.operands(lhs=lhs, rhs=rhs)
-    with jax.numpy_dtype_promotion("standard"):
-        operands, natural = arguments.promoted(arrays)
-    if operands[0].dtype not in FLOAT8_TYPES and arrays["lhs"].dtype != arrays["rhs"].dtype:
-        vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in arrays.values())
-        natural = jax.eval_shape(jax.lax.dot, *vectors).dtype
-    return operands, natural
+def _as_in_lax(lhs: ArrayLike, rhs: ArrayLike, preferred: DTypeLike | None) -> tuple[jax.Array, jax.Array, Any]:
+    lhs, rhs = arguments.operands(lhs=lhs, rhs=rhs).values()
+    return lhs, rhs, dtypes.as_in_lax(lhs, rhs) if preferred is None else dtypes.preferred(preferred)
 
 
 def _matmul_axes(a: jax.Array, b: jax.Array, transposed: bool) -> tuple[Names, ...]:
@@ -179,20 +180,34 @@ def _evaluate(
     result: jax.ShapeDtypeStruct,
     options: tuple[Any, Any, str | None],
     activation: str | None = None,
+    reduction_order: Any = None,
 ) -> jax.Array:
     """`product` is JAX's own, and `axes` name those of the left operand, the right one and the result."""
     precision, out_sharding, implementation = options
     choice.check(implementation)
-    precision = settled(precision, inputs.left.dtype)
     is_fused = activation is not None or any(name in TERMS for name in inputs.given())
-    if is_fused and not jnp.issubdtype(inputs.left.dtype, jnp.floating):
-        raise TypeError(f"A bias, a scale or an activation needs float operands, got {inputs.left.dtype}.")
+    operands = inputs.operands()
+    if is_fused:
+        dtypes.check_fused([*operands.values()], result.dtype)
+    common = dtypes.common([*operands.values()], result.dtype, is_fused)
+    precision = settled(precision, _multiplied_in(inputs, common, result.dtype))
+    # An algorithm says for itself how the operands are rounded.
+    if common is not None and not is_algorithm(precision):
+        inputs = inputs._replace(**{name: x.astype(common) for name, x in operands.items()})
+    product = functools.partial(product, out_sharding=out_sharding)
+    if reduction_order is not None:
+        product = functools.partial(product, reduction_order=reduction_order)
+    unusual = _why_only_jax(inputs, result.dtype, precision, reduction_order)
 
     def plain(inputs: Inputs) -> jax.Array:
-        bound = functools.partial(product, precision=precision, out_sharding=out_sharding)
-        return xla.compute(bound, inputs, activation, result.dtype, _has_vector(axes, inputs))["result"]
+        if unusual and not is_fused:
+            return product(inputs.left, inputs.right, precision=precision, preferred_element_type=result.dtype)
+        if inputs.up is not None and inputs.left.dtype == jnp.float16:
+            # Its gradient has two shares, which may each overflow where their sum does not.
+            inputs = inputs._replace(left=inputs.left.astype(jnp.float32))
+        return xla.compute(product, inputs, activation, result.dtype, precision, _has_vector(axes, inputs))["result"]
 
-    if reason := _why_no_kernel(inputs, result.dtype, out_sharding):
+    if reason := unusual or _why_no_kernel(inputs, out_sharding):
         choice.rule_out_kernels("matmul", implementation, reason)
     # JAX cannot compile a `shard_map` of nothing but empty arrays.
     if reason or implementation == "xla" or 0 in inputs.left.shape + inputs.right.shape:
@@ -214,10 +229,27 @@ def _has_vector(axes: tuple[Names, ...], inputs: Inputs) -> bool:
     )
 
 
-def _why_no_kernel(inputs: Inputs, result: Any, out_sharding: Any) -> str | None:
-    for dtype in (inputs.left.dtype, result):
+def _multiplied_in(inputs: Inputs, common: Any, result: Any) -> Any:
+    is_uniform = inputs.left.dtype == inputs.right.dtype or dtypes.are_float8(inputs.left, inputs.right)
+    return common if common is not None else inputs.left.dtype if is_uniform else result
+
+
+def _why_only_jax(inputs: Inputs, result: Any, precision: Settled, reduction_order: Any) -> str | None:
+    """For arithmetic other than the kernels', where JAX's own product says what the result is."""
+    if is_algorithm(precision):
+        return f"each kernel takes a precision of default, high or highest, got {precision}."
+    if reduction_order is not None:
+        return "the kernels take no reduction_order."
+    operands = inputs.operands().values()
+    for dtype in (*(x.dtype for x in operands), result):
         if dtype not in WRITTEN_TYPES + FLOAT8_TYPES:
             return f"the kernels take bfloat16, float16, float32, float8_e4m3fn and float8_e5m2, got {dtype}."
+    if len({x.dtype for x in operands}) > 1 and not dtypes.are_float8(*operands):
+        return f"the kernels make no {result} from operands of unlike dtypes."
+    return None
+
+
+def _why_no_kernel(inputs: Inputs, out_sharding: Any) -> str | None:
     if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
         return "the kernels make no unreduced results."
     return choice.why_types_suit_no_kernel(inputs.given().values())

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,11 +14,7 @@ from jax_hopper.ops import checks
 
 def operands(**given: Any) -> dict[str, jax.Array]:
     arrays = {name: checks.array(name, x, (jnp.number, jnp.bool_), "numbers") for name, x in given.items()}
-    narrow = [x.dtype in FLOAT8_TYPES for x in arrays.values()]
-    if any(narrow) and not all(narrow):
-        listed = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
-        raise TypeError(f"Float8 operands must all be float8_e4m3fn or float8_e5m2, but {listed}.")
-    return {name: _without_derivative(name, x) for name, x in arrays.items()} if all(narrow) else arrays
+    return {name: _without_derivative(name, x) if x.dtype in FLOAT8_TYPES else x for name, x in arrays.items()}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -33,26 +28,6 @@ def _refuse_derivative(name: str, *_: Any) -> Any:
         f"{name} is float8 and cannot be differentiated, since its gradient would need a scale. "
         "Call the product inside a custom_vjp of your own, or pass it through jax.lax.stop_gradient."
     )
-
-
-def promoted(arrays: Mapping[str, jax.Array]) -> tuple[list[jax.Array], np.dtype]:
-    """The operands in one type, unless they are float8, and the type of their product."""
-    if any(x.dtype in FLOAT8_TYPES for x in arrays.values()):
-        return list(arrays.values()), jnp.dtype(jnp.bfloat16)
-    common = jnp.result_type(*arrays.values())
-    return [x.astype(common) for x in arrays.values()], common
-
-
-def element_type(preferred: Any, default: np.dtype) -> np.dtype:
-    if preferred is None:
-        return default
-    try:
-        dtype = jax.dtypes.canonicalize_dtype(preferred)
-    except TypeError:
-        raise TypeError(f"preferred_element_type must be a dtype, got {preferred!r}.") from None
-    if jnp.issubdtype(default, jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"preferred_element_type must be a float type, as the operands are floats, got {dtype}.")
-    return dtype
 
 
 def activation(given: Any, *, optional: bool) -> str | None:
@@ -80,8 +55,7 @@ def product_shape(names: tuple[str, str], left: tuple[int, ...], right: tuple[in
 
 
 def term(name: str, given: Any, shape: tuple[int, ...], meaning: str) -> jax.Array:
-    array = checks.array(name, given, (jnp.floating, jnp.integer), "real numbers")
-    return checks.broadcastable(name, array, shape, meaning)
+    return checks.broadcastable(name, checks.reals(name, given), shape, meaning)
 
 
 def group_sizes(given: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """A contraction and its epilogue as one operation, whose `custom_vjp` is made of more of the same."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -47,8 +48,9 @@ def _choose(contraction: Contraction, backend: Backend, _: Mapping[str, Any]) ->
 
 
 def _is_slower_than_xla(kernel: choice.Kernel, problem: Problem) -> bool:
-    """As measured, which is on Hopper only: see docs/benchmarks.md."""
-    return kernel.name == "portable" and kernel.target.has(Feature.WGMMA) and problem.ragged is None
+    """As measured, which is on Hopper only: see docs/benchmarks.md. XLA has no "high", and would run "highest"."""
+    is_matched = problem.ragged is None and problem.precision != jax.lax.Precision.HIGH
+    return kernel.name == "portable" and kernel.target.has(Feature.WGMMA) and is_matched
 
 
 def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, arrays: Arrays, results: Types) -> Arrays:
@@ -99,7 +101,11 @@ def _contract_and_save(
     contraction: Contraction, result: jax.ShapeDtypeStruct, primals: Any
 ) -> tuple[jax.Array, _Saved]:
     inputs = Inputs(**{name: x.value for name, x in primals.given().items()})
-    results = _run(contraction, inputs, result, contraction.activation is not None)
+    keeps = contraction.activation is not None
+    # Float16 may lack the range for an activation's argument, though it holds the result and the gradients.
+    is_wide = keeps and (result.dtype == jnp.float16 or inputs.left.dtype == jnp.float32)
+    results = _run(contraction, inputs, result.update(dtype=jnp.float32) if is_wide else result, keeps)
+    results["result"] = results["result"].astype(result.dtype)
     output, *kept = (checkpoint_name(x, checkpoint_policies.MATMUL) for x in results.values())
     return output, _Saved(inputs, {name: None for name, x in primals.given().items() if x.perturbed}, tuple(kept))
 
@@ -112,6 +118,9 @@ def _gradients(contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _S
         if saved.kept:
             pullback = jax.vjp(functools.partial(activate, contraction.activation), *map(_widened, saved.kept))[1]
             sums_grads = list(pullback(_widened(cotangent)))
+            if contraction.activation == "relu" and len(saved.kept) == 1 and cotangent.dtype == jnp.float16:
+                # Exact, since the slope is 0 or 1. It keeps the gradients' products in float16.
+                sums_grads = [sums_grads[0].astype(jnp.float16)]
         grads = _term_grads(contraction, result, saved, sums_grads[0])
         sums_grads[0] = _scaled(sums_grads[0], inputs, _SCALES)
         grads |= _operand_grads(contraction, saved, sums_grads)
@@ -154,27 +163,46 @@ def _operand_grads(contraction: Contraction, saved: _Saved, sums_grads: list[jax
 
 
 def _gradient(contraction: Contraction, factors: Inputs, primal: jax.Array) -> jax.Array:
-    """`left @ right`, summed along the axes over which `vmap` has shared the primal."""
+    """`left @ right`, summed along the axes over which `vmap` has shared the primal. It may be wider than that."""
     left, right, rank = factors.left, factors.right, primal.ndim - len(contraction.result)
     mapped, shape = jnp.broadcast_shapes(left.shape[:rank], right.shape[:rank]), primal.shape
     shared = [axis for axis in range(rank) if primal.shape[axis] == 1]
     # Summing in the kernel takes a copy of both factors unless their depth comes first. A ragged depth has no room.
     depth = {*contraction.left} - {*contraction.result}
     copies = any({*axes[: len(depth)]} != depth for axes in (contraction.left, contraction.right))
+    # Float16 has too little range for any value on the way to a gradient, so what is not float16 yet stays float32.
+    wide = jnp.float32 if primal.dtype == jnp.float16 else None
     if factors.group_sizes is not None or (copies and math.prod(mapped + shape[rank:]) <= left.size + right.size):
         shape = mapped + shape[rank:]
     else:
         left, right = (
-            _summed(x, [axis for axis in shared if other.shape[axis] == 1 != x.shape[axis]])
+            _summed(x, [axis for axis in shared if other.shape[axis] == 1 != x.shape[axis]], wide)
             for x, other in ((left, right), (right, left))
         )
-    operands = Inputs(left.astype(primal.dtype), right.astype(primal.dtype), group_sizes=factors.group_sizes)
-    grad = _run(contraction, operands, jax.ShapeDtypeStruct(shape, primal.dtype))["result"]
+    if wide and not left.dtype == right.dtype == primal.dtype:
+        grad = _in_tf32(contraction, Inputs(left, right, group_sizes=factors.group_sizes), shape)
+    else:
+        operands = Inputs(left.astype(primal.dtype), right.astype(primal.dtype), group_sizes=factors.group_sizes)
+        dtype = wide if wide and shape != primal.shape else primal.dtype
+        grad = _run(contraction, operands, jax.ShapeDtypeStruct(shape, dtype))["result"]
     return typed.shard_like(_summed(grad, shared if shape != primal.shape else []), jax.typeof(primal).sharding.spec)
 
 
-def _summed(array: jax.Array, axes: list[int]) -> jax.Array:
-    return array.sum(axes, keepdims=True) if axes else array
+def _in_tf32(contraction: Contraction, factors: Inputs, shape: tuple[int, ...]) -> jax.Array:
+    """TF32 has float16's precision and float32's range. No scaling to float16 would serve every cotangent."""
+    if contraction.implementation == "hopper":
+        # That kernel takes no float32.
+        contraction = dataclasses.replace(contraction, implementation="triton")
+    # Tensor cores would truncate.
+    rounded = {
+        name: jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) if x.dtype == jnp.float32 else _widened(x)
+        for name, x in factors.operands().items()
+    }
+    return _run(contraction, factors._replace(**rounded), jax.ShapeDtypeStruct(shape, jnp.float32))["result"]
+
+
+def _summed(array: jax.Array, axes: list[int], dtype: Any = None) -> jax.Array:
+    return array.sum(axes, dtype, keepdims=True) if axes else array
 
 
 def _widened(array: jax.Array) -> jax.Array:

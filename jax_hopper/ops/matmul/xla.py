@@ -7,32 +7,53 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, HALF_TYPES, Inputs, Problem, finish
+from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, HALF_TYPES, Inputs, Problem, finish, group_bounds
+from jax_hopper.ops.precision import Settled, is_algorithm
 
 _BY_DEPTH = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
 
 
 def compute(
-    product: Callable[..., jax.Array], inputs: Inputs, activation: str | None, dtype: Any, has_vector: bool
+    product: Callable[..., jax.Array],
+    inputs: Inputs,
+    activation: str | None,
+    dtype: Any,
+    precision: Settled,
+    has_vector: bool,
 ) -> dict[str, jax.Array]:
-    """`product` takes two operands and a `preferred_element_type`. `has_vector`: it may have one row, or one column."""
+    """`product` takes two operands and the options of JAX's own. `has_vector`: it may have one row, or one column."""
     is_bare = activation is None and inputs.given().keys() <= {"left", "right", "group_sizes"}
     # Asking for a narrow result spares a pass over it. But XLA would then multiply a vector in 16 bits, and on a CPU
     # sum some layouts so.
     is_direct = is_bare and dtype in HALF_TYPES and not has_vector and jax.default_backend() != "cpu"
-    wide = jnp.float32 if dtype in HALF_TYPES + FLOAT8_TYPES and not is_direct else dtype
-    with jax.numpy_dtype_promotion("standard"):
+    wide = jnp.float32 if dtype.itemsize < 4 and not is_direct else dtype
+    left, *rights = inputs.operands().values()
+    if not is_algorithm(precision):
         # Widening is exact, where XLA's own float8 product would sum in about 14 bits.
-        left, *rights = (x.astype(jnp.bfloat16) if x.dtype in FLOAT8_TYPES else x for x in inputs[:3] if x is not None)
-        results = finish(inputs, activation, *(product(left, right, preferred_element_type=wide) for right in rights))
+        left, *rights = (x.astype(jnp.bfloat16) if x.dtype in FLOAT8_TYPES else x for x in (left, *rights))
+    # On a GPU, XLA's "high" is TF32, as its default is.
+    level = jax.lax.Precision.HIGHEST if precision == jax.lax.Precision.HIGH else precision
+    with jax.numpy_dtype_promotion("standard"):
+        sums = (product(left, right, precision=level, preferred_element_type=wide) for right in rights)
+        results = finish(inputs, activation, *sums)
     return {name: x.astype(dtype) for name, x in results.items() if x is not None}
+
+
+def ragged_dot(lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, precision: Settled, **options: Any) -> jax.Array:
+    if not is_algorithm(precision):
+        return jax.lax.ragged_dot(lhs, rhs, group_sizes, precision, **options)
+    # On a GPU, JAX's own drops the algorithm. This is the dense product to which XLA expands it.
+    bounds, rows = group_bounds(group_sizes, len(lhs))[:, None, None], jnp.arange(len(lhs), dtype=jnp.int32)
+    inside = (bounds[:-1] <= rows[None, :, None]) & (rows[None, :, None] < bounds[1:])
+    spread = jnp.where(inside, lhs[None], jnp.zeros((), lhs.dtype))
+    return jax.lax.dot_general(spread, rhs, (((0, 2), (0, 1)), ((), ())), precision, **options)
 
 
 def multiply(problem: Problem) -> dict[str, jax.Array]:
     def product(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
         left, right = left.mT if problem.left_transposed else left, right.mT if problem.right_transposed else right
         if problem.inputs.group_sizes is None:
-            return jnp.matmul(left, right, precision=problem.precision, **options)
+            return jnp.matmul(left, right, **options)
         if not problem.batch:
             return _ragged(problem, left, right, problem.inputs.group_sizes, **options)
         # JAX maps a ragged product only over all of its operands at once, and along one axis.
@@ -41,11 +62,12 @@ def multiply(problem: Problem) -> dict[str, jax.Array]:
         sums = jax.vmap(functools.partial(_ragged, problem, **options))(*(jax.lax.collapse(x, 0, rank) for x in whole))
         return sums.reshape(problem.batch + sums.shape[1:])
 
-    results = compute(product, problem.inputs, problem.activation, problem.dtype, 1 in problem.shape[-2:])
+    has_vector = 1 in problem.shape[-2:]
+    results = compute(product, problem.inputs, problem.activation, problem.dtype, problem.precision, has_vector)
     return {name: jnp.broadcast_to(results[name], problem.shape) for name in problem.written}
 
 
 def _ragged(problem: Problem, left: jax.Array, right: jax.Array, sizes: jax.Array, **options: Any) -> jax.Array:
     if problem.ragged == "rows":
-        return jax.lax.ragged_dot(left[0], right, sizes, problem.precision, **options)[None]
-    return jax.lax.ragged_dot_general(left[0].T, right[0], sizes, _BY_DEPTH, problem.precision, **options)
+        return jax.lax.ragged_dot(left[0], right, sizes, **options)[None]
+    return jax.lax.ragged_dot_general(left[0].T, right[0], sizes, _BY_DEPTH, **options)

@@ -31,8 +31,6 @@ class Tiles(NamedTuple):
 
 
 def why_not_for(_: Target, problem: Problem) -> str | None:
-    if problem.precision not in _PRECISIONS:
-        return f"takes a precision of default, high or highest, got {problem.precision}"
     return plan.why_too_large(problem)
 
 
