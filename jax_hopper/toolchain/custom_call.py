@@ -18,8 +18,9 @@ from jax._src import dispatch, ffi
 from jax.extend.core import Literal, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax_triton import triton_lib
+from jaxlib.mlir.dialects import stablehlo
 
-from jax_hopper.toolchain import assembler, compiler, limits, payload, scalars, signature
+from jax_hopper.toolchain import alignment, assembler, compiler, limits, payload, scalars, signature
 from jax_hopper.toolchain import target as targets
 from jax_hopper.toolchain.errors import ToolchainError
 
@@ -90,11 +91,7 @@ class Call:
         self.params["out_shapes"] += (jax.ShapeDtypeStruct(like.shape, like.dtype),)
 
     def run(self, extras: Extras) -> Sequence[jax.Array]:
-        results = _call_p.bind(*self.arrays, extras=extras, numbers=tuple(self._scalars()), **self.params)
-        # XLA has a kernel write straight into what `scan` stacks. It would run it again for any other result, and
-        # could move one that is updated in place away from its operand.
-        is_safe = len(results) == 1 and not self.params["input_output_aliases"]
-        return results if is_safe else [jax.lax.optimization_barrier(result) for result in results]
+        return _call_p.bind(*self.arrays, extras=extras, numbers=tuple(self._scalars()), **self.params)
 
 
 def _static(argument: Any) -> Any:
@@ -173,6 +170,7 @@ def _lower(
     devices = getattr(ctx.module_context.axis_context, "device_assignment", None)
     target = extras.target or targets.resolve(devices, params["compute_capability"])
     assembler.check(target)
+    alignment.install()
     builds, grids = _Builds(target, extras, {path: x.scalar.kind for path, x in numbers}), []
 
     def noted_grid(constants: Any) -> Any:
@@ -191,7 +189,21 @@ def _lower(
     # buffer may still hold a donated argument.
     restored = {len(arrays) + i: x.size * x.dtype.itemsize for i, x in enumerate(params["out_shapes"]) if x.size}
     payload.attach(operation, builds.those_that_fit(), [x for _, x in numbers], restored)
-    return results
+    return _behind_barriers(operation, ctx.module_context.lowering_parameters.for_export)
+
+
+def _behind_barriers(operation: Any, is_exported: bool) -> list[Any]:
+    """The results of a custom call that XLA can fuse only with slices that it reads, and if exported with none.
+
+    XLA would otherwise write a result over an operand that is still being read, update a slice of an array that others
+    need, or run the kernel again for a second result. A barrier copies nothing where there is no slice or update.
+    """
+    updated = [stablehlo.OutputOperandAlias(x).operand_index for x in operation.attributes["output_operand_aliases"]]
+    with mlir.ir.InsertionPoint(operation):
+        # An exported program may be compiled where `alignment` is not installed.
+        for index in range(len(operation.operands)) if is_exported else updated:
+            operation.operands[index] = stablehlo.optimization_barrier([operation.operands[index]])
+    return [stablehlo.optimization_barrier([result]) for result in operation.results]
 
 
 def _refuse_platform(ctx: mlir.LoweringRuleContext, *_: Any, fn: Any, **__: Any) -> Any:

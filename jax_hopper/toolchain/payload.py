@@ -5,13 +5,14 @@ The payload is a message of jaxlib's triton.proto, whose Python bindings can nei
 
 import hashlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlib import gpu_triton
 from jaxlib.mlir import ir
 
 from jax_hopper.toolchain.compiler import Binary
+from jax_hopper.toolchain.protobuf import edit, field, fields
 from jax_hopper.toolchain.scalars import Scalar
 from jax_hopper.toolchain.target import Target
 
@@ -21,7 +22,6 @@ _INPUT_BUFFER, _OUTPUT_BUFFER, _BUFFER_BYTES = 1, 2, 3
 _KERNEL, _PARAMETER, _MODULE_IMAGE = 1, 5, 11
 _U32, _U64 = 4, 6
 _OBJECT_FILE, _KERNEL_NAME, _SHARED_MEMORY = 1, 2, 3
-_VARINT, _BYTES = 0, 2
 
 
 class Parameter(NamedTuple):
@@ -52,23 +52,22 @@ def attach(
 
     def finished(call: bytes) -> bytes:
         binary = next(remaining)
-        # Protobuf merges concatenated messages, so appending sets one nested field and keeps the rest.
-        return b"" if binary is None else _with_scalars(call, scalars) + _field(_KERNEL, _image(binary))
+        return b"" if binary is None else _with_scalars(call, scalars) + field(_KERNEL, _image(binary))
 
     def finished_config(message: bytes) -> bytes | None:
-        edited = _edit(message, _CALL_OF_CONFIG, finished)
+        edited = edit(message, _CALL_OF_CONFIG, finished)
         return edited if dict(fields(edited))[_CALL_OF_CONFIG] else None
 
     def finished_tuning(message: bytes) -> bytes:
         # jaxlib restores a buffer only if an alias joins it to one at the same address. jax-triton's never do, since
         # it counts results from zero, where jaxlib counts on from the operands.
         aliases = (
-            _field(_ALIAS, _field(_INPUT_BUFFER, index) + _field(_OUTPUT_BUFFER, index) + _field(_BUFFER_BYTES, size))
+            field(_ALIAS, field(_INPUT_BUFFER, index) + field(_OUTPUT_BUFFER, index) + field(_BUFFER_BYTES, size))
             for index, size in restored.items()
         )
-        return _edit(_edit(message, _ALIAS, lambda _: None), _CONFIG, finished_config) + b"".join(aliases)
+        return edit(edit(message, _ALIAS, lambda _: None), _CONFIG, finished_config) + b"".join(aliases)
 
-    payload = _edit(_edit(payload, _CALL, finished), _AUTOTUNED_CALL, finished_tuning)
+    payload = edit(edit(payload, _CALL, finished), _AUTOTUNED_CALL, finished_tuning)
     config["opaque"] = ir.StringAttr.get(zlib.compress(payload))
     custom_call.attributes["mhlo.backend_config"] = ir.DictAttr.get(config)
 
@@ -77,48 +76,11 @@ def _with_scalars(call: bytes, scalars: Sequence[Parameter]) -> bytes:
     parameters = [value for number, value in fields(call) if number == _PARAMETER]
     for place, scalar, replaces in scalars:
         # jaxlib has no narrower types, but the driver takes only as many of the low bytes as the kernel declares.
-        bits = _field(_U64 if len(scalar.bits) == 8 else _U32, int.from_bytes(scalar.bits, "little"))
+        bits = field(_U64 if len(scalar.bits) == 8 else _U32, int.from_bytes(scalar.bits, "little"))
         parameters[place : place + replaces] = [bits]
-    return _edit(call, _PARAMETER, lambda _: None) + b"".join(_field(_PARAMETER, value) for value in parameters)
+    return edit(call, _PARAMETER, lambda _: None) + b"".join(field(_PARAMETER, value) for value in parameters)
 
 
 def _image(binary: Binary) -> bytes:
-    fields = _field(_OBJECT_FILE, binary.cubin) + _field(_KERNEL_NAME, binary.name.encode())
-    return _field(_MODULE_IMAGE, fields + _field(_SHARED_MEMORY, binary.shared_memory))
-
-
-def _edit(message: bytes, number: int, change: Callable[[bytes], bytes | None]) -> bytes:
-    edited = ((own, change(value) if own == number else value) for own, value in fields(message))
-    return b"".join(_field(own, value) for own, value in edited if value is not None)
-
-
-def fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Of a message that holds only integers, strings and other messages."""
-    at = 0
-    while at < len(message):
-        key, at = _read_varint(message, at)
-        if key & 7 not in (_VARINT, _BYTES):
-            raise NotImplementedError(f"Field {key >> 3} of jaxlib's payload is new to this version of jax_hopper.")
-        number, at = _read_varint(message, at)
-        if key & 7 == _VARINT:
-            yield key >> 3, number
-        else:
-            yield key >> 3, message[at : at + number]
-            at += number
-
-
-def _field(number: int, value: bytes | int) -> bytes:
-    if isinstance(value, int):
-        return _varint(number << 3 | _VARINT) + _varint(value)
-    return _varint(number << 3 | _BYTES) + _varint(len(value)) + value
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _read_varint(message: bytes, at: int) -> tuple[int, int]:
-    if message[at] < 128:
-        return message[at], at + 1
-    rest, end = _read_varint(message, at + 1)
-    return message[at] & 127 | rest << 7, end
+    image = field(_OBJECT_FILE, binary.cubin) + field(_KERNEL_NAME, binary.name.encode())
+    return field(_MODULE_IMAGE, image + field(_SHARED_MEMORY, binary.shared_memory))

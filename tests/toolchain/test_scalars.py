@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from jax_hopper.toolchain import compiler
-from jax_hopper.toolchain.payload import fields
+from jax_hopper.toolchain.protobuf import fields
 from tests.toolchain.kernels import payload
 
 X = np.zeros((64, 64), np.float32)

@@ -23,7 +23,7 @@ from triton.experimental.gluon import language as gl
 
 from examples import own_kernel
 from jax_hopper.toolchain import assembler
-from jax_hopper.toolchain.payload import fields
+from jax_hopper.toolchain.protobuf import fields
 from tests.toolchain import kernels
 from tests.toolchain.kernels import payload
 
