@@ -45,6 +45,8 @@ def random_options(rng, batch, heads, queries, keys):
         "dropout_rate": lambda: 0.5,
     }
     options = {name: draw() for name, draw in features.items() if rng.random() < 0.25}
+    if queries == 1:
+        options.setdefault("query_offset", 0)
     if "dropout_rate" in options:
         options |= {
             "dropout_rng": rng.integers(2**32, size=2, dtype=np.uint32),
