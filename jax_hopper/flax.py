@@ -76,9 +76,10 @@ def _placement(options: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
             f"While decoding there is one query, so the bound {unplaced}, given for a whole sequence, cannot be "
             "placed. Bind what holds for this step, or pass it as the module's mask."
         )
-    if "query_offset" in options or "query_offset" in given:
+    merged = options | given
+    if merged.get("query_offset") is not None:
         return {}
-    if options.get("local_window_size") is None:
+    if merged.get("local_window_size") is None:
         # The module's mask already ends at the query.
         return {"is_causal": False}
     mask, keys = masks.checked(given["mask"]).astype(bool), np.shape(given["key"])[-3]

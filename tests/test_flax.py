@@ -124,6 +124,28 @@ def test_decoding_equals_the_whole_sequence(Layer, function, mask):
     assert_close(jnp.concatenate(list(Layer(function).decode(X)), 1), Layer(Layer.own)(X, mask=mask))
 
 
+@pytest.mark.parametrize(
+    ("Layer", "options"),
+    [(Linen, {"is_causal": True}), (Linen, {"local_window_size": (3, 0)}), (NNX, {"local_window_size": (3, 0)})],
+)
+def test_decoding_with_a_plain_partial_raises_and_names_the_adapter(Layer, options):
+    with pytest.raises(ValueError, match=r"needs a query_offset.*jax_hopper\.flax\.attention_fn"):
+        list(Layer(functools.partial(jax_hopper.attention, **options)).decode(X))
+
+
+def test_nnx_decodes_when_it_is_told_is_causal():
+    layer = NNX(attention_fn())
+    layer.module.init_cache(X.shape)
+    got = [layer(X[:, position, None], decode=True, is_causal=True) for position in range(12)]
+    assert_close(jnp.concatenate(got, 1), NNX(NNX.own)(X, mask=CAUSAL))
+
+
+@both
+def test_window_that_a_wrapper_passes_moves_with_the_query(Layer):
+    function = functools.partial(attention_fn(), local_window_size=(3, 0))
+    assert_close(jnp.concatenate(list(Layer(function).decode(X)), 1), Layer(Layer.own)(X, mask=WINDOW))
+
+
 @both
 @pytest.mark.parametrize("implementation", KERNELS_ON_GPU)
 def test_decoding_on_a_named_kernel(Layer, implementation):

@@ -11,6 +11,7 @@ import jax_hopper
 from jax_hopper import attention
 from tests import machine
 from tests.attention import cases, judge
+from tests.scaling import rings
 
 
 def ones(*shape, dtype=np.float32):
@@ -72,6 +73,37 @@ def test_bad_argument_raises_while_tracing_and_names_itself(bad, error, message)
 def test_option_that_shapes_the_kernel_cannot_be_traced(name):
     with pytest.raises(TypeError, match=f"{name} must be .* while tracing, got a traced"):
         jax.jit(lambda option: attention(**GOOD, **{name: option}))(1)
+
+
+ONE_QUERY = {"query": cases.normal(2, 1, 4, 8), "key": cases.normal(2, 7, 2, 8), "value": cases.normal(2, 7, 2, 8)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        {"is_causal": True, "key_value_seq_lengths": cases.ints(3, 7)},
+        {"is_causal": True, "mask": np.arange(7) < 3},
+        {"local_window_size": 2},
+        {"local_window_size": (2, None)},
+    ],
+)
+def test_one_query_with_no_offset_raises_and_names_the_remedies(options):
+    with pytest.raises(ValueError, match=r"one query over 7 keys needs a query_offset.*S - 1.*lengths - 1.*or 0"):
+        attention(**ONE_QUERY, **options)
+
+
+def test_one_query_stands_at_the_first_key_if_told_so_or_if_that_is_the_only_one():
+    first = {name: x[:, :1] for name, x in ONE_QUERY.items()}
+    want = first["value"].repeat(2, 2)
+    np.testing.assert_array_equal(attention(**ONE_QUERY, is_causal=True, query_offset=0), want)
+    np.testing.assert_array_equal(attention(**first, is_causal=True), want)
+
+
+def test_ring_counts_the_queries_of_all_its_devices():
+    with pytest.raises(ValueError, match="one query over 7 keys needs a query_offset"):
+        rings.mapped(1, "contiguous")(**ONE_QUERY, is_causal=True)
+    judge.check(judge.random_call(T=3, S=6, D=8, dtype=np.float32, is_causal=True), None, rings.mapped(3, "contiguous"))
 
 
 ADDITIVE = np.where(np.tri(5, 7), 0, -np.inf)

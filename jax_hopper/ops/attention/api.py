@@ -26,7 +26,7 @@ def attention(
     key_value_seq_lengths: ArrayLike | None = None,
     return_residual: bool = False,
     implementation: str | None = None,
-    query_offset: ArrayLike = 0,
+    query_offset: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     key_ranges: tuple[ArrayLike, ArrayLike] | None = None,
     softcap: float | None = None,
@@ -65,7 +65,8 @@ def attention(
         implementation: None for a kernel wherever one can run, else XLA. `"triton"` for the best kernel or an error.
             `"hopper"` or `"portable"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode
             and second derivatives.
-        query_offset: The first query's position among the keys: an integer, or `[*batch]` integers.
+        query_offset: The first query's position among the keys: an integer, or `[*batch]` integers. None is 0, but
+            raises for one query over several keys with `is_causal` or a window.
         segment_ids: `[*batch, T]` integers, or a pair for queries and keys. Equal ids attend; negative is padding.
         key_ranges: `(start, stop)`, each broadcast to `[*batch, T]`. Query `i` sees `start <= j < stop`.
         softcap: A positive bound on the scores before the bias.

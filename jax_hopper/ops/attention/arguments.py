@@ -20,13 +20,22 @@ type Fields = dict[str, Any]
 DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64))
 
 
-def checked(given: SimpleNamespace, positions: Callable[[int], jax.Array] = band.in_order) -> tuple[Options, Inputs]:
-    """`given` has every argument of `attention`. `positions` places so many queries in their sequence."""
+def checked(
+    given: SimpleNamespace, positions: Callable[[int], jax.Array] = band.in_order, devices: int = 1
+) -> tuple[Options, Inputs]:
+    """`given` has every argument of `attention`, for a sequence of which each of `devices` holds a slice.
+
+    `positions` places so many queries in the whole of it.
+    """
     choice.check(given.implementation)
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
     fields |= band.fields(
         sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges
     )
+    if given.query_offset is None:
+        band.refuse_unplaced_query(
+            devices * sizes.queries, devices * sizes.keys, given.is_causal, given.local_window_size
+        )
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
     fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])

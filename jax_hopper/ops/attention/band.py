@@ -49,11 +49,24 @@ def fields(
     return found
 
 
+def refuse_unplaced_query(queries: int, keys: int, is_causal: Any, window: Any) -> None:
+    """For a whole sequence with no `query_offset`. A lone query is nearly always the newest token, not the first."""
+    if queries == 1 and keys not in (0, 1) and (is_causal or any(side is not None for side in _window(window))):
+        raise ValueError(
+            f"With {'is_causal' if is_causal else 'local_window_size'}, one query over {keys} keys needs a "
+            "query_offset. Pass query_offset=S - 1 if it is the last token, lengths - 1 in a cache that is partly "
+            "filled, or 0 to place it at the first key, as jax.nn does. For a Flax module, bind options with "
+            "jax_hopper.flax.attention_fn, which places the query by the module's mask."
+        )
+
+
 def _near(position: int | jax.Array) -> int | jax.Array:
     return checks.near(position) if isinstance(position, int) else position
 
 
 def _offset(sizes: Sizes, given: Any) -> int | jax.Array:
+    if given is None:
+        return 0
     if checks.is_static(given):
         return checks.whole_number("query_offset", given)
     return sizes.broadcastable("query_offset", checks.positions("query_offset", given))[..., None]
