@@ -73,17 +73,56 @@ def test_results_meet_the_accuracy_rule(name, implementation):
         CASES[name]().check(implementation)
 
 
-@pytest.mark.parametrize("implementation", [None, *KERNELS])
+@pytest.mark.parametrize("implementation", ["xla", None, *KERNELS])
+@pytest.mark.parametrize("options", [{}, _RICH], ids=["plain", "rich"])
 @pytest.mark.parametrize("queries", [1, 20])
-def test_live_entry_that_names_no_page_reads_zeros_and_a_length_stops_at_the_table(queries, implementation):
-    case = paged(16, (96, 80), T=queries, D=128)
-    case.arrays["page_table"] = case.arrays["page_table"][:, :5].copy()
-    case.call.options["key_value_seq_lengths"] = ints(80, 80)
-    for entry, page in ((0, -1), (2, len(case.arrays["key_pages"])), (4, 2**31 - 1)):
-        case.arrays["page_table"][1, entry] = page
-        for name in ("key", "value"):
-            case.call.arrays[name][1, 16 * entry : 16 * (entry + 1)] = 0
-    case.check(implementation)
+def test_sequence_with_a_missing_page_gives_nan_and_no_other_does(queries, options, implementation):
+    case = paged(16, (80, 80, 70, 65, 96, 96, 0), T=queries, D=128, **options)
+    case.arrays["page_table"] = table = case.arrays["page_table"][:, :6].copy()
+    function = case.function(implementation)
+    sound = jax.device_get(function(case.arrays))
+    table[1, 2], table[2, 3], table[3, 4] = -1, len(case.arrays["key_pages"]), 2**31 - 1
+    got = jax.device_get(function(case.arrays | {"lengths": ints(80, 80, 70, 65, 97, 96, 0)}))
+    for result, want in zip(got, sound, strict=True):
+        assert np.isnan(result[1:5]).all() and not np.isnan(want).any()
+        np.testing.assert_array_equal(result[[0, 5, 6]], want[[0, 5, 6]])
+
+
+def test_64_bit_entry_or_length_does_not_wrap_into_range():
+    arrays = paged(16, (20, 20, 20)).arrays
+    wide = {
+        "page_table": arrays["page_table"] + np.array([[2**32], [0], [0]]),
+        "lengths": np.array([20, 2**32 + 20, 20]),
+    }
+    output = jax.jit(lambda: jax_hopper.paged_attention(**arrays | wide))()
+    assert np.isnan(output[:2]).all() and not np.isnan(output[2]).any()
+
+
+def test_sequence_with_a_missing_page_adds_nothing_to_any_gradient():
+    """It shares its first page with a sound one, and its second holds NaN."""
+    pool = normal(3, 4, 2, 8, dtype=F32)
+    pool[2] = np.nan
+    arrays = {"query": normal(2, 1, 2, 8, dtype=F32), "key_pages": pool, "value_pages": pool}
+    arrays |= {"scale": np.array(0.3, F32), "sinks": normal(2, dtype=F32)}
+
+    @jax.jit
+    @jax.grad
+    def gradients(arrays, lengths):
+        table = ints([0, 1, -1], [0, 2, -1])
+        return jax_hopper.paged_attention(**arrays, page_table=table, lengths=lengths, implementation="xla")[0].sum()
+
+    got, want = (gradients(arrays, ints(7, length)) for length in (10, 0))
+    for name in arrays:
+        assert np.isfinite(got[name]).all() and got[name].any()
+        np.testing.assert_array_equal(got[name], want[name])
+
+
+@pytest.mark.parametrize("implementation", ["xla", None])
+def test_sound_table_makes_no_nan_on_the_way(implementation):
+    pool = normal(2, 4, 2, 8)
+    with jax.debug_nans(True):
+        output = jax_hopper.paged_attention(pool, pool, pool, [[1], [-1]], [4, 0], implementation=implementation)
+    assert output[0].any() and not output[1].any()
 
 
 @pytest.mark.gpu("hopper")
@@ -186,8 +225,14 @@ def test_bad_arguments_are_named(bad, error, message):
         jax.eval_shape(lambda: jax_hopper.paged_attention(**paged(16, (20,)).arrays | bad))
 
 
-@pytest.mark.parametrize("empty", [{"query": normal(1, 0, 4, 64)}, {"page_table": np.zeros((1, 0), np.int32)}])
-def test_empty_calls_give_zeros(empty):
-    arrays = paged(16, (20,)).arrays | empty
-    output = jax.jit(lambda arrays: jax_hopper.paged_attention(**arrays))(arrays)
-    assert output.shape == arrays["query"].shape and not output.any()
+def test_no_queries_give_an_empty_output():
+    arrays = paged(16, (20,)).arrays | {"query": normal(1, 0, 4, 64)}
+    assert jax.jit(lambda arrays: jax_hopper.paged_attention(**arrays))(arrays).shape == (1, 0, 4, 64)
+
+
+@pytest.mark.parametrize("implementation", ["xla", None, "hopper", "portable"])
+def test_table_with_no_columns_holds_only_empty_sequences(implementation):
+    case = paged(16, (20, 0))
+    output, residual = case.function(implementation)(case.arrays | {"page_table": np.zeros((2, 0), np.int32)})
+    assert np.isnan(output[0]).all() and np.isnan(residual[0]).all()
+    assert not output[1].any() and (residual[1] == -np.inf).all()
