@@ -188,6 +188,16 @@ def test_weights_are_sown_as_flax_sows_them(Layer, function):
     assert_close(Layer(function).sown(X, mask=CAUSAL), Layer(Layer.own).sown(X, mask=CAUSAL))
 
 
+@pytest.mark.parametrize("forced", [False, True])
+def test_force_fp32_for_softmax_decides_the_sown_dtype(forced):
+    layer = functools.partial(Linen, dtype=jnp.bfloat16, force_fp32_for_softmax=forced)
+    got, want = (layer(function).sown(X) for function in (jax_hopper.attention, Linen.own))
+    assert got.dtype == want.dtype
+    np.testing.assert_allclose(np.float32(got), np.float32(want), atol=2e-2)
+    # Weights that had been rounded on the way would not sum to one.
+    assert (np.abs(np.float32(got).sum(-1) - 1).max() < 1e-5) == forced
+
+
 @both
 @pytest.mark.parametrize(("dtype", "computed"), [(None, jnp.float32), (jnp.bfloat16, jnp.bfloat16)])
 def test_modules_compute_in_float32_unless_told(Layer, dtype, computed):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.ops import checks, choice
@@ -79,7 +80,7 @@ def attention(
         dtype: Query, key and value are cast to it, or else promoted to one dtype. The output has that dtype.
         precision: For float32 inputs, as in `jax.lax.dot_general`.
         module: A Flax module in which to sow the attention weights, which XLA computes.
-        force_fp32_for_softmax: Changes nothing, since the softmax is never narrower.
+        force_fp32_for_softmax: Sow the weights in float32. The softmax itself is never narrower.
         qk_attn_weights_einsum: Flax's hook for the first product. It sends the call through XLA.
         attn_weights_value_einsum: Likewise, for the second.
 
@@ -100,7 +101,8 @@ def attention(
     if reason:
         choice.rule_out_kernels("attention", implementation, reason)
     if module is not None:
-        _sow(module, xla.softmax(options, inputs, einsums)[0].astype(inputs.query.dtype))
+        sown_type = jnp.float32 if checks.flag("force_fp32_for_softmax", force_fp32_for_softmax) else inputs.query.dtype
+        _sow(module, xla.softmax(options, inputs, einsums)[0].astype(sown_type))
     if reason or implementation == "xla":
         output, residual, *_ = xla.forward(options, inputs, einsums)
         return (output, residual) if with_residual else output
