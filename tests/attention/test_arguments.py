@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jax_hopper
 from jax_hopper import attention
@@ -115,6 +116,8 @@ NEGATIVE_MASKS = {
     "nan": lambda: np.full(7, np.nan, jnp.bfloat16),
     "nan in jax": lambda: jnp.ones(7).at[3].set(jnp.nan),
     "zero once narrowed": lambda: np.full(7, -(2**32)),
+    "int4": lambda: np.full(7, -1, jnp.int4),
+    "variable": lambda: nnx.Variable(jnp.asarray(ADDITIVE)),
     "number": lambda: -1e-60,
 }
 

@@ -9,14 +9,18 @@ import numpy as np
 
 from jax_hopper.ops import checks, narrowing
 
+_REAL = jnp.integer, jnp.floating
+
 
 def checked(given: Any) -> jax.Array:
     """A traced mask keeps its sign, for the implementations to answer with NaN."""
+    # A variable of nnx wraps its array.
+    given = given.__jax_array__() if getattr(given, "__jax_array__", None) else given
     values, is_sound = narrowing.on_host(given), True
-    if values is not None and (narrowing.holds_integers(values) or jnp.issubdtype(values.dtype, jnp.floating)):
+    if values is not None and (narrowing.holds_integers(values) or any(jnp.issubdtype(values.dtype, x) for x in _REAL)):
         # As bools, since narrowing could turn an entry to zero.
         given, is_sound = values != 0, bool(np.all(values >= 0))
-    mask = checks.array("mask", given, (jnp.bool_, jnp.integer, jnp.floating), "bools or numbers")
+    mask = checks.array("mask", given, (jnp.bool_, *_REAL), "bools or numbers")
     if isinstance(given, jax.Array) and not isinstance(given, jax.core.Tracer) and given.dtype != bool:
         # A new thread is inside no trace and no mesh. `ensure_compile_time_eval` fails within `shard_map`.
         with ThreadPoolExecutor(1) as thread:
