@@ -15,6 +15,9 @@ _USUAL = {
     "float8_e5m2": _FOR_FLOAT8,
 }
 
+# Those that would only widen such operands. As a default they are set for a program's float32 products.
+_WIDER = (DotAlgorithmPreset.TF32_TF32_F32, DotAlgorithmPreset.TF32_TF32_F32_X3, DotAlgorithmPreset.F32_F32_F32)
+
 type Settled = Precision | DotAlgorithm | DotAlgorithmPreset
 
 
@@ -27,7 +30,8 @@ def settled(given: Any, dtype: np.dtype) -> Settled:
     if isinstance(chosen, str) and chosen in DotAlgorithmPreset.__members__:
         chosen = DotAlgorithmPreset[chosen]
     if isinstance(chosen, DotAlgorithm | DotAlgorithmPreset):
-        return Precision.DEFAULT if chosen in (DotAlgorithmPreset.DEFAULT, *_USUAL.get(dtype.name, ())) else chosen
+        idle = (*_USUAL[dtype.name], *(_WIDER if given is None else ())) if dtype.name in _USUAL else ()
+        return Precision.DEFAULT if chosen in (DotAlgorithmPreset.DEFAULT, *idle) else chosen
     try:
         left, right = chosen if isinstance(chosen, tuple | list) else (chosen, chosen)
         level = max(Precision(left), Precision(right), key=lambda level: level.value)

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
+from tests.attention import reference
 from tests.attention.judge import random_call
 
 CASES = {}
@@ -56,7 +57,7 @@ for size, value_size in ((1, 1), (7, 3), (100, 20), (320, 320), (512, 512)):
     add(f"sizes{size}_{value_size}", batch=(1,), D=size, Dv=value_size, T=70)
 for queries, keys in ((1, 1), (1, 1000), (63, 65), (65, 63), (127, 129), (129, 1), (192, 127), (1000, 192)):
     add(f"lengths{queries}_{keys}", batch=(1,), T=queries, S=keys)
-    add(f"lengths{queries}_{keys}_causal", batch=(1,), T=queries, S=keys, D=128, is_causal=True)
+    add(f"lengths{queries}_{keys}_causal", batch=(1,), T=queries, S=keys, D=128, is_causal=True, query_offset=0)
 add("long_narrow", batch=(1,), N=1, T=1100, S=1300)
 # Their tiles of 192 queries have one and two warpgroups to spare.
 add("long_narrow_causal", batch=(1,), N=1, T=2200, is_causal=True, sinks=normal(1))
@@ -210,6 +211,50 @@ def learned_scale_and_large_values():
     return raised(random_call(batch=(1,), T=100, N=8, K=2, scale=np.array(0.5, F32), **options), value=16)
 
 
+def alike(noise, constant=None, **arguments):
+    """Keys, and values, that are a constant or one token, plus noise. Each document has a token of its own."""
+    call = random_call(**{"batch": (1,), "N": 4, **arguments})
+    ids = np.asarray(call.options.get("segment_ids", np.zeros(call.arrays["key"].shape[:2], int)))
+    for name in ("key", "value"):
+        array = call.arrays[name].astype(F32)
+        common = np.take_along_axis(array, ids[..., None, None], 1) if constant is None else constant
+        call.arrays[name] = (common + noise * array).astype(call.dtype)
+    return call
+
+
+# The query's gradient multiplies any error in the backward pass's view of the output by what the keys have in common.
+ALIKE = {
+    "mean": {"noise": 1, "constant": 3, "T": 64, "S": 1024},
+    "mean_long": {"noise": 1, "constant": 3, "T": 64, "S": 8192, "D": 128},
+    "mean_long_narrow": {"noise": 1, "constant": 3, "T": 1100, "S": 2000, "N": 1},
+    "mean_float16": {"noise": 1, "constant": -3, "T": 64, "S": 1024, "D": 256, "dtype": F16},
+    "token": {"noise": 0.05, "T": 256, "is_causal": True},
+    "token_reproducible": {"noise": 0.05, "T": 256, "D": 128, "K": 2, "is_causal": True, "reproducible": True},
+    "token_documents": {
+        "noise": 0.05,
+        "T": 300,
+        "D": 128,
+        "is_causal": True,
+        "segment_ids": documents(90, 10, 200)[None],
+    },
+    "token_rich": {"noise": 0.05, "T": 200, "softcap": 5.0, "sinks": normal(4, dtype=F32) - 4, **dropout(0.002)},
+    "token_float32": {"noise": 0.05, "T": 200, "dtype": F32, "softcap": 9.0, "sinks": normal(4, dtype=F32) - 9},
+    "mean_float32_highest": {"noise": 1, "constant": 5, "T": 32, "S": 1024, "dtype": F32, "precision": "highest"},
+}
+CASES |= {f"alike_{name}": functools.partial(alike, **arguments) for name, arguments in ALIKE.items()}
+
+
+@case
+def sharp_softmax():
+    """Each query all but ignores every key but its own, so its gradient is far smaller than the output's rounding."""
+    call = random_call((1,), 256, N=4)
+    key = call.arrays["key"].astype(F32)
+    call.arrays["key"] = call.arrays["query"] = (10 * key / np.linalg.norm(key, axis=-1, keepdims=True)).astype(
+        call.dtype
+    )
+    return call
+
+
 @case
 def logits_that_keep_rising():
     """In both directions, so that whichever way a kernel walks, its running maximum keeps moving."""
@@ -219,32 +264,57 @@ def logits_that_keep_rising():
     return call
 
 
-def _gpt2(dtype):
-    call = random_call(batch=(1,), T=256, N=4, dtype=dtype, is_causal=True)
-    with np.load(Path(__file__).with_name("gpt2_heads.npz")) as recorded:
+def _recorded(model, dtype):
+    with np.load(Path(__file__).with_name(f"{model}_heads.npz")) as recorded:
+        call = random_call(batch=(1,), T=256, N=recorded["query"].shape[-2], dtype=dtype, is_causal=True)
         call.arrays |= {name: recorded[name].astype(dtype) for name in ("query", "key", "value")}
     return call
 
 
 for dtype in (jnp.bfloat16, F16, F32):
-    CASES[f"gpt2_{np.dtype(dtype)}"] = functools.partial(_gpt2, dtype)
+    CASES[f"gpt2_{np.dtype(dtype)}"] = functools.partial(_recorded, "gpt2", dtype)
+CASES["distilgpt2"] = functools.partial(_recorded, "distilgpt2", jnp.bfloat16)
 
 
-def poisoned(query_lengths, key_lengths, **arguments):
-    call = random_call(query_seq_lengths=query_lengths, key_value_seq_lengths=key_lengths, **arguments)
-    for sequence, (queries, keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
-        for name, length in (("query", queries), ("output_grad", queries), ("key", keys), ("value", keys)):
-            call.arrays[name][sequence, length:] = np.nan
-        if "bias" in call.arrays:
-            call.arrays["bias"][sequence, :, queries:] = call.arrays["bias"][sequence, :, :, keys:] = np.nan
+def poisoned(**arguments):
+    """With NaN in every query that sees no key, every key that no query sees, and their part of a whole bias."""
+    call = random_call(**arguments)
+    *batch, queries, heads, _ = call.arrays["query"].shape
+    seen = reference.visible((*batch, heads, queries, call.arrays["key"].shape[-3]), call.options)
+    for names, axis in ((("query", "output_grad"), -1), (("key", "value"), -2)):
+        for name in names:
+            call.arrays[name][~seen.any((-3, axis))] = np.nan
+    if "bias" in call.arrays:
+        call.arrays["bias"][~seen] = np.nan
     return call
 
 
-CASES["nan_past_lengths"] = functools.partial(poisoned, ints(3, 3), ints(1, 3), T=3, N=1, dtype=F16)
-CASES["nan_past_lengths_long"] = functools.partial(poisoned, ints(129, 64), ints(70, 256), T=300, D=128)
+def lengths(queries, keys):
+    return {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
 
 
-@case
-def nan_past_lengths_with_rich_scores():
-    scores = {"bias": normal(2, 2, 200, 200), "scale": np.array(0.1, F32), "softcap": 5.0, "sinks": normal(2)}
-    return poisoned(ints(100, 0), ints(130, 7), D=256, **scores)
+_STARTS = np.arange(150) // 50 * 130 + 7
+PADDED = {
+    "past_lengths": {**lengths(ints(3, 3), ints(1, 3)), "T": 3, "N": 1, "dtype": F16},
+    "past_lengths_long": {**lengths(ints(129, 64), ints(70, 256)), "T": 300, "D": 128},
+    "past_lengths_with_rich_scores": {
+        **lengths(ints(100, 0), ints(130, 7)),
+        **{"D": 256, "bias": normal(2, 2, 200, 200), "scale": np.array(0.1, F32), "softcap": 5.0, "sinks": normal(2)},
+    },
+    "past_the_last_query": {"T": 17, "S": 300, "D": 128, "is_causal": True, "query_offset": ints(150, -9)},
+    "outside_a_fixed_window": {"T": 100, "S": 400, "D": 32, "local_window_size": (20, 3), "query_offset": 170},
+    "before_the_first_key": {"T": 200, "S": 100, "D": 72, "is_causal": True, "query_offset": -70},
+    "outside_a_traced_window": {"T": 40, "S": 300, "local_window_size": (30, 0), "query_offset": ints(200, 45)},
+    "between_ranges": {"T": 150, "S": 400, "N": 4, "K": 2, "key_ranges": (_STARTS, _STARTS + 60)},
+    "at_negative_ids": {
+        **{"T": 300, "D": 128, "is_causal": True},
+        "segment_ids": np.stack([documents(-3, 100, -1, 150, -46), documents(20, -250, 30)]),
+    },
+    "seen_by_padding_alone": {
+        **{"T": 200, "D": 192, "Dv": 128, "local_window_size": (5, 0)},
+        "segment_ids": (np.stack([documents(60, -90, 50).clip(max=0)] * 2), np.zeros((2, 200), np.int32)),
+    },
+    "under_a_mask": {"T": 140, "S": 270, "mask": coin(2, 1, 140, 1) & coin(2, 1, 1, 270)},
+    "under_a_mask_float32": {"T": 70, "S": 140, "dtype": F32, "mask": coin(2, 1, 1, 140).astype(F32)},
+}
+CASES |= {f"nan_{name}": functools.partial(poisoned, **arguments) for name, arguments in PADDED.items()}

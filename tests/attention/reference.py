@@ -48,10 +48,8 @@ def attention(arrays, options, kept=None, dtype=np.float64):
     def stored(x):
         return x.astype(dtype).astype(np.float64)
 
-    def by_head(name, lengths):
-        x = np.asarray(arrays[name], np.float64)
-        if options.get(lengths) is not None:
-            x = np.where(np.arange(x.shape[-3])[:, None, None] < options[lengths][..., None, None, None], x, 0)
+    def by_head(name, live):
+        x = np.where(live[..., None, None], np.asarray(arrays[name], np.float64), 0)
         return np.repeat(x, heads // x.shape[-2], -2).swapaxes(-2, -3)
 
     def summed_to(x, like):
@@ -62,9 +60,10 @@ def attention(arrays, options, kept=None, dtype=np.float64):
         x = x.swapaxes(-2, -3)
         return x.reshape(*x.shape[:-2], arrays["key"].shape[-2], -1, x.shape[-1]).sum(-2)
 
-    heads = arrays["query"].shape[-2]
-    q, output_grad = (by_head(name, "query_seq_lengths") for name in ("query", "output_grad"))
-    k, v = (by_head(name, "key_value_seq_lengths") for name in ("key", "value"))
+    *batch, queries, heads, _ = arrays["query"].shape
+    seen = visible((*batch, heads, queries, arrays["key"].shape[-3]), options)
+    q, output_grad = (by_head(name, seen.any((-3, -1))) for name in ("query", "output_grad"))
+    k, v = (by_head(name, seen.any((-3, -2))) for name in ("key", "value"))
     scale = float(arrays.get("scale", options.get("scale", q.shape[-1] ** -0.5)))
     products = stored(q @ k.mT)
     logits, slope = stored(products * scale), 1.0
@@ -72,7 +71,7 @@ def attention(arrays, options, kept=None, dtype=np.float64):
         logits, slope = stored(cap * np.tanh(logits / cap)), 1 - np.tanh(logits / cap) ** 2
     if "bias" in arrays:
         logits = logits + np.asarray(arrays["bias"], np.float64)
-    logits = np.where(visible(logits.shape, options), logits, -np.inf)
+    logits = np.where(seen, logits, -np.inf)
     sinks = np.asarray(arrays.get("sinks", np.full(heads, -np.inf)), np.float64)[:, None, None]
     top = np.maximum(logits.max(-1, keepdims=True), sinks)
     top = np.where(top == -np.inf, 0, top)

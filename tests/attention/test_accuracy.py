@@ -1,25 +1,29 @@
 """One suite over every implementation."""
 
+import functools
 import re
 
+import jax
+import numpy as np
 import pytest
 
 import jax_hopper
 from tests.attention import judge
-from tests.attention.cases import CASES, raised
-from tests.machine import INTERPRETING, KERNELS, thorough
+from tests.attention.cases import CASES
+from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, thorough
 
 # Without a GPU a default run takes these, which between them have every feature. The rest are thorough.
 QUICK_THROUGH_XLA = re.compile(
     r"size64_causal|sizes7_3|lengths(1_1|63_65_causal)$|no_batch|scale-|traced_scale0.2|softcap$|sinks_alone|window\(8"
     r"|offset-|traced_offset|length_zero|documents|empty_ranges|mask\(270|hidden_row|bias_summed|bias_of|dropout$"
-    r"|float32_highest$|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|nan_past_lengths($|_with)"
+    r"|float32_highest$|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|nan_(?!past_lengths_long)"
 )
 QUICK_TO_INTERPRET = re.compile(
     r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
     r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
     r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits"
-    r"|gpt2_(bfloat16|float32)|nan_past_lengths$|learned_scale"
+    r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(doc|rich|float32))|sharp|distilgpt2"
+    r"|nan_(past_lengths$|past_the|outside_a_fixed|between|at_negative|seen_by|under_a_mask_)"
 )
 
 
@@ -41,9 +45,18 @@ def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
         judge.check(call, implementation)
 
 
-@pytest.mark.parametrize("implementation", KERNELS)
-def test_keys_and_values_far_from_zero_meet_it_once_the_keys_are_centred(implementation):
-    def centred(key, **others):
-        return jax_hopper.attention(key=key - key.mean(-3, keepdims=True), **others)
-
-    judge.check(raised(judge.random_call((1,), 64, 1024, N=1), key=3, value=3), implementation, centred)
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize(
+    ("queries", "hidden"), [(70, np.float32(-np.inf)), (2, np.float32(np.nan)), (70, np.int16(-1))]
+)
+def test_traced_mask_that_is_meant_as_a_bias_gives_nan_for_its_sequence_alone(queries, hidden, implementation):
+    causal = np.tri(queries, 70, 70 - queries, bool)
+    call = judge.random_call(T=queries, S=70, mask=np.stack([causal, causal])[:, None].astype(hidden.dtype))
+    arrays = [call.arrays[name] for name in ("query", "key", "value")]
+    attend = jax.jit(functools.partial(jax_hopper.attention, return_residual=True, implementation=implementation))
+    additive = call.options["mask"].copy()
+    additive[1] = np.where(causal, 0, hidden)
+    for got, sound in zip(attend(*arrays, mask=additive), attend(*arrays, **call.options), strict=True):
+        got, sound = np.asarray(got, np.float32), np.asarray(sound, np.float32)
+        assert np.isnan(got[1]).all() and np.isfinite(sound).all()
+        np.testing.assert_array_equal(got[0], sound[0])

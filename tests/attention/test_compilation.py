@@ -86,7 +86,8 @@ def test_operands_reach_the_kernels_in_place(unbuilt):
     text = lower_for_cuda(mapped, query, key, key, bias, mask).as_text()
     assert text.count("@triton_kernel_call.hopper_attention_forward") == 1
     made = set(re.findall(r"stablehlo\.(?!custom_call|reshape)\w+ .*-> tensor<(\w*(?:555|333)\w*)x(?:bf16|i1)>", text))
-    assert made - {"1x1x333"} <= {"1x2x555x2x128", "1x2x8x333x555"}
+    by_key = {"1x2x555", "1x2x8x12x555"}  # Which keys are live, and the words of the packed mask that say so.
+    assert made - {"1x1x333", *by_key} <= {"1x2x555x2x128", "1x2x8x333x555"}
 
 
 @pytest.mark.parametrize("name", ["documents", "everything64"])
@@ -119,6 +120,7 @@ def test_falling_back_on_a_gpu_warns_once_with_the_reason(offline):
         ("sm_90a", {"dtype": np.float32}, "hopper", ValueError, "takes bfloat16 and float16, got float32"),
         ("sm_90a", {"D": 20}, "hopper", ValueError, "multiples of 8 up to 256, got 20"),
         ("sm_90a", {"dtype": np.float32, "precision": "F32_F32_F32"}, "triton", ValueError, "precision"),
+        ("sm_90a", {"precision": "BF16_BF16_BF16"}, "hopper", ValueError, "precision"),
     ],
 )
 def test_named_kernel_that_cannot_run_says_why(

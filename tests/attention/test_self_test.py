@@ -38,11 +38,17 @@ def stand_in(offline, old_driver, monkeypatch):
             name: x.at[..., 16:24, 0, :].multiply(1.1) if name == state.spoilt else x for name, x in results.items()
         }
 
-    def portable_forward(_, *given):
-        state.portable_calls += 1
-        return xla.forward(*given)
+    def forward(_, options, inputs, with_remainder):
+        return xla.forward(options, inputs, with_remainder=with_remainder)
 
-    monkeypatch.setattr(hopper, "forward", lambda _, *given: xla.Outputs(**spoil(xla.forward(*given)._asdict())))
+    def hopper_forward(*given, **named):
+        return xla.Outputs(**spoil(forward(*given, **named)._asdict()))
+
+    def portable_forward(*given):
+        state.portable_calls += 1
+        return forward(*given)
+
+    monkeypatch.setattr(hopper, "forward", hopper_forward)
     monkeypatch.setattr(hopper, "backward", lambda _, *given: spoil(xla.backward(*given)))
     monkeypatch.setattr(portable, "forward", portable_forward)
     monkeypatch.setattr(portable, "backward", lambda _, *given: xla.backward(*given))
@@ -57,7 +63,7 @@ def lower(implementation, call=None):
 def test_sound_kernel_is_tested_once_for_both_directions_and_any_batch(stand_in):
     lower("hopper")
     lower("hopper", judge.random_call((3, 5), T=40, D=16))
-    assert len(stand_in.found) == 1 and len(stand_in.found[0]) == 4
+    assert len(stand_in.found) == 1 and len(stand_in.found[0]) == 5
 
 
 @pytest.mark.parametrize("spoilt", ["output", "value"])

@@ -22,13 +22,18 @@ def step(T=1, S=300, N=4, K=1, **arguments):
 
 
 def uneven(queries, lengths):
-    return cases.poisoned(np.full_like(lengths, queries), lengths, batch=lengths.shape, T=queries, S=700, N=4, K=2)
+    return cases.poisoned(key_value_seq_lengths=lengths, batch=lengths.shape, T=queries, S=700, N=4, K=2)
 
 
 CASES = {
     "one long sequence": lambda: step(batch=(1,), S=1500, N=8, K=2, D=128),
     "no batch axis, ungrouped": lambda: step(batch=(), N=3, K=3, D=40, Dv=72, dtype=F16),
     "uneven lengths with NaN past them": lambda: uneven(2, ints(700, 0, 1, 64, 65, 9999, 333)),
+    "NaN at negative ids": lambda: cases.poisoned(
+        T=2, S=300, segment_ids=(ints([0, 0], [7, -1]), np.stack([cases.documents(100, 50, -30, 120).clip(max=0)] * 2))
+    ),
+    "NaN between ranges": lambda: cases.poisoned(T=2, S=300, key_ranges=(ints(3, 200), ints(40, 290))),
+    "NaN under a mask": lambda: cases.poisoned(T=1, S=300, D=128, mask=coin(2, 1, 1, 300)),
     "more sequences than one look covers": lambda: step(
         batch=(3, 50), S=20, N=1, D=16, key_value_seq_lengths=np.arange(150).reshape(3, 50) % 23
     ),

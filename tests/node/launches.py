@@ -59,6 +59,7 @@ FAMILIES = {
         "masks_and_bias": _portable(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED, **_RICH),
         "float32_window": _portable(random_call, (1,), 140, D=20, Dv=7, dtype=F32, local_window_size=(70, 3)),
         "beside_hopper": _hopper(random_call, (1,), 140, 270, reproducible=True, **_RICH),
+        "bias_by_key": _portable(random_call, (1,), 140, N=1, D=24, bias=normal(140)),
         "learned_scale": _portable(random_call, (1,), 140, N=1, D=24, scale=np.array(0.2, F32)),
     },
     "decoding": {

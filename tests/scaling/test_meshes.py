@@ -32,9 +32,9 @@ def innermost(monkeypatch):
     def spy(module, name, operands):
         function = getattr(module, name)
 
-        def noted(*arguments):
+        def noted(*arguments, **named):
             seen.add(frozenset(x.size for x in operands(*arguments)[:2]))
-            return function(*arguments)
+            return function(*arguments, **named)
 
         monkeypatch.setattr(module, name, noted)
 

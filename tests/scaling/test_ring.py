@@ -42,13 +42,18 @@ RINGS = {
     "wide ids": lambda T: judge.random_call(
         T=T, N=1, segment_ids=np.stack([np.arange(T) * 4 // T, np.arange(T) % 3]).astype(np.uint32) + 2**31
     ),
-    "NaN past lengths": lambda T: cases.poisoned(ints(T - 9, T // 2), ints(T // 2 + 3, 0), T=T),
+    "NaN past lengths": lambda T: cases.poisoned(**cases.lengths(ints(T - 9, T // 2), ints(T // 2 + 3, 0)), T=T),
+    "NaN in padding": lambda T: cases.poisoned(
+        batch=(1,), T=T, local_window_size=(3, 0), query_offset=-5, segment_ids=documents(T // 2, -9, T // 2 - 9)[None]
+    ),
+    "alike": lambda T: cases.alike(0.05, T=T, is_causal=True, segment_ids=documents(T // 4, T - T // 4)[None]),
+    "alike in float32": lambda T: cases.alike(1, 8, T=T, dtype=F32, precision="highest", return_residual=True),
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
 }
 QUICK = [
-    *((name, "zigzag", 4) for name in ("everything", "window")),
+    *((name, "zigzag", 4) for name in ("everything", "window", "NaN in padding", "alike")),
     ("segments", "contiguous", 8),
-    *((name, "contiguous", 4) for name in ("NaN past lengths", "wide ids", "learned scale")),
+    *((name, "contiguous", 4) for name in ("NaN past lengths", "wide ids", "learned scale", "alike in float32")),
 ]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 
@@ -59,12 +64,9 @@ def test_ring_of_devices_meets_the_accuracy_rule(name, layout, devices):
 
 
 @pytest.mark.parametrize("implementation", machine.ROUTES)
-def test_logits_of_a_million_give_what_one_device_gives(implementation):
-    """A float32 residual could not tell the steps' weights apart. docs/scaling.md says why the rule is not asked."""
-    call = cases.shifted(-(2**20), T=48, is_causal=True)
-    pairs = (judge.function(call, implementation, f) for f in (rings.mapped(3, "zigzag"), jax_hopper.attention))
-    got, want = (jax.jit(results)(*arguments) for results, arguments in pairs)
-    assert_close(got, want)
+def test_logits_of_a_million_meet_it_too(implementation):
+    """A float32 residual could not tell the steps' weights apart."""
+    judge.check(cases.shifted(-(2**20), T=48, is_causal=True), implementation, rings.mapped(3, "zigzag"))
 
 
 def test_long_ring_is_a_loop():
@@ -95,7 +97,8 @@ def test_kernels_meet_it_on_a_ring_that_one_gpu_plays(name, layout, implementati
 def test_portable_kernels_take_the_statistics_of_the_whole_ring(implementation):
     call = judge.random_call((1,), 32, N=1, D=16, is_causal=True, return_residual=True)
     judge.check(call, implementation, rings.mapped(4, "zigzag"))
-    judge.check(RINGS["learned scale"](32), implementation, rings.mapped(2, "contiguous"))
+    for name in ("learned scale", "alike", "alike in float32"):
+        judge.check(RINGS[name](32), implementation, rings.mapped(2, "contiguous"))
 
 
 @pytest.mark.parametrize(("devices", "implementation"), [(1, None), (3, None), (3, "xla")])
@@ -164,8 +167,8 @@ def test_blocks_that_no_device_sees_are_neither_sent_nor_computed(layout, option
 def test_device_rests_in_a_step_that_it_cannot_see(monkeypatch):
     runs, forward = [], xla.forward
 
-    def counted(options, inputs):
-        outputs = forward(options, inputs)
+    def counted(options, inputs, **others):
+        outputs = forward(options, inputs, **others)
         zero = jax.pure_callback(lambda _: runs.append(1) or F32(0), jax.ShapeDtypeStruct((), F32), inputs.key)
         return outputs._replace(log_sums=outputs.log_sums + zero)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from jax_hopper.kernels.attention.problem import Inputs, may_be_negative, with_nan_where
 from jax_hopper.kernels.strided import Strided, address, divide, strided
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
@@ -29,16 +30,18 @@ class Packed(NamedTuple):
     by_query: jax.Array  # [*batch, heads, 2 * blocks of keys, queries]
     by_key: jax.Array  # [*batch, heads, 2 * blocks of queries, keys]
     summaries: jax.Array  # [*batch, heads, blocks of queries, blocks of keys]
+    is_invalid: jax.Array  # As `summaries`: whether the block has an entry that is negative or NaN.
 
 
 def readable(mask: jax.Array) -> jax.Array:
-    return mask if mask.dtype in _READABLE else mask != 0
+    return mask if mask.dtype in _READABLE else jnp.where(mask >= 0, (mask != 0).astype(jnp.int8), -1)
 
 
 def pack(target: Target, mask: jax.Array) -> Packed:
     *leading, queries, keys = mask.shape
     # In pairs, since a tile of 128 reads two blocks.
     query_blocks, key_blocks = (1 if size == 1 else 2 * triton.cdiv(size, 2 * BLOCK.value) for size in (queries, keys))
+    per_block = jax.ShapeDtypeStruct((*leading, query_blocks, key_blocks), jnp.int32)
     results = launch.launch(
         attention_pack_mask,
         target,
@@ -49,12 +52,20 @@ def pack(target: Target, mask: jax.Array) -> Packed:
         outputs={
             "by_query": jax.ShapeDtypeStruct((*leading, 2 * key_blocks, query_blocks * BLOCK.value), jnp.int32),
             "by_key": jax.ShapeDtypeStruct((*leading, 2 * query_blocks, key_blocks * BLOCK.value), jnp.int32),
-            "summaries": jax.ShapeDtypeStruct((*leading, query_blocks, key_blocks), jnp.int32),
+            "summaries": per_block,
+            "is_invalid": per_block,
         },
     )
     every_query, every_key = (slice(1 if size == 1 else None) for size in (queries, keys))
     by_query, by_key = results["by_query"][..., every_key, every_query], results["by_key"][..., every_query, every_key]
-    return Packed(by_query, by_key, results["summaries"])
+    return Packed(by_query, by_key, results["summaries"], results["is_invalid"])
+
+
+def with_mask_checked(target: Target, inputs: Inputs) -> Inputs:
+    """As `problem.with_mask_checked`, without another pass over the mask."""
+    if inputs.mask is None or not may_be_negative(inputs.mask):
+        return inputs
+    return with_nan_where(inputs, pack(target, inputs.mask).is_invalid.any((-2, -1)))
 
 
 @triton.jit
@@ -76,7 +87,13 @@ def _store_words(
 
 @triton.jit
 def attention_pack_mask(
-    mask: Strided, lengths: tl.tuple, counts: tl.tuple, by_query: tl.tensor, by_key: tl.tensor, summaries: tl.tensor
+    mask: Strided,
+    lengths: tl.tuple,
+    counts: tl.tuple,
+    by_query: tl.tensor,
+    by_key: tl.tensor,
+    summaries: tl.tensor,
+    is_invalid: tl.tensor,
 ) -> None:
     query_blocks, key_blocks = counts
     rest, key_block = divide(tl.program_id(0), key_blocks)
@@ -97,6 +114,7 @@ def attention_pack_mask(
     _store_words(key_words, key_blocks * BLOCK, allowed, queries, 0)
     count = tl.sum(allowed)
     tl.store(summaries + tl.program_id(0), tl.where(count == 0, HIDDEN, tl.where(count == BLOCK * BLOCK, OPEN, EDGE)))
+    tl.store(is_invalid + tl.program_id(0), tl.max(tl.where(entries.to(tl.float32) >= 0, 0, 1) + 0 * allowed))
 
 
 @triton.jit

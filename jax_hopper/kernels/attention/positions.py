@@ -15,7 +15,8 @@ def per_position(array: jax.Array | None, length: int, batch: tuple[int, ...]) -
     """From [*batch, length] or [*batch, heads, length]. Padded with zeros, so that loads need no mask."""
     if array is None:
         return None
-    array = jnp.broadcast_to(array, (*array.shape[:-1], length))
+    # Loads of under four bytes cannot be pipelined.
+    array = jnp.broadcast_to(array.astype(jnp.int32) if array.dtype == bool else array, (*array.shape[:-1], length))
     array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, _SLACK + -length % 8)])
     return strided(array.reshape(*array.shape[: len(batch)], -1, 1, array.shape[-1]), batch)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,12 +116,39 @@ def unit(options: Options, inputs: Inputs) -> float:
     return options.softcap if options.softcap is not None and inputs.bias is None else 1.0
 
 
+def wide_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def has_remainder(inputs: Inputs) -> bool:
+    """Whether the backward pass needs more of the output than its dtype holds.
+
+    It takes each query's `delta` from the output, and the query's gradient multiplies any error in that by whatever
+    the keys have in common. So a forward pass that is differentiated also gives what is left of the weighted mean of
+    the values once the output is taken away. That mean divides by the sum of the very weights that were multiplied,
+    rounding and all, which keeps what the values have in common exact.
+    """
+    return inputs.query.dtype.itemsize == 2
+
+
+# Float16 lacks the range.
+REMAINDER_TYPE = jnp.bfloat16
+
+
+def split(mean: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The output and its remainder. XLA would drop a cast to `dtype` and back."""
+    info = jnp.finfo(dtype)
+    output = jax.lax.reduce_precision(mean, info.nexp, info.nmant)
+    return output.astype(dtype), (mean - output).astype(REMAINDER_TYPE)
+
+
 class Outputs(NamedTuple):
     output: jax.Array
     residual: jax.Array
     # The residual is `log_sums + shifts * unit`. In two parts, each [*batch, N, T], it is exact for huge scores.
     log_sums: jax.Array
     shifts: jax.Array
+    remainder: jax.Array | None = None
 
 
 class Saved(NamedTuple):
@@ -129,6 +157,36 @@ class Saved(NamedTuple):
     output: jax.Array
     log_sums: jax.Array
     shifts: jax.Array
+    remainder: jax.Array | None = None
+
+    def mean(self) -> jax.Array:
+        """The output, as exactly as it is known."""
+        wide = self.output.astype(self.log_sums.dtype)
+        return wide if self.remainder is None else wide + self.remainder.astype(wide.dtype)
+
+
+def with_nan_where(inputs: Inputs, is_invalid: jax.Array) -> Inputs:
+    """Makes every result NaN for some sequences and heads, [*batch, N].
+
+    A sink of NaN spoils a whole softmax. It costs no pass over the results, and layers can share it.
+    """
+    sinks = jnp.full((1,) * is_invalid.ndim, -jnp.inf, jnp.float32) if inputs.sinks is None else inputs.sinks
+    return inputs._replace(sinks=jnp.where(is_invalid, jnp.nan, sinks))
+
+
+def may_be_negative(mask: jax.Array | None) -> bool:
+    return (
+        mask is not None
+        and jnp.issubdtype(mask.dtype, jnp.number)
+        and not jnp.issubdtype(mask.dtype, jnp.unsignedinteger)
+    )
+
+
+def with_mask_checked(inputs: Inputs) -> Inputs:
+    """A mask with a negative entry was meant as a bias. Too late to raise, it gives NaN."""
+    if inputs.mask is None or not may_be_negative(inputs.mask):
+        return inputs
+    return with_nan_where(inputs, ~(inputs.mask >= 0).all((-2, -1)))
 
 
 class Cotangents(NamedTuple):

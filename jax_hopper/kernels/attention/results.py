@@ -1,18 +1,25 @@
 """What XLA derives from the kernels' results. It drops whatever the program does not use."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import problem, scale_grad, scoring
+from jax_hopper.kernels.attention import problem, scoring, surplus
 from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
 from jax_hopper.kernels.attention.statistics import Statistics
 
-SCALE_SUMS = ("terms", "logit_grads", "weighted_slopes")
+
+def output_types(output: jax.ShapeDtypeStruct, with_remainder: bool) -> tuple[Wanted, dict[str, Any]]:
+    """What a forward kernel writes with the output's shape, and the parameter that it is not to write."""
+    if with_remainder:
+        return {"output": output, "remainder": output.update(dtype=problem.REMAINDER_TYPE)}, {}
+    return {"output": output}, {"remainder": None}
 
 
 def outputs(options: Options, inputs: Inputs, saved: Saved) -> Outputs:
     residual = saved.log_sums + saved.shifts * problem.unit(options, inputs)
-    return Outputs(saved.output, residual.swapaxes(-1, -2), saved.log_sums, saved.shifts)
+    return Outputs(saved.output, residual.swapaxes(-1, -2), *saved[1:])
 
 
 def query_grad_type(inputs: Inputs, wanted: Wanted) -> jax.ShapeDtypeStruct:
@@ -32,17 +39,13 @@ def gradients(
     if inputs.sinks is not None:
         sink_grads = _sink_grads(options, inputs, inputs.sinks, statistics, wanted["query"].shape[:-3])
         grads["sinks"] = sink_grads.sum(-1)
+        if surplus.LOGIT_GRADS in grads:
+            grads[surplus.LOGIT_GRADS] += sink_grads[..., : inputs.query.shape[-3]]
     if inputs.scale is not None:
         grads["query"] *= inputs.scale.astype(jnp.float32)[..., None, None, None]
-        terms, logit_grads, weighted_slopes = map(grads.pop, SCALE_SUMS)
-        if inputs.sinks is not None:
-            logit_grads += sink_grads[..., : logit_grads.shape[-1]]
-        grads["scale"], sums = terms.sum((-2, -1)), scale_grad.row_sums(logit_grads, weighted_slopes)
-        if options.is_part:
-            grads[scale_grad.ROW_SUMS] = sums
-        else:
-            grads["scale"] -= scale_grad.surplus(sums, cotangents.residual)
-    return {name: problem.sum_to(grad, wanted[name]) for name, grad in grads.items()}
+    if not options.is_part:
+        grads = surplus.removed(grads, cotangents.residual)
+    return {name: problem.sum_to(grad, wanted[name]) for name, grad in grads.items() if name in wanted}
 
 
 def _sink_grads(

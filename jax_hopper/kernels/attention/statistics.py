@@ -104,6 +104,8 @@ def attention_backward_prepare(
         columns = column + tl.arange(0, WIDTH)[None, :]
         at, inside = by_query[:, None] * SIZE + columns, exists[:, None] & (columns < SIZE)
         output = tl.load(saved.output + at, inside, 0.0).to(tl.float32)
+        if saved.remainder is not None:
+            output += tl.load(saved.remainder + at, inside, 0.0).to(tl.float32)
         output_grad = tl.load(cotangents.output + at, inside, 0.0).to(tl.float32)
         # Past a length the output is zero, and its gradient may be NaN.
         delta += tl.sum(tl.where(output == 0, 0.0, output * output_grad), 1)

@@ -16,11 +16,12 @@ class Ring:
 
     A slot holds one tile of each buffer and a note of up to eight integers, so that only the warp that plans the work
     needs to know what comes next. A writer calls `claim`, then `expect` or `publish`; a reader `wait`, then `release`.
+    A writer that must edit what TMA loads has `expect` hold the item back, and calls `wait_for_held` and `publish`.
     """
 
     buffers: gl.tuple
     notes: gl.shared_memory_descriptor
-    filled: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor  # With one more, for an item that is held.
     emptied: gl.shared_memory_descriptor
     blocks: gl.constexpr  # Of a cluster whose writers fill each other's slots, and so wait for all its readers.
 
@@ -30,7 +31,8 @@ class Ring:
     ) -> "Ring":
         STAGES: gl.constexpr = buffers[0].shape[0]
         notes = gl.allocate_shared_memory(gl.int32, [STAGES, _NOTE_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        filled = mbarrier.allocate_mbarrier(STAGES)
+        filled = mbarrier.allocate_mbarrier(STAGES + 1)
+        mbarrier.init(filled.index(STAGES), count=1)
         emptied = mbarrier.allocate_mbarrier(STAGES)
         for slot in gl.static_range(STAGES):
             mbarrier.init(filled.index(slot), count=WRITING_WARPS)
@@ -69,11 +71,18 @@ class Ring:
             ptx.store_word(self._in_slot(self.notes, item), word, note[word])
 
     @gluon.jit
-    def expect(self, item: gl.tensor, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    def expect(self, item: gl.tensor, BYTES: gl.constexpr, is_held: gl.tensor = False) -> gl.shared_memory_descriptor:
         """Returns the barrier for the TMA loads whose arrival publishes the item."""
-        barrier = self.filled.index(self._slot(item))
+        barrier = self.filled.index(gl.where(is_held, self.notes.shape[0], self._slot(item)))
         mbarrier.expect(barrier, BYTES)
         return barrier
+
+    @gluon.jit
+    def wait_for_held(self) -> None:
+        barrier = self.filled.index(self.notes.shape[0])
+        ptx.wait(barrier, gl.to_tensor(0))
+        # An empty phase follows, so that the next held item has the same parity.
+        ptx.arrive_as_warp(barrier)
 
     @gluon.jit
     def publish(self, item: gl.tensor) -> None:

@@ -1,27 +1,32 @@
 """Attention as one operation for each direction, joined by `custom_vjp`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.kernels.attention import scale_grad
+from jax_hopper.kernels.attention import surplus
 from jax_hopper.kernels.attention.problem import (
     AXES,
     DIFFERENTIABLE,
+    REMAINDER_TYPE,
     RUNNING_SUMS,
     Cotangents,
     Inputs,
     Options,
     Outputs,
     Saved,
+    has_remainder,
     is_decoding,
     lengths,
     sum_to,
+    wide_type,
 )
 from jax_hopper.ops import choice
 from jax_hopper.ops.attention import running, self_test, xla
@@ -32,11 +37,12 @@ from jax_hopper.ops.operation import Arrays, Axes, Leaf, Operation, Types
 _AXES = {
     **AXES,
     "output": ("queries", "heads", "value_size"),
+    "remainder": ("queries", "heads", "value_size"),
     "residual": ("queries", "heads"),
     "log_sums": ("heads", "queries"),
     "shifts": ("heads", "queries"),
     RUNNING_SUMS: running.AXES,
-    scale_grad.ROW_SUMS: scale_grad.AXES,
+    **surplus.AXES,
 }
 _AXES |= {f"{name}_grad": axes for name, axes in _AXES.items()}
 
@@ -56,15 +62,15 @@ def _choose_forward(options: Options, backend: Backend, types: Mapping[str, Any]
     kernel = _kernel(options, backend, types)
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
-        inputs = Inputs(**arrays)
+        inputs, with_remainder = Inputs(**arrays), "remainder" in results
         if kernel is None:
-            return xla.forward(options, inputs)._asdict()
+            return xla.forward(options, inputs, with_remainder=with_remainder)._asdict()
         # A backward pass must make the very scores that its statistics came from, which the decode kernel's may not be.
         if "log_sums" not in results and is_decoding(*lengths(options, inputs)):
             from jax_hopper.kernels.attention.decode import calls
 
             return calls.forward(kernel.target, options, inputs)._asdict()
-        return kernel.calls.forward(kernel.target, options, inputs)._asdict()
+        return kernel.calls.forward(kernel.target, options, inputs, with_remainder)._asdict()
 
     return leaf
 
@@ -75,7 +81,7 @@ def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any
     adds_in_place = kernel and kernel.name == "hopper" and not options.reproducible and "scale" not in types
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
-        inputs, saved = _inputs_among(arrays), Saved(*(arrays[name] for name in Saved._fields))
+        inputs, saved = _inputs_among(arrays), Saved(**{name: arrays[name] for name in Saved._fields if name in arrays})
         run = functools.partial(
             backward, options, inputs, saved, Cotangents(arrays["output_grad"], arrays.get("residual_grad"))
         )
@@ -102,7 +108,7 @@ type Results = tuple[jax.Array, jax.Array | None]
 
 def _output_types(inputs: Inputs) -> dict[str, jax.ShapeDtypeStruct]:
     batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.query.dtype
-    per_head = jax.ShapeDtypeStruct((*batch, heads, length), xla.wide_type(dtype))
+    per_head = jax.ShapeDtypeStruct((*batch, heads, length), wide_type(dtype))
     return {
         "output": jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), dtype),
         "residual": jax.ShapeDtypeStruct((*batch, length, heads), jnp.float32),
@@ -111,8 +117,11 @@ def _output_types(inputs: Inputs) -> dict[str, jax.ShapeDtypeStruct]:
     }
 
 
-def forward(options: Options, inputs: Inputs) -> Outputs:
-    return Outputs(**_forward(options, inputs.given(), _output_types(inputs)))
+def forward(options: Options, inputs: Inputs, with_remainder: bool) -> Outputs:
+    types = _output_types(inputs)
+    if with_remainder:
+        types["remainder"] = types["output"].update(dtype=REMAINDER_TYPE)
+    return Outputs(**_forward(options, inputs.given(), types))
 
 
 def backward(
@@ -120,18 +129,17 @@ def backward(
     inputs: Inputs,
     saved: Saved,
     cotangents: Cotangents,
+    names: Collection[str],
     running_sums: jax.Array | None = None,
     is_last: bool = True,
 ) -> dict[str, jax.Array]:
-    """Until the last of several calls, running sums stand for the query's gradient."""
-    types = {
-        name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items() if name in DIFFERENTIABLE
-    }
+    """The gradients of the named inputs. Until the last of several calls, running sums stand for the query's."""
+    types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items() if name in names}
     if not is_last:
         del types["query"]
         types[RUNNING_SUMS] = running.sums_type(inputs)
-    if options.is_part and inputs.scale is not None:
-        types[scale_grad.ROW_SUMS] = scale_grad.row_sums_type(inputs, saved.log_sums.dtype)
+    if options.is_part:
+        types |= surplus.types(inputs, inputs.batch, "scale" in names)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
     whole = {name: inputs.batch + x.shape[-3:] for name, x in types.items() if name in ("query", "key", "value")}
     wanted = {f"{name}_grad": x.update(shape=whole.get(name, x.shape)) for name, x in types.items()}
@@ -143,8 +151,26 @@ def backward(
 
 def keep(outputs: Outputs, with_residual: bool) -> tuple[Results, Saved]:
     """What a `custom_vjp` returns and what it saves, under the name that checkpoint policies know."""
-    output, residual, *statistics = (checkpoint_name(x, checkpoint_policies.ATTENTION) for x in outputs)
+    output, residual, *statistics = checkpoint_name(outputs, checkpoint_policies.ATTENTION)
     return (output, residual if with_residual else None), Saved(output, *statistics)
+
+
+def unwrapped(primals: Any) -> tuple[Inputs, dict[str, None]]:
+    """From what a `custom_vjp` gives its forward rule: the inputs, and the names of those that get gradients.
+
+    Kernels make those of query, key and value together. Any other takes a kernel of its own, so only if it is used.
+    """
+    given = primals.given()
+    names = (*DIFFERENTIABLE[:3], *(name for name in DIFFERENTIABLE[3:] if name in given and given[name].perturbed))
+    return Inputs(**{name: x.value for name, x in given.items()}), dict.fromkeys(names)
+
+
+def instantiated(cotangents: Any) -> Cotangents:
+    output, residual = cotangents
+    return Cotangents(
+        ad.instantiate_zeros(ad.Zero(output.aval)) if isinstance(output, SymbolicZero) else output,
+        None if isinstance(residual, SymbolicZero) else residual,
+    )
 
 
 def placed(grads: Mapping[str, jax.Array], inputs: Inputs) -> Inputs:
@@ -177,17 +203,18 @@ def _with_gradient(options: Options, arrays: Arrays, results: Types) -> Arrays:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
-    return _attend_and_save(options, with_residual, inputs)[0]
+    return keep(forward(options, inputs, False), with_residual)[0]
 
 
-def _attend_and_save(options: Options, with_residual: bool, inputs: Inputs) -> tuple[Results, tuple[Inputs, Saved]]:
-    results, saved = keep(forward(options, inputs), with_residual)
-    return results, (inputs, saved)
+def _attend_and_save(options: Options, with_residual: bool, primals: Any) -> tuple[Results, Any]:
+    inputs, names = unwrapped(primals)
+    results, saved = keep(forward(options, inputs, has_remainder(inputs)), with_residual)
+    return results, (inputs, names, saved)
 
 
-def _gradients(options: Options, _: bool, kept: tuple[Inputs, Saved], cotangents: Results) -> tuple[Inputs]:
-    inputs, saved = kept
-    return (placed(backward(options, inputs, saved, Cotangents(*cotangents)), inputs),)
+def _gradients(options: Options, _: bool, kept: Any, cotangents: Any) -> tuple[Inputs]:
+    inputs, names, saved = kept
+    return (placed(backward(options, inputs, saved, instantiated(cotangents), names), inputs),)
 
 
-_attend.defvjp(_attend_and_save, _gradients)
+_attend.defvjp(_attend_and_save, _gradients, symbolic_zeros=True)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_hopper.kernels.attention.problem import wide_type
 from jax_hopper.ops import checks
-from jax_hopper.ops.attention.xla import wide_type
 
 
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:

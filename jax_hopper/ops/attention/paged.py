@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_hopper.kernels.attention.problem import Inputs
+from jax_hopper.kernels.attention import pages
+from jax_hopper.kernels.attention.problem import with_nan_where
 from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES
 from jax_hopper.ops import checks, choice, precision
 from jax_hopper.ops.attention import arguments, band, fused, xla
@@ -68,28 +69,14 @@ def paged_attention(
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
     if reason := choice.why_types_suit_no_kernel(inputs.given().values()):
         choice.rule_out_kernels("attention", implementation, reason)
-    is_broken = _is_broken(inputs, page_size)
+    is_broken = pages.lacks_a_page(options, inputs)
     if reason or implementation == "xla" or not sizes.keys:
         # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
         output, residual, *_ = xla.forward(options, inputs._replace(key_length=jnp.where(is_broken, 0, lengths)))
         results: Any = _with_nan(is_broken, output), _with_nan(is_broken, residual)
     else:
-        # A sink of NaN spoils a whole softmax. It costs no pass over the results, and layers with one table share it.
-        logits = jnp.full((1, 1), -jnp.inf, jnp.float32) if inputs.sinks is None else inputs.sinks
-        results = fused.attend(options, with_residual, inputs._replace(sinks=_with_nan(is_broken, logits)))
+        results = fused.attend(options, with_residual, with_nan_where(inputs, is_broken[:, None]))
     return results if with_residual else results[0]
-
-
-def _is_broken(inputs: Inputs, page_size: int) -> jax.Array:
-    """Whether each sequence sees a token that has no page."""
-    table, lengths = inputs.page_table, inputs.key_length
-    assert table is not None and lengths is not None
-    firsts = jnp.arange(table.shape[1], dtype=jnp.int32)[None] * page_size
-    is_seen = firsts < lengths[:, None]
-    if inputs.key_start is not None:
-        is_seen &= firsts + page_size > inputs.key_start.min(-1, keepdims=True, initial=checks.FARTHEST)
-    is_missing = (table < 0) | (table >= inputs.key.shape[-3] // page_size)
-    return (lengths > table.shape[1] * page_size) | (is_seen & is_missing).any(-1)
 
 
 def _with_nan(is_broken: jax.Array, array: jax.Array) -> jax.Array:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Inputs, Wanted
-from jax_hopper.ops.attention.xla import wide_type
+from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Inputs, Wanted, wide_type
 
 AXES = ("heads", "padded_queries", "padded_size")
 _TILE = 64, 32

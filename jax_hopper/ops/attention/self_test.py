@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Saved
+from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Saved, has_remainder
 from jax_hopper.ops.attention import xla
 from jax_hopper.ops.choice import Kernel
 from jax_hopper.toolchain import driver
@@ -100,11 +100,14 @@ def _errors(options: Options, types: Mapping[str, Any], kernel: Kernel) -> dict[
         options = dataclasses.replace(options, fixed_scale=math.copysign(size**-0.5, options.fixed_scale))
 
     def results(forward: Any, backward: Any, inputs: Inputs, output_grad: jax.Array) -> dict[str, jax.Array]:
-        outputs = forward(options, inputs)
-        saved = Saved(outputs.output, outputs.log_sums, outputs.shifts)
+        # The kernel of a call that is not differentiated is another.
+        alone = forward(options, inputs, with_remainder=False).output
+        outputs = forward(options, inputs, with_remainder=has_remainder(inputs))
+        saved = Saved(outputs.output, *outputs[2:])
         wanted = {name: jax.ShapeDtypeStruct.like(x) for name, x in inputs.given().items() if name in DIFFERENTIABLE}
         grads = backward(options, inputs, saved, Cotangents(output_grad.astype(saved.output.dtype), None), wanted)
-        return {"the output": saved.output, **{f"the {name} gradient": grads[name] for name in DIFFERENTIABLE[:3]}}
+        named = {f"the {name} gradient": grads[name] for name in DIFFERENTIABLE[:3]}
+        return {"the output": alone, "the output that is saved": saved.output, **named}
 
     def errors(inputs: Inputs, output_grad: jax.Array) -> dict[str, jax.Array]:
         forward, backward = (functools.partial(x, kernel.target) for x in (kernel.calls.forward, kernel.calls.backward))

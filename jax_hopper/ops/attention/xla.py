@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jax_hopper.kernels.attention import pages, problem, scale_grad
-from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
+from jax_hopper.kernels.attention import pages, problem, surplus
+from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted, wide_type
 
 
 class Einsums(NamedTuple):
@@ -22,13 +23,18 @@ class Einsums(NamedTuple):
 _NO_HOOKS = Einsums()
 
 
-def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> Outputs:
+def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS, with_remainder: bool = False) -> Outputs:
+    """Only the backward pass of a part reads the remainder, and the weights of a part are not rounded."""
     inputs = _unpaged(options, inputs)
     weights, log_sums, shifts = softmax(options, inputs, einsums)
     residual = (log_sums + shifts * problem.unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
-    outputs = Outputs(_weighted_values(options, inputs, weights, einsums), residual, log_sums, shifts)
+    mean, dtype = _weighted_values(options, inputs, weights, einsums), inputs.value.dtype
+    output, remainder = problem.split(mean, dtype) if with_remainder else (mean.astype(dtype), None)
     rank = len(batch := inputs.batch)
-    return Outputs(*(x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]) for x in outputs))
+    return jax.tree.map(
+        lambda x: x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]),
+        Outputs(output, residual, log_sums, shifts, remainder),
+    )
 
 
 def _unpaged(options: Options, inputs: Inputs) -> Inputs:
@@ -51,11 +57,11 @@ def backward(
 
     if options.is_part:
         # Adding to the sum of weights raises the residual, and shrinks the output.
-        output, output_grad = (x.astype(saved.log_sums.dtype) for x in (saved.output, cotangents.output))
+        output, output_grad = saved.mean(), cotangents.output.astype(saved.log_sums.dtype)
         total_grad = -(output * jnp.where(output == 0, 0, output_grad)).sum(-1)
         if cotangents.residual is not None:
             total_grad += cotangents.residual
-        cotangents = cotangents._replace(residual=total_grad)
+        cotangents = Cotangents(output_grad, total_grad)
     given = inputs.given()
     primals = {
         name: jnp.broadcast_to(given[name], x.shape).astype(x.dtype) for name, x in wanted.items() if name in given
@@ -63,18 +69,27 @@ def backward(
     like, pullback = jax.vjp(results, primals)
     cotangents = jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like)
     grads: dict[str, jax.Array] = pullback(cotangents)[0]
-    if scale_grad.ROW_SUMS in wanted:
-        grads[scale_grad.ROW_SUMS] = _row_sums(saved, options, inputs._replace(**primals), cotangents)
+    if surplus.LOGIT_GRADS in wanted:
+        grads |= _surplus_sums(saved, options, inputs._replace(**primals), cotangents, wanted)
     return grads
 
 
-def _row_sums(saved: Saved, options: Options, inputs: Inputs, cotangents: Cotangents) -> jax.Array:
-    """Raising a query's `log_sums` lowers each of its logits alike."""
+def _surplus_sums(
+    saved: Saved, options: Options, inputs: Inputs, cotangents: Cotangents, wanted: Wanted
+) -> dict[str, jax.Array]:
+    def total(**changed: jax.Array) -> Any:
+        return _share_of(saved, options, inputs._replace(**changed)).residual
+
+    # Raising a query's `log_sums` lowers each of its logits alike.
     log_sums = jnp.broadcast_to(saved.log_sums, inputs.batch + saved.log_sums.shape[-2:])
     _, pullback = jax.vjp(lambda x: _share_of(saved._replace(log_sums=x), options, inputs), log_sums)
-    scale = inputs.given()["scale"]
-    _, slopes = jax.jvp(lambda x: _share_of(saved, options, inputs._replace(scale=x)), [scale], [jnp.ones_like(scale)])
-    return scale_grad.row_sums(-pullback(cotangents)[0], slopes.residual.swapaxes(-1, -2))
+    sums = {surplus.LOGIT_GRADS: -pullback(cotangents)[0]}
+    if surplus.SCALE_SLOPES in wanted:
+        scale = inputs.given()["scale"]
+        sums[surplus.SCALE_SLOPES] = jax.jvp(lambda x: total(scale=x), [scale], [jnp.ones_like(scale)])[1].mT
+    if surplus.QUERY_SLOPES in wanted:
+        sums[surplus.QUERY_SLOPES] = jax.grad(lambda x: total(query=x).sum())(inputs.query)
+    return {name: x.astype(wanted[name].dtype) for name, x in sums.items()}
 
 
 def _share_of(saved: Saved, options: Options, inputs: Inputs) -> Cotangents:
@@ -91,7 +106,7 @@ def _share_of(saved: Saved, options: Options, inputs: Inputs) -> Cotangents:
 
 def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The weights, [*batch, N, T, S], then `log_sums` and `shifts`. No step makes a NaN, even to discard it."""
-    (scores, sinks), unit = _scores(options, inputs, einsums), problem.unit(options, inputs)
+    (scores, sinks), unit = _scores(options, problem.with_mask_checked(inputs), einsums), problem.unit(options, inputs)
     top = scores.max(-1, keepdims=True, initial=-jnp.inf)
     if sinks is not None:
         top = jnp.maximum(top, sinks)
@@ -107,7 +122,8 @@ def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> t
 
 def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Array, jax.Array | None]:
     """Of the keys, with -inf where they are hidden, and of the sinks."""
-    query, key = _zero_past(inputs.query, inputs.query_length), _zero_past(inputs.key, inputs.key_length)
+    live_queries, live_keys = _live(options, inputs)
+    query, key = jnp.where(live_queries, inputs.query, 0), jnp.where(live_keys, inputs.key, 0)
     heads, wide, unit = query.shape[-2], wide_type(query.dtype), problem.unit(options, inputs)
     if options.is_part:
         # The query's gradient must not be rounded yet, and both directions must make the very same scores.
@@ -137,7 +153,8 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
     if inputs.query_noise is not None and inputs.key_noise is not None:
         kept = _survives_dropout(inputs.query_noise, inputs.key_noise, options.dropout_rate)
         weights = jnp.where(kept, weights * problem.dropout_gain(options.dropout_rate), 0)
-    value = _zero_past(inputs.value, inputs.key_length)
+    live_queries, live_keys = _live(options, inputs)
+    value = jnp.where(live_keys, inputs.value, 0)
     # The gradient of a part cannot cancel the rounding of its weights against that of the others.
     weights, value = (x.astype(weights.dtype if options.is_part else value.dtype) for x in (weights, value))
     heads = inputs.query.shape[-2]
@@ -148,7 +165,7 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
         output = output.reshape(*output.shape[:-3], heads, value.shape[-1])
     if inputs.value_scale is not None:
         output *= _repeat_heads(inputs.value_scale[..., None, :, None].astype(output.dtype), heads)
-    return _zero_past(output.astype(inputs.value.dtype), inputs.query_length)
+    return jnp.where(live_queries, output, jax.lax.stop_gradient(output))
 
 
 def _restrictions(options: Options, inputs: Inputs) -> list[jax.Array]:
@@ -183,16 +200,15 @@ def _survives_dropout(query_noise: jax.Array, key_noise: jax.Array, rate: float)
     return (words ^ words >> 16) * second >= np.uint32(problem.dropout_threshold(rate))
 
 
-def _zero_past(array: jax.Array, length: jax.Array | None) -> jax.Array:
-    """A weight of zero would not silence the NaN that padding may hold."""
-    if length is None:
-        return array
-    positions = jnp.arange(array.shape[-3], dtype=jnp.int32).reshape(*[1] * length.ndim, -1, 1, 1)
-    return jnp.where(positions < length[..., None, None, None], array, 0)
+def _live(options: Options, inputs: Inputs) -> tuple[ArrayLike, ArrayLike]:
+    """The queries that see a key, and the keys that a query sees, to broadcast against their arrays.
 
-
-def wide_type(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+    The others are padding, and a weight of zero would not silence the NaN that it may hold.
+    """
+    if not (conditions := _restrictions(options, inputs)):
+        return True, True
+    visible = functools.reduce(jnp.logical_and, conditions)
+    return visible.any((-3, -1))[..., None, None], visible.any((-3, -2))[..., None, None]
 
 
 def _einsum(options: Options, formula: str, left: jax.Array, right: jax.Array) -> jax.Array:

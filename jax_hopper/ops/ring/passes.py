@@ -7,8 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import scale_grad
-from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Cotangents, Inputs, Options, Outputs, Saved, sum_to, unit
+from jax_hopper.kernels.attention import surplus
+from jax_hopper.kernels.attention.problem import (
+    RUNNING_SUMS,
+    Inputs,
+    Options,
+    Outputs,
+    Saved,
+    has_remainder,
+    split,
+    unit,
+)
 from jax_hopper.ops.attention import fused, merge
 from jax_hopper.ops.attention.fused import Results
 from jax_hopper.ops.ring.route import Route
@@ -19,50 +28,60 @@ type _Cargo = tuple[jax.Array, _Grads]
 
 
 def forward(
-    attend_part: Callable[[Options, Inputs], Outputs], route: Route, options: Options, inputs: Inputs, device: jax.Array
+    attend_part: Callable[..., Outputs],
+    route: Route,
+    options: Options,
+    inputs: Inputs,
+    device: jax.Array,
+    with_remainder: bool = False,
 ) -> Outputs:
     def visit(block: Inputs, _: None, arrival: int, __: int) -> tuple[Saved, None]:
         def work() -> Saved:
-            output, _, log_sums, shifts = attend_part(options, block._replace(sinks=None) if arrival else block)
-            return Saved(output, log_sums, shifts)
+            outputs = attend_part(
+                options, block._replace(sinks=None) if arrival else block, with_remainder=with_remainder
+            )
+            return Saved(outputs.output, *outputs[2:])
 
         def nothing(zeros: Saved) -> Saved:
             return zeros._replace(log_sums=zeros.log_sums - jnp.inf)
 
         return route.unless_idle(block, work, nothing) if arrival else work(), None
 
-    (output, log_sums, shifts), _ = route.travel(
+    (mean, log_sums, shifts, _), _ = route.travel(
         inputs, device, visit, functools.partial(_merged, unit(options, inputs))
     )
     residual = (log_sums + shifts * unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
-    return Outputs(output.astype(inputs.value.dtype), residual, log_sums, shifts)
+    output, remainder = split(mean, inputs.value.dtype) if with_remainder else (mean.astype(inputs.value.dtype), None)
+    return Outputs(output, residual, log_sums, shifts, remainder)
 
 
 def _merged(unit: float, parts: list[Saved]) -> Saved:
     """Under the shift of the heaviest, which keeps huge scores as exact as they are on one device."""
-    _, heaviest, shifts = parts[0]
+    heaviest, shifts = parts[0].log_sums, parts[0].shifts
     for part in parts[1:]:
         is_heavier = part.log_sums + (part.shifts - shifts) * unit > heaviest
         heaviest, shifts = jnp.where(is_heavier, part.log_sums, heaviest), jnp.where(is_heavier, part.shifts, shifts)
     log_sums = [(part.log_sums + (part.shifts - shifts) * unit).swapaxes(-1, -2) for part in parts]
-    output, log_sum = merge.combine([merge.widened(part.output) for part in parts], log_sums)
+    output, log_sum = merge.combine([part.mean() for part in parts], log_sums)
     return Saved(output, log_sum.swapaxes(-1, -2), shifts)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def attend(route: Route, options: Options, with_residual: bool, inputs: Inputs, device: jax.Array) -> Results:
-    return _attend_and_save(route, options, with_residual, inputs, device)[0]
+    return fused.keep(forward(fused.forward, route, options, inputs, device), with_residual)[0]
 
 
 def _attend_and_save(
-    route: Route, options: Options, with_residual: bool, inputs: Inputs, device: jax.Array
+    route: Route, options: Options, with_residual: bool, primals: Any, device: Any
 ) -> tuple[Results, Any]:
-    results, saved = fused.keep(forward(fused.forward, route, options, inputs, device), with_residual)
-    return results, (inputs, device, saved)
+    inputs, names = fused.unwrapped(primals)
+    outputs = forward(fused.forward, route, options, inputs, device.value, has_remainder(inputs))
+    results, saved = fused.keep(outputs, with_residual)
+    return results, (inputs, names, device.value, saved)
 
 
-def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: Results) -> tuple[Inputs, None]:
-    inputs, device, saved = kept
+def _gradients(route: Route, options: Options, _: bool, kept: Any, given: Any) -> tuple[Inputs, None]:
+    (inputs, names, device, saved), cotangents = kept, fused.instantiated(given)
 
     def rounded(grads: _Grads) -> _Grads:
         return {name: x.astype(getattr(inputs, name).dtype) for name, x in grads.items()}
@@ -72,7 +91,7 @@ def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: R
 
         def work() -> _Grads:
             own = block._replace(sinks=None) if arrival else block
-            return fused.backward(options, own, saved, Cotangents(*cotangents), sums, is_last=not departure)
+            return fused.backward(options, own, saved, cotangents, names, sums, is_last=not departure)
 
         may_rest = arrival and departure
         grads = route.unless_idle(block, work, lambda zeros: zeros | {RUNNING_SUMS: sums}) if may_rest else work()
@@ -84,15 +103,13 @@ def _gradients(route: Route, options: Options, _: bool, kept: Any, cotangents: R
 
     with route.bound():
         grads, (query_grad, following) = route.travel(inputs, device, visit, _summed)
-        if inputs.scale is not None:
-            surplus = scale_grad.surplus(grads.pop(scale_grad.ROW_SUMS), cotangents[1])
-            grads["scale"] -= sum_to(surplus, jax.ShapeDtypeStruct(inputs.scale.shape, surplus.dtype))
+        grads = surplus.removed(grads | {"query": query_grad}, cotangents.residual)
         grads = rounded(grads) | route.send(following, -route.distances[-1])
-    return fused.placed(grads | {"query": query_grad}, inputs), None
+    return fused.placed(grads, inputs), None
 
 
 def _summed(parts: list[_Grads]) -> _Grads:
     return {name: functools.reduce(jnp.add, (merge.widened(x[name]) for x in parts if name in x)) for name in parts[0]}
 
 
-attend.defvjp(_attend_and_save, _gradients)
+attend.defvjp(_attend_and_save, _gradients, symbolic_zeros=True)

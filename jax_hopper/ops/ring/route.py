@@ -76,9 +76,9 @@ class Route:
                 # Neither depends on the other, so the transfer can overlap the kernel.
                 following = self.send(held, departure)
                 part, cargo = visit(self._among_keys_of(owner, inputs._replace(**held)), cargo, arrival, departure)
-                # Or XLA might fetch all keys at once, or keep every part to the end.
-                total, parts, cargo, held = jax.lax.optimization_barrier((total, [*parts, part], cargo, following))
-                owner -= departure
+                # Or XLA might fetch all keys at once, make every step's masks, or keep every part to the end.
+                state = total, [*parts, part], cargo, following, owner - departure
+                total, parts, cargo, held, owner = jax.lax.optimization_barrier(state)
             return (fold(parts if total is None else [total, *parts]), cargo, held), None
 
         carry: Any = None, None, {name: getattr(inputs, name) for name in _TRAVELLING}

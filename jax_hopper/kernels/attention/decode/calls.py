@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import triton.language as tl
 from triton import cdiv
 
-from jax_hopper.kernels.attention import dense_mask, results, scoring
+from jax_hopper.kernels.attention import dense_mask, padding, results, scoring
 from jax_hopper.kernels.attention.decode import kernels, shares, tiles
 from jax_hopper.kernels.attention.portable import operands
 from jax_hopper.kernels.attention.positions import per_position
-from jax_hopper.kernels.attention.problem import Inputs, Options, Outputs, Saved, lengths
+from jax_hopper.kernels.attention.problem import Inputs, Options, Outputs, Saved, lengths, with_mask_checked
 from jax_hopper.kernels.strided import strided
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
@@ -20,8 +20,9 @@ from jax_hopper.toolchain.target import Target
 
 def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Call, tiles.Tiles]:
     batch, (queries, keys) = inputs.batch, lengths(options, inputs)
-    # The bounds take the place of the lengths.
-    query, key, value = operands.describe_all(options, inputs._replace(query_length=None, key_length=None), batch)
+    # The bounds keep out the padding before the first live key and after the last.
+    live = padding.live_keys(target, options, inputs) if padding.may_have_gaps(options, inputs) else None
+    query, key, value = operands.describe_all(options, inputs, batch, (None, None, live))
     score_bytes = sum(min(x.dtype.itemsize, 4) for x in (inputs.bias, inputs.mask) if x is not None)
     shape = tiles.choose(target, key, value, query, math.prod(batch) * keys, score_bytes)
     mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
@@ -38,6 +39,7 @@ def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Cal
 
 
 def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
+    inputs = with_mask_checked(inputs)
     (call, shape), batch, (length, heads, _) = _call(target, options, inputs), inputs.batch, inputs.query.shape[-3:]
     sequences, steps = call.bounds.sequences, cdiv(lengths(options, inputs)[1], shape.keys)
     lanes = call.key.heads * cdiv(length * call.key.head_repeats, shape.rows) * call.parts.value

@@ -26,8 +26,8 @@ def choose(target: Target, key: Operand, value: Operand, query: Operand, tokens:
     row_bytes = (key.width.value + value.width.value) * query.base.dtype.itemsize
     most_rows = 64 if row_bytes <= 512 and query.base.dtype.itemsize == 2 else 32
     rows = min(max(16, int(next_power_of_2(query.length * key.head_repeats))), most_rows)
-    # Looking up a page takes a stage for each stage of loads.
-    stages = 3 if key.pages is None else 5
+    # Looking up a page, or which rows are live, takes a stage for each stage of loads.
+    stages = 3 if value.pages is None and value.live is None else 5
     is_narrow = key.base.dtype.itemsize == 1 and rows == 16
     is_long = rows == 16 and tokens * key.heads * row_bytes >= _LONG_STREAM
     is_cramped = query.base.dtype.itemsize == 4 or target.shared_memory < 160 * 1024

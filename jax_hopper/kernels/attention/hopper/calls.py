@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import pages, results, scoring, sharing, visibility
+from jax_hopper.kernels.attention import dense_mask, padding, pages, results, scoring, sharing, visibility
 from jax_hopper.kernels.attention.hopper import operands, order, tiles
 from jax_hopper.kernels.attention.hopper.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.hopper.passes import Passes
@@ -32,6 +32,8 @@ def why_not_for(_: Target, options: Options, types: Mapping[str, Any]) -> str | 
     dtype, sizes = types["query"].dtype, (types["query"].shape[-1], types["value"].shape[-1])
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 and float16, got {dtype}"
+    if not isinstance(options.precision, jax.lax.Precision):
+        return f"takes a precision of default, high or highest, got {options.precision}"
     if any(size % 8 or size > 256 for size in sizes):
         return f"takes head sizes that are multiples of 8 up to 256, got {sizes[0]} and {sizes[1]}"
     if options.page_size and not is_decoding(*lengths(options, Inputs(**types))):
@@ -51,37 +53,50 @@ def _forward_tiles(options: Options, inputs: Inputs) -> tiles.Forward:
     return tiles.forward((inputs.query.shape[-1], inputs.value.shape[-1]), span, is_plain, loads_per_score)
 
 
-def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
+def _argument_bytes(arguments: Any) -> int:
+    """At most so many pass to the worker warps through shared memory. A pointer may need aligning."""
+    return sum(4 if isinstance(x, int | float) else 12 * isinstance(x, jax.Array) for x in jax.tree.leaves(arguments))
+
+
+def forward(target: Target, options: Options, inputs: Inputs, with_remainder: bool) -> Outputs:
+    inputs = dense_mask.with_mask_checked(target, inputs)
     batch, shape = inputs.batch, _forward_tiles(options, inputs)
     (heads, size), (key_heads, value_size) = inputs.query.shape[-2:], inputs.value.shape[-2:]
     length, key_length = lengths(options, inputs)
     paging = (pages.live_table(options, inputs), options.page_size) if options.page_size else None
     view = visibility.describe(target, options, inputs, batch, (shape.queries, shape.keys), transposed=False)
+    live = padding.live_keys(target, options, inputs)
     problems, count = math.prod(batch) * heads, cdiv(length, shape.queries)
     cohort = max(1, order.L2_BUDGET // (2 * key_length * (size + value_size))) * (heads // key_heads)
     output = jax.ShapeDtypeStruct((*batch, length, heads, value_size), inputs.query.dtype)
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
+    # Only values need their padding cleared, since a NaN in a hidden query or key is masked with its score.
+    reads: dict[str, Any] = {
+        "query": operands.describe(inputs.query, batch, heads, (ROWS.value, shape.key_width)),
+        "key": operands.describe(inputs.key, batch, heads, (shape.keys, shape.key_width), None, paging),
+        "value": operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), live, paging),
+        "view": view,
+        "rule": scoring.describe(options, inputs, batch),
+    }
+    types, unwritten = results.output_types(output, with_remainder)
+    if with_remainder:
+        shape = shape.with_room_for_remainder(_argument_bytes(reads))
     written = launch(
         hopper_attention_forward,
         target,
         blocks=min(problems * count, target.multiprocessors),
-        # A NaN in a hidden query or key is masked with its score. Only values need their tails cleared.
-        query=operands.describe(inputs.query, batch, heads, (ROWS.value, shape.key_width)),
-        key=operands.describe(inputs.key, batch, heads, (shape.keys, shape.key_width), None, paging),
-        value=operands.describe(inputs.value, batch, heads, (shape.keys, shape.value_width), inputs.key_length, paging),
-        view=view,
-        rule=scoring.describe(options, inputs, batch),
+        **(reads | unwritten),
         schedule=order.schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, sharing.enough_tiles(target), view),
         outputs={
             "log_sums": per_query,
             "shifts": per_query,
-            "output": operands.descriptor(output, ROWS.value, shape.output_width),
+            **{name: operands.descriptor(like, ROWS.value, shape.output_width) for name, like in types.items()},
         },
         updates=("schedule",),
         is_self_tested=paging is None,
         TILES=shape,
     )
-    return results.outputs(options, inputs, Saved(*(written[name] for name in Saved._fields)))
+    return results.outputs(options, inputs, Saved(**{name: x for name, x in written.items() if name != "schedule"}))
 
 
 def backward(
@@ -97,9 +112,9 @@ def backward(
     passes = Passes(target, options, inputs, wanted, running_sums)
     prepared = passes.prepare(saved, cotangents)
     computed = passes.gradients(prepared, cotangents.output)
-    if options.reproducible or inputs.bias is not None or inputs.scale is not None:
+    if options.reproducible or "bias" in wanted or "scale" in wanted:
         borrowed = portable.Passes(target, options, inputs, cotangents, prepared.statistics, wanted)
         if options.reproducible:
-            computed["query"] = borrowed.query_grad()
+            computed |= borrowed.query_grad()
         computed |= borrowed.option_grads()
     return results.gradients(options, inputs, cotangents, prepared.statistics, wanted, computed)

@@ -6,16 +6,18 @@ across tiles, so a tile's last product and its output overlap the next tile's fi
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from jax_hopper.kernels.attention import scoring, visibility
+from jax_hopper.kernels.attention.hopper.clearing import Rows
 from jax_hopper.kernels.attention.hopper.operands import Head, Operand, tile_bytes
+from jax_hopper.kernels.attention.hopper.outputs import Results, Tile
 from jax_hopper.kernels.attention.hopper.scores import hide, start_product
 from jax_hopper.kernels.attention.hopper.softmax import Softmax
 from jax_hopper.kernels.attention.positions import look_up
 from jax_hopper.kernels.attention.scoring import Scoring
 from jax_hopper.kernels.attention.visibility import Visibility
-from jax_hopper.kernels.hopper import fragments
+from jax_hopper.kernels.hopper import fragments, row_sums
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.ring import Ring, allocate_tiles
 from jax_hopper.kernels.hopper.schedule import Schedule
@@ -32,50 +34,17 @@ class Pipes:
     size: gl.constexpr  # Of a query or key, which may not fill its tile.
 
 
-@aggregate
-class Tile:
-    """A warpgroup's share of one. No steps means no tile."""
-
-    batch: gl.tensor
-    head: gl.tensor
-    row: gl.tensor
-    steps: gl.tensor
-
-
-@aggregate
-class Results:
-    output: tma.tensor_descriptor
-    staging: gl.shared_memory_descriptor
-    log_sums: gl.tensor
-    shifts: gl.tensor
-
-    @gluon.jit
-    def write_output(self, tile: Tile, GROUP: gl.constexpr, COLUMN: gl.constexpr, output: gl.tensor) -> None:
-        if output.shape[1] > self.staging.shape[2]:
-            left, right = fragments.halves(output)
-            self.write_output(tile, GROUP, COLUMN, left)
-            self.write_output(tile, GROUP, COLUMN + left.shape[1], right)
-        else:
-            staging = self.staging.index(GROUP)
-            tma.store_wait(0)
-            staging.store(output.to(staging.dtype))
-            fence_async_shared()
-            tma.async_store(self.output, [tile.batch, tile.head, tile.row, COLUMN], staging)
-
-    @gluon.jit
-    def write_statistics(self, tile: Tile, log_sum: gl.tensor, shift: gl.tensor) -> None:
-        heads, length = self.output.shape[1], self.output.shape[2]
-        rows = tile.row + fragments.rows()
-        places = (tile.batch.to(gl.int64) * heads + tile.head) * length + rows
-        exists = (rows < length) & (tile.steps > 0)
-        gl.store(self.log_sums + places, log_sum, exists)
-        gl.store(self.shifts + places, shift, exists)
-
-
 @gluon.jit
 def _load(ring: Ring, item: gl.tensor, source: Head, row: gl.tensor, note: gl.tuple = ()) -> None:
     ring.claim(item, note)
     source.load(row, ring.expect(item, tile_bytes(source.operand)), ring.tile(item))
+
+
+@gluon.jit
+def _load_values(ring: Ring, item: gl.tensor, source: Head, rows: Rows) -> None:
+    ring.claim(item)
+    source.load(rows.first, ring.expect(item, tile_bytes(source.operand), rows.are_mixed()), ring.tile(item))
+    rows.clear(ring, item, 1)
 
 
 @gluon.jit
@@ -105,8 +74,8 @@ def _plan(
 ) -> None:
     ROWS: gl.constexpr = pipes.groups * fragments.ROWS
     KEYS: gl.constexpr = key.rows
-    step, item, column = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    values = Head(value, step, step, step)
+    step, item = gl.to_tensor(0), gl.to_tensor(0)
+    values, rows = Head(value, step, step, step), Rows(step, step, value.padding is not None)
     padded, spare = _padded_in_front(view, ROWS, KEYS)
     ticket = schedule.first()
     while schedule.holds(ticket):
@@ -118,24 +87,24 @@ def _plan(
         sink = () if rule.sinks is None else (look_up(rule.sinks, batch, head).to(gl.int32, bitcast=True),)
         for done in range(steps):
             # Nearest keys first: they tend to score highest, which spares later rescaling.
-            next_column, is_edge = visibility.visit(padded, cursor, steps - 1 - done, tile, ROWS, KEYS)
-            _load(pipes.keys, step, keys, next_column, (next_column, is_edge))
+            column, is_edge = visibility.visit(padded, cursor, steps - 1 - done, tile, ROWS, KEYS)
+            _load(pipes.keys, step, keys, column, (column, is_edge))
             if step == 0:
                 _skip(pipes.values, step)
             else:
-                _load(pipes.values, step, values, column)
+                _load_values(pipes.values, step, values, rows)
             if done == 0:
                 for group in gl.static_range(pipes.groups):
                     row = tile * ROWS + group * fragments.ROWS - spare
                     row = gl.where(row < 0, view.rows, row)  # Past the end, nothing is read or written.
                     _load(pipes.queries, item + group, queries, row, (batch, head, row, steps) + sink)
-            values, column = next_values, next_column
+            values, rows = next_values, Rows.at(value.padding, batch, column, view.columns, is_edge, KEYS)
             step += 1
         item += pipes.groups
         ticket = schedule.next()
     # One more step carries the last tile's last product.
     _skip(pipes.keys, step, (0, 0))
-    _load(pipes.values, step, values, column)
+    _load_values(pipes.values, step, values, rows)
     for group in gl.static_range(pipes.groups):
         _skip(pipes.queries, item + group, (0, 0, 0, 0))
 
@@ -146,15 +115,19 @@ class Attender:
     turns: Turns
     view: gl.tuple
     rule: gl.tuple
+    constants: gl.tuple  # Those of `row_sums`, or nothing if there is no remainder to make.
 
     @gluon.jit
     def step(
         self, tile: Tile, item: gl.tensor, step: gl.tensor, place: gl.tuple, state: gl.tuple, FIRST: gl.constexpr
-    ) -> tuple[Softmax, gl.tensor, gl.tensor]:
-        """`state` is the softmax, the weights that wait for their values, and the output without those."""
+    ) -> tuple[Softmax, gl.tensor, gl.tuple]:
+        """`state` is the softmax, the weights that wait for their values, and the sums without those.
+
+        The sums are the output and, for its remainder, the `row_sums` of the weights.
+        """
         pipes = self.pipes
-        output_has_begun, is_last = place
-        softmax, weights, output = state
+        has_begun, is_last = place
+        softmax, weights, sums = state
         keys, values = pipes.keys.tile(step), pipes.values.tile(step)
         pipes.keys.wait(step)
         column, is_edge = pipes.keys.note(step, 0), pipes.keys.note(step, 1)
@@ -166,8 +139,12 @@ class Attender:
         self.turns.wait()
         products = start_product(pipes.queries.lasting_tile(item, step), keys, pipes.size)
         pipes.values.wait(step)
-        left = fragments.as_left_operand(weights, values)
-        output = warpgroup_mma(left, values, output, use_acc=output_has_begun, is_async=True)
+        if len(self.constants) == 0:
+            left = fragments.as_left_operand(weights, values)
+            started = (warpgroup_mma(left, values, sums[0], use_acc=has_begun, is_async=True),)
+        else:
+            left = weights
+            started = row_sums.start_product(left, values, self.constants[0], sums[0], sums[1], has_begun)
         self.turns.pass_on()
 
         products = warpgroup_mma_wait(1, deps=[products])
@@ -179,15 +156,15 @@ class Attender:
         softmax, next_weights, decayed, decay = softmax.absorb(scores, FIRST)
         if self.rule.dropout is not None:
             survives = scoring.survives(self.rule.dropout, tile.batch, tile.head, rows, columns)
-            next_weights = gl.where(survives, next_weights, 0.0)
+            softmax, next_weights = softmax.drop(next_weights, survives)
 
-        output, left = warpgroup_mma_wait(0, deps=[output, left])
+        sums = warpgroup_mma_wait(0, deps=started + (left,))[:-1]
         pipes.values.release(step)
         weights = fragments.pack(next_weights, values.dtype)
         if not FIRST:
             if decayed:
-                output *= fragments.along_rows(decay, output)
-        return softmax, weights, output
+                sums = [part * fragments.along_rows(decay, part) for part in sums]
+        return softmax, weights, sums
 
 
 @gluon.jit
@@ -197,26 +174,31 @@ def _attend(attender: Attender, results: Results) -> None:
     step, item = gl.to_tensor(0), gl.to_tensor(turns.group)
     tile = Tile(step, step, step, step)
     normaliser = gl.zeros([fragments.ROWS], gl.float32, fragments.PER_ROW)
+    unmultiplied = normaliser
+    GAINS: gl.constexpr = attender.rule.dropout is not None
+    gain = attender.rule.dropout.gain if GAINS else 1.0
     weights = fragments.pack(fragments.zeros(VALUES[1]), results.staging.dtype)
-    output = fragments.zeros(VALUES[2])
+    sums: gl.tuple = (fragments.zeros(VALUES[2]),)
+    if len(attender.constants) > 0:
+        sums += (fragments.zeros(row_sums.COLUMNS),)
     turns.open()
     while (step == 0) | (tile.steps > 0):
         finished = tile
         queries.wait(item)
         tile = Tile(queries.note(item, 0), queries.note(item, 1), queries.note(item, 2), queries.note(item, 3))
         sink = float("-inf") if attender.rule.sinks is None else queries.note(item, 4).to(gl.float32, bitcast=True)
-        state = (Softmax.start(attender.rule.exponent_unit, sink), weights, output)
-        softmax, weights, output = attender.step(tile, item, step, (finished.steps > 1, tile.steps == 1), state, True)
+        state = (Softmax.start(attender.rule.exponent_unit, sink), weights, sums)
+        softmax, weights, sums = attender.step(tile, item, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
-            results.write_output(finished, turns.group, 0, output * fragments.along_rows(normaliser, output))
+            results.write_output(finished, turns.group, sums, normaliser, unmultiplied, gain)
         step += 1
         for done in range(1, tile.steps):
             place = (done > 1, done == tile.steps - 1)
-            softmax, weights, output = attender.step(tile, item, step, place, (softmax, weights, output), False)
+            softmax, weights, sums = attender.step(tile, item, step, place, (softmax, weights, sums), False)
             step += 1
         normaliser, log_sum = softmax.finish()
-        if attender.rule.dropout is not None:
-            normaliser *= attender.rule.dropout.gain
+        if GAINS or attender.rule.sinks is not None:
+            unmultiplied = gl.sum(softmax.unmultiplied, 1)
         results.write_statistics(tile, log_sum, softmax.shift())
         item += turns.groups
     turns.close()
@@ -234,6 +216,7 @@ def hopper_attention_forward(
     log_sums: gl.tensor,
     shifts: gl.tensor,
     output: tma.tensor_descriptor,
+    remainder: tma.tensor_descriptor,
     TILES: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = TILES.groups
@@ -245,9 +228,14 @@ def hopper_attention_forward(
         GROUPS,
         query.size,
     )
-    results = Results(output, allocate_tiles(DTYPE, GROUPS, fragments.ROWS, output.block_shape[3]), log_sums, shifts)
-    first = (Attender(pipes, Turns(0, GROUPS), view, rule), results)
-    second = (Attender(pipes, Turns(1, GROUPS), view, rule), results)
+    arrays: gl.tuple = (output,)
+    constants: gl.tuple = ()
+    if remainder is not None:
+        arrays = (output, remainder)
+        constants = (row_sums.allocate_constants(scoring.odd_factor(DTYPE), TILES.value_width),)
+    results = Results(arrays, allocate_tiles(DTYPE, GROUPS, fragments.ROWS, output.block_shape[3]), log_sums, shifts)
+    first = (Attender(pipes, Turns(0, GROUPS), view, rule, constants), results)
+    second = (Attender(pipes, Turns(1, GROUPS), view, rule, constants), results)
     order = Schedule(*schedule)
     if GROUPS == 2:
         gl.warp_specialize(
@@ -256,7 +244,7 @@ def hopper_attention_forward(
             [232, 40],
         )
     else:
-        third = (Attender(pipes, Turns(2, GROUPS), view, rule), results)
+        third = (Attender(pipes, Turns(2, GROUPS), view, rule, constants), results)
         gl.warp_specialize(
             [
                 (_attend, first),

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_hopper.kernels.attention import visibility
 from jax_hopper.kernels.attention.hopper import pipes as at
+from jax_hopper.kernels.attention.hopper.clearing import Rows
 from jax_hopper.kernels.attention.hopper.operands import Head, Operand, tile_bytes
 from jax_hopper.kernels.attention.hopper.pipes import Pipes
 from jax_hopper.kernels.attention.statistics import Statistics
@@ -47,8 +48,10 @@ def load(
     heads: gl.tensor,
     TILES: gl.constexpr,
 ) -> None:
+    """The value has the key's padding, and the output's gradient the query's."""
     KEYS: gl.constexpr = TILES.keys
     QUERIES: gl.constexpr = TILES.queries
+    STEP_BYTES: gl.constexpr = tile_bytes(query) + tile_bytes(output_grad) + 3 * 4 * QUERIES
     share = divide(statistics.heads, heads)[0]
     any_shift = gl.load(schedule.counter + 1) != 0
     step, item = gl.to_tensor(0), gl.to_tensor(0)
@@ -60,10 +63,12 @@ def load(
         for query_head in range(head * share, (head + 1) * share):
             steps += visibility.plan(view, batch, query_head, tile, KEYS, QUERIES)[1]
         keys, values = Head.of(key, batch, head), Head.of(value, batch, head)
+        key_rows = Rows.at(key.padding, batch, tile * KEYS, view.rows, True, KEYS)
         pipes.tiles.claim(item, (steps, batch, head, tile * KEYS, problem))
-        barrier = pipes.tiles.expect(item, tile_bytes(key) + tile_bytes(value))
-        keys.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.KEYS))
-        values.load(tile * KEYS, barrier, pipes.tiles.tile(item, at.VALUES))
+        barrier = pipes.tiles.expect(item, tile_bytes(key) + tile_bytes(value), key_rows.are_mixed())
+        keys.load(key_rows.first, barrier, pipes.tiles.tile(item, at.KEYS))
+        values.load(key_rows.first, barrier, pipes.tiles.tile(item, at.VALUES))
+        key_rows.clear(pipes.tiles, item, 2)
         # Keys past the end read as zeros, whose weights could overflow.
         always_careful = any_shift | ((tile + 1) * KEYS > view.rows)
         goes_backwards, heads_together = gl.to_tensor(False), gl.to_tensor(1)
@@ -77,15 +82,17 @@ def load(
             for done in range(blocks):
                 block = blocks - 1 - done if goes_backwards else done
                 column, is_edge = visibility.visit(view, cursor, block, tile, KEYS, QUERIES)
+                rows = Rows.at(query.padding, batch, column, view.columns, is_edge, QUERIES)
                 for query_head in range(first_head, first_head + heads_together):
                     queries, output_grads = Head.of(query, batch, query_head), Head.of(output_grad, batch, query_head)
                     place = (batch * statistics.heads + query_head) * statistics.padded_length + column
                     pipes.steps.claim(step, (place, column, query_head, always_careful | is_edge))
-                    barrier = pipes.steps.expect(step, tile_bytes(query) + tile_bytes(output_grad) + 3 * 4 * QUERIES)
-                    queries.load(column, barrier, pipes.steps.tile(step, at.QUERIES))
-                    output_grads.load(column, barrier, pipes.steps.tile(step, at.OUTPUT_GRADS))
+                    barrier = pipes.steps.expect(step, STEP_BYTES, rows.are_mixed())
+                    queries.load(rows.first, barrier, pipes.steps.tile(step, at.QUERIES))
+                    output_grads.load(rows.first, barrier, pipes.steps.tile(step, at.OUTPUT_GRADS))
                     for index in gl.static_range(3):
                         tma.async_load(statistics[index], [place], barrier, pipes.steps.tile(step, at.OFFSETS + index))
+                    rows.clear(pipes.steps, step, 2)
                     step += 1
         item += 1
         ticket = schedule.take()

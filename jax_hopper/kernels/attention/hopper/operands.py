@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jax_hopper.kernels.attention import pages
+from jax_hopper.kernels.attention.hopper import clearing
 from jax_hopper.kernels.attention.positions import look_up
 from jax_hopper.kernels.hopper import fragments
 from jax_hopper.kernels.hopper.aggregate import aggregate
@@ -18,16 +18,6 @@ from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
 _WIDEST_BOX = 64  # The 128 bytes of a swizzled row.
-
-
-class Tail(NamedTuple):
-    """For each sequence, a copy of the one block that straddles its length, with zeros past that.
-
-    Padding may hold NaN, which a weight of zero would not silence, and TMA clips only at the end of the array.
-    """
-
-    descriptor: TensorDescriptor
-    starts: Strided
 
 
 class Pages(NamedTuple):
@@ -41,7 +31,7 @@ class Operand(NamedTuple):
     head_repeats: int
     rows: gl.constexpr  # Of a tile.
     size: gl.constexpr
-    tail: Tail | None
+    padding: jax.Array | None  # As `clearing` describes it.
     pages: Pages | None
 
 
@@ -61,34 +51,25 @@ def describe(
     batch: tuple[int, ...],
     heads: int,
     tile: tuple[int, int],
-    lengths: jax.Array | None = None,
+    live: jax.Array | None = None,
     paging: tuple[jax.Array, int] | None = None,
 ) -> Operand:
-    """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows past `lengths` read zero.
+    """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows not `live` are padding.
 
     `paging` is a live table and the size of its pages.
     """
     length, own_heads, size = array.shape[-3:]
     rows, columns = tile[0], min(tile[1], _WIDEST_BOX)
-    tail = paged = None
+    paged = None
     if paging is not None:
         table, page_size = paging
         length, rows = table.shape[-1] * page_size, math.gcd(rows, page_size)
-        # The last tile may overhang the table.
+        # A tile may overhang the table, or lie just past it.
         table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, tile[0] // page_size + 1)], constant_values=-1)
         paged = Pages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
-    if lengths is not None:
-        lengths = jnp.broadcast_to(jnp.clip(lengths, 0, length), batch)
-        starts = lengths // tile[0] * tile[0]
-        places = starts[..., None] + jnp.arange(tile[0], dtype=jnp.int32)
-        if paging is None:
-            block = jnp.take_along_axis(array, places[..., None, None], -3, mode="clip")
-        else:
-            block = pages.gather(array, *paging, places)
-        block = jnp.where((places < lengths[..., None])[..., None, None], block, 0)
-        tail = Tail(descriptor(block, tile[0], columns), strided(starts[..., None, None, None], batch))
     place = batch_map(array.shape[:-3], batch), heads // own_heads
-    return Operand(descriptor(array, rows, columns), *place, gl.constexpr(tile[0]), gl.constexpr(size), tail, paged)
+    padding = clearing.describe(live, length, batch, tile[0])
+    return Operand(descriptor(array, rows, columns), *place, gl.constexpr(tile[0]), gl.constexpr(size), padding, paged)
 
 
 @aggregate
@@ -106,19 +87,6 @@ class Head:
 
     @gluon.jit
     def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
-        if self.operand.tail is None:
-            self._load_in_place(row, barrier, tile)
-        else:
-            past = row - look_up(self.operand.tail.starts, self.batch)
-            if past < 0:
-                self._load_in_place(row, barrier, tile)
-            else:
-                _load(self.operand.tail.descriptor, (self.batch, self.own_head, past), barrier, tile, self.operand.size)
-
-    @gluon.jit
-    def _load_in_place(
-        self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor
-    ) -> None:
         source = self.operand.descriptor
         if self.operand.pages is None:
             _load(source, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from triton import cdiv
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention import results, scoring, sharing, statistics, visibility
+from jax_hopper.kernels.attention import padding, results, scoring, sharing, statistics, visibility
 from jax_hopper.kernels.attention.hopper import operands, order, query_sums, tiles
 from jax_hopper.kernels.attention.hopper.backward import hopper_attention_backward
 from jax_hopper.kernels.attention.problem import RUNNING_SUMS, Cotangents, Inputs, Options, Saved, Wanted
@@ -99,15 +99,15 @@ class Passes:
             for name in ("offsets", "shifts", "deltas")
         }
 
-        def by_query(array: jax.Array, width: int) -> operands.Operand:
-            return operands.describe(array, self.batch, self.heads, (shape.queries, width), inputs.query_length)
+        def by_query(array: jax.Array, width: int, live: jax.Array | None = None) -> operands.Operand:
+            return operands.describe(array, self.batch, self.heads, (shape.queries, width), live)
 
-        def by_key(array: jax.Array, width: int) -> operands.Operand:
-            return operands.describe(array, self.batch, self.partial.heads, (shape.keys, width), inputs.key_length)
+        def by_key(array: jax.Array, width: int, live: jax.Array | None = None) -> operands.Operand:
+            return operands.describe(array, self.batch, self.partial.heads, (shape.keys, width), live)
 
         return {
-            "query": by_query(inputs.query, shape.key_width),
-            "key": by_key(inputs.key, shape.key_width),
+            "query": by_query(inputs.query, shape.key_width, padding.live_queries(self.target, self.options, inputs)),
+            "key": by_key(inputs.key, shape.key_width, padding.live_keys(self.target, self.options, inputs)),
             "value": by_key(inputs.value, shape.value_width),
             "output_grad": by_query(output_grad, shape.value_width),
             "statistics": prepared.statistics._replace(**described),

@@ -27,13 +27,14 @@ class Softmax:
     offset: gl.tensor
     limit: gl.tensor  # A score above it needs the slow path.
     totals: gl.tensor  # Each thread's share of the sum of weights.
+    unmultiplied: gl.tensor  # The part of that which meets no value: the sink's weight, and those that are dropped.
 
     @gluon.jit
     def start(scale: gl.tensor, sink: gl.tensor) -> "Softmax":
         """The sink is the first score, of weight one. At -inf that weight decays to zero in the first step."""
         reference = gl.full([fragments.ROWS], sink, gl.float32, fragments.PER_ROW)
         totals = gl.full([fragments.ROWS, 4], 0.25, gl.float32, fragments.QUADS)
-        return Softmax(scale, reference, gl.zeros_like(reference), reference, totals)
+        return Softmax(scale, reference, gl.zeros_like(reference), reference, totals, totals)
 
     @gluon.jit
     def shift(self) -> gl.tensor:
@@ -46,7 +47,8 @@ class Softmax:
         decay = gl.exp2((self.reference - _finite(reference)) * self.scale)
         limit = gl.where(shift == 0, reference + gl.fdiv(_HEADROOM, self.scale), float("-inf"))
         scores -= fragments.along_rows(shift, scores)
-        return Softmax(self.scale, reference, offset, limit, self.totals * decay[:, None]), scores, decay
+        totals, unmultiplied = self.totals * decay[:, None], self.unmultiplied * decay[:, None]
+        return Softmax(self.scale, reference, offset, limit, totals, unmultiplied), scores, decay
 
     @gluon.jit
     def absorb(self, scores: gl.tensor, FIRST: gl.constexpr) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
@@ -59,7 +61,14 @@ class Softmax:
             state, scores, decay = self._raised_to(peaks, scores)
         weights = gl.exp2(gl.fma(scores, self.scale, -fragments.along_rows(state.offset, scores)))
         totals = state.totals + fragments.thread_sum(weights)
-        return Softmax(self.scale, state.reference, state.offset, state.limit, totals), weights, decayed, decay
+        state = Softmax(self.scale, state.reference, state.offset, state.limit, totals, state.unmultiplied)
+        return state, weights, decayed, decay
+
+    @gluon.jit
+    def drop(self, weights: gl.tensor, survives: gl.tensor) -> tuple["Softmax", gl.tensor]:
+        unmultiplied = self.unmultiplied + fragments.thread_sum(gl.where(survives, 0.0, weights))
+        state = Softmax(self.scale, self.reference, self.offset, self.limit, self.totals, unmultiplied)
+        return state, gl.where(survives, weights, 0.0)
 
     @gluon.jit
     def finish(self) -> tuple[gl.tensor, gl.tensor]:

@@ -6,6 +6,8 @@ from triton import next_power_of_2
 
 # Bytes for tiles: what a block may have, less room for barriers, notes and the arguments of worker warps.
 _SHARED_MEMORY = 224 * 1024
+# What is left of that room for the arguments that vary, beside the constants for a remainder.
+_MOST_ARGUMENT_BYTES = 368
 # Bytes that backward tiles may share. If they keep in step, L2 need hold only a part at a time.
 IN_STEP_BUDGET = 32 << 20
 
@@ -18,6 +20,7 @@ class Forward:
     value_width: int
     query_stages: int
     key_stages: int
+    most_output_width: int = 128
 
     @property
     def queries(self) -> int:
@@ -26,12 +29,16 @@ class Forward:
     @property
     def output_width(self) -> int:
         """Of the buffer through which the output is stored, in parts if need be."""
-        return min(self.value_width, 128)
+        return min(self.value_width, self.most_output_width)
 
     @property
     def shared_memory(self) -> int:
         per_query = self.query_stages * self.key_width + self.output_width
         return 2 * (self.queries * per_query + self.key_stages * self.keys * (self.key_width + self.value_width))
+
+    def with_room_for_remainder(self, argument_bytes: int) -> "Forward":
+        is_full = self.shared_memory == _SHARED_MEMORY and argument_bytes > _MOST_ARGUMENT_BYTES
+        return replace(self, most_output_width=self.output_width // 2) if is_full else self
 
 
 @dataclass(frozen=True)

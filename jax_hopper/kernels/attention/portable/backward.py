@@ -1,4 +1,4 @@
-"""The backward kernels: one for queries, one for keys and values, one for the bias, one for a traced scale.
+"""The backward kernels: one for queries, one for keys and values, two for the bias, one for a traced scale.
 
 Each recomputes the weights and alone writes its tile of a gradient, so all are reproducible, and one whose gradient
 is not used never runs.
@@ -47,6 +47,14 @@ def _load_pair(left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexp
 
 
 @triton.jit
+def _load_side(call: Call, place: tl.tuple, ROWS: tl.constexpr, OF_KEYS: tl.constexpr) -> tuple[Tile, Tile]:
+    if OF_KEYS:
+        return _load_pair(call.key, call.value, place, ROWS)
+    else:
+        return _load_pair(call.query, call.output_grad, place, ROWS)
+
+
+@triton.jit
 def _recompute(
     call: Call,
     place: tl.tuple,
@@ -92,18 +100,30 @@ def _recompute(
 
 
 @triton.jit
+def _store_sums(call: Call, base: tl.tensor, place: tl.tuple, sums: tl.tensor) -> None:
+    """One number for each row of a tile, into [*batch, heads, rows]."""
+    batch, head, tile = place
+    rows = tile * sums.shape[0] + tl.arange(0, sums.shape[0])
+    tl.store(base + (batch * call.query.heads + head).to(tl.int64) * call.view.rows + rows, sums, rows < call.view.rows)
+
+
+@triton.jit
 def portable_attention_query_grad(
     call: Call,
     query_grad: tl.tensor,
+    logit_grads: tl.tensor,
+    query_slopes: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PARTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """The two sums for `surplus` may be None."""
     batch, head, tile, part = query_tile(call.query, QUERIES, PARTS)
     corner = (batch, tile * QUERIES, head, part)
     own = _load_pair(call.query, call.output_grad, corner, QUERIES)
     sums = tl.zeros([QUERIES, call.query.width], tl.float32)
+    slope_sums, grad_sums = tl.zeros([QUERIES, call.query.width], tl.float32), tl.zeros([QUERIES], tl.float32)
     cursor, steps = visibility.plan(call.view, batch, head, tile, QUERIES, KEYS)
     for step in range(steps):
         first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
@@ -111,9 +131,18 @@ def portable_attention_query_grad(
         block = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION)
         product_grads = (block.logit_grads * block.slope).to(own[0].part.dtype)
         sums = tl.dot(product_grads, visited[0].part, sums, input_precision=PRECISION)
+        if query_slopes is not None:
+            grad_sums += tl.sum(block.logit_grads, 1)
+            weights = (block.weights * block.slope).to(tl.bfloat16)
+            slope_sums = tl.dot(weights, visited[0].part.to(tl.bfloat16), slope_sums)
     if call.rule.fixed_scale is not None:
         sums *= call.rule.fixed_scale
-    operands.store(query_grad, (call.query.length, call.query.heads), corner, sums, call.query.size)
+    sizes = (call.query.length, call.query.heads)
+    operands.store(query_grad, sizes, corner, sums, call.query.size)
+    if query_slopes is not None:
+        operands.store(query_slopes, sizes, corner, slope_sums * scoring.scale_of(call.rule, batch), call.query.size)
+        if part == 0:
+            _store_sums(call, logit_grads, (batch, head, tile), grad_sums)
 
 
 @triton.jit
@@ -162,13 +191,11 @@ def portable_attention_bias_grad(
     counts: tl.tensor,
     list_length: tl.tensor,
     bias_grad: tl.tensor,
-    SUMS_QUERIES: tl.constexpr,
-    SUMS_KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A block sums one tile over a list of `batch * heads + head`. It also sums an axis that the bias lacks."""
+    """A block sums one tile over a list of `batch * heads + head`."""
     rows, columns = call.query.length, call.key.length
     query_tiles, key_tiles = tl.cdiv(rows, QUERIES), tl.cdiv(columns, KEYS)
     rest, key_tile = divide(tl.program_id(0), key_tiles)
@@ -185,14 +212,28 @@ def portable_attention_bias_grad(
         visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS)
         place = (batch, head, query_tile * QUERIES, key_tile * KEYS)
         sums += _recompute(call, place, entry & 1 != 0, bias, own, visited, PRECISION).logit_grads
-    if SUMS_QUERIES:
-        sums = tl.sum(sums, 0, keep_dims=True)
-        row, rows = query_tile + tl.zeros([1, 1], tl.int32), query_tiles
-    if SUMS_KEYS:
-        sums = tl.sum(sums, 1, keep_dims=True)
-        column, columns = key_tile + tl.zeros([1, 1], tl.int32), key_tiles
     pointers = bias_grad + (matrix.to(tl.int64) * rows + row) * columns + column
     tl.store(pointers, sums.to(bias_grad.dtype.element_ty), (row < rows) & (column < columns))
+
+
+@triton.jit
+def portable_attention_bias_sums(
+    call: Call, logit_grads: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr
+) -> None:
+    """For a bias that is constant along the view's columns: the logits' gradients, summed for each row."""
+    ROWS: tl.constexpr = KEYS if call.view.transposed else QUERIES
+    COLUMNS: tl.constexpr = QUERIES if call.view.transposed else KEYS
+    problem, tile = divide(tl.program_id(0), tl.cdiv(call.view.rows, ROWS))
+    batch, head = divide(problem, call.query.heads)
+    own = _load_side(call, (batch, tile * ROWS, head, 0), ROWS, call.view.transposed)
+    sums = tl.zeros([ROWS], tl.float32)
+    cursor, steps = visibility.plan(call.view, batch, head, tile, ROWS, COLUMNS)
+    for step in range(steps):
+        first, is_edge = visibility.visit(call.view, cursor, step, tile, ROWS, COLUMNS)
+        visited = _load_side(call, (batch, first, head, 0), COLUMNS, not call.view.transposed)
+        block = _recompute(call, (batch, head, tile * ROWS, first), is_edge, None, own, visited, PRECISION)
+        sums += tl.sum(block.logit_grads, 1)
+    _store_sums(call, logit_grads, (batch, head, tile), sums)
 
 
 @triton.jit
@@ -200,12 +241,12 @@ def portable_attention_scale_grad(
     call: Call,
     terms: tl.tensor,
     logit_grads: tl.tensor,
-    weighted_slopes: tl.tensor,
+    scale_slopes: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Three sums for each query: its term of the gradient, and the two of `scale_grad.row_sums`."""
+    """Three sums for each query: its term of the gradient, and two for `surplus`."""
     batch, head, tile, _ = query_tile(call.query, QUERIES, 1)
     own = _load_pair(call.query, call.output_grad, (batch, tile * QUERIES, head, 0), QUERIES)
     term_sums, grad_sums, slope_sums = (
@@ -222,8 +263,6 @@ def portable_attention_scale_grad(
         term_sums += tl.sum(block.logit_grads * slopes, 1)
         grad_sums += tl.sum(block.logit_grads, 1)
         slope_sums += tl.sum(block.weights * slopes, 1)
-    rows = tile * QUERIES + tl.arange(0, QUERIES)
-    at, exist = (batch * call.query.heads + head).to(tl.int64) * call.query.length + rows, rows < call.query.length
-    tl.store(terms + at, term_sums, exist)
-    tl.store(logit_grads + at, grad_sums, exist)
-    tl.store(weighted_slopes + at, slope_sums, exist)
+    _store_sums(call, terms, (batch, head, tile), term_sums)
+    _store_sums(call, logit_grads, (batch, head, tile), grad_sums)
+    _store_sums(call, scale_slopes, (batch, head, tile), slope_sums)

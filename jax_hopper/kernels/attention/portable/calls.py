@@ -8,7 +8,18 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import blocks, pages, results, scoring, sharing, statistics, visibility
+from jax_hopper.kernels.attention import (
+    blocks,
+    dense_mask,
+    padding,
+    pages,
+    results,
+    scoring,
+    sharing,
+    statistics,
+    surplus,
+    visibility,
+)
 from jax_hopper.kernels.attention.portable import backward as kernels
 from jax_hopper.kernels.attention.portable import operands, tiles
 from jax_hopper.kernels.attention.portable.forward import portable_attention_forward
@@ -44,14 +55,19 @@ def _settings(
     return (queries, keys), {"warps": shape.warps, "stages": shape.stages, **constants}
 
 
-def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
+def forward(target: Target, options: Options, inputs: Inputs, with_remainder: bool) -> Outputs:
+    inputs = dense_mask.with_mask_checked(target, inputs)
     batch, (length, heads, _) = inputs.batch, inputs.query.shape[-3:]
     tile, settings = _settings("forward", target, options, inputs)
     if inputs.page_table is not None:
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
-    query, key, value = operands.describe_all(options, inputs, batch)
+    # A NaN in a hidden query or key is masked with its score. Only values need their padding cleared.
+    query, key, value = operands.describe_all(
+        options, inputs, batch, (None, None, padding.live_keys(target, options, inputs))
+    )
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
     output = jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), inputs.query.dtype)
+    types, unwritten = results.output_types(output, with_remainder)
     saved = launch.launch(
         portable_attention_forward,
         target,
@@ -62,7 +78,8 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         value=value,
         view=visibility.describe(target, options, inputs, batch, tile, transposed=False),
         rule=scoring.describe(options, inputs, batch),
-        outputs={"output": output, "log_sums": per_query, "shifts": per_query},
+        outputs={"log_sums": per_query, "shifts": per_query, **types},
+        **unwritten,
         **settings,
     )
     return results.outputs(options, inputs, Saved(**saved))
@@ -73,7 +90,7 @@ def backward(
 ) -> dict[str, jax.Array]:
     prepared = statistics.prepare(target, saved, cotangents, wanted["query"].shape[:-3]).statistics
     passes = Passes(target, options, inputs, cotangents, prepared, wanted)
-    computed = {"query": passes.query_grad(), **passes.key_value_grads(), **passes.option_grads()}
+    computed = {**passes.query_grad(), **passes.key_value_grads(), **passes.option_grads()}
     return results.gradients(options, inputs, cotangents, prepared, wanted, computed)
 
 
@@ -92,9 +109,10 @@ class Passes:
         self.target, self.options, self.inputs, self.wanted = target, options, inputs, wanted
         self.batch = wanted["query"].shape[:-3]
         self.heads = inputs.query.shape[-2]
+        queries, keys = padding.live_queries(*self.problem), padding.live_keys(*self.problem)
         self.call = kernels.Call(
-            *operands.describe_all(options, inputs, self.batch),
-            operands.describe(cotangents.output, inputs.query, self.batch, inputs.query_length),
+            *operands.describe_all(options, inputs, self.batch, (queries, keys, keys)),
+            operands.describe(cotangents.output, inputs.query, self.batch, queries),
             prepared,
             visibility.restrictions(target, options, inputs, self.batch),
             scoring.describe(options, inputs, self.batch),
@@ -104,31 +122,39 @@ class Passes:
     def problem(self) -> tuple[Target, Options, Inputs]:
         return self.target, self.options, self.inputs
 
-    def query_grad(self) -> jax.Array:
-        parts = operands.parts(self.call.query)
-        outputs = {"query_grad": results.query_grad_type(self.inputs, self.wanted)}
-        return self._for_query_tiles(kernels.portable_attention_query_grad, outputs, parts, PARTS=parts)["query_grad"]
+    def query_grad(self) -> dict[str, jax.Array]:
+        """With the sums for its surplus, where the call needs them."""
+        parts, sums = operands.parts(self.call.query), surplus.types(self.inputs, self.batch, of_scale=False)
+        unwritten: dict[str, Any] = {} if sums else dict.fromkeys((surplus.LOGIT_GRADS, surplus.QUERY_SLOPES))
+        outputs = {"query_grad": results.query_grad_type(self.inputs, self.wanted), **sums}
+        written = self._for_tiles(
+            kernels.portable_attention_query_grad, outputs, False, parts, PARTS=parts, **unwritten
+        )
+        return {"query": written.pop("query_grad"), **written}
 
     def option_grads(self) -> dict[str, jax.Array]:
-        """The bias's gradient and the sums for a traced scale's, where the call has them."""
-        computed = {} if self.inputs.bias is None else {"bias": self.bias_grad()}
-        if self.inputs.scale is not None:
+        """Those of the bias and of a traced scale, if they are wanted."""
+        computed = {"bias": self.bias_grad()} if "bias" in self.wanted else {}
+        if "scale" in self.wanted:
             per_query = jax.ShapeDtypeStruct((*self.batch, self.heads, self.call.query.length), jnp.float32)
-            outputs = dict.fromkeys(results.SCALE_SUMS, per_query)
-            computed |= self._for_query_tiles(kernels.portable_attention_scale_grad, outputs)
+            outputs = dict.fromkeys(("terms", surplus.LOGIT_GRADS, surplus.SCALE_SLOPES), per_query)
+            computed |= self._for_tiles(kernels.portable_attention_scale_grad, outputs, False)
+            computed["scale"] = computed.pop("terms").sum((-2, -1))
         return computed
 
-    def _for_query_tiles(
-        self, kernel: Any, outputs: dict[str, jax.ShapeDtypeStruct], blocks_per_tile: int = 1, **constants: Any
+    def _for_tiles(
+        self, kernel: Any, outputs: Wanted, of_keys: bool, blocks_per_tile: int = 1, **arguments: Any
     ) -> dict[str, jax.Array]:
-        tile, settings = _settings("query", *self.problem)
+        """Launches blocks for each query head's tiles of queries, or of keys."""
+        tile, settings = _settings("key_value" if of_keys else "query", *self.problem)
+        view = visibility.describe(*self.problem, self.batch, tile, transposed=of_keys)
         return launch.launch(
             kernel,
             self.target,
-            blocks=math.prod(self.batch) * self.heads * cdiv(self.call.query.length, tile[0]) * blocks_per_tile,
-            call=self.call._replace(view=visibility.describe(*self.problem, self.batch, tile, transposed=False)),
+            blocks=math.prod(self.batch) * self.heads * cdiv(view.rows, tile[of_keys]) * blocks_per_tile,
+            call=self.call._replace(view=view),
             outputs=outputs,
-            **constants,
+            **arguments,
             **settings,
         )
 
@@ -150,6 +176,15 @@ class Passes:
         return partial.summed(grads)
 
     def bias_grad(self) -> jax.Array:
+        queries, keys = self.wanted["bias"].shape[-2:]
+        if queries > 1 and keys > 1:
+            return self._bias_grad_by_tile()
+        length = self.call.key.length if keys > 1 else self.call.query.length
+        outputs = {"logit_grads": jax.ShapeDtypeStruct((*self.batch, self.heads, length), jnp.float32)}
+        sums = self._for_tiles(kernels.portable_attention_bias_sums, outputs, keys > 1)["logit_grads"]
+        return jnp.expand_dims(sums, -2 if keys > 1 else -1)
+
+    def _bias_grad_by_tile(self) -> jax.Array:
         tile, settings = _settings("bias", *self.problem)
         wanted, problems = self.wanted["bias"], (*self.batch, self.heads)
         summaries = blocks.classify(*self.problem, tile)
@@ -165,9 +200,7 @@ class Passes:
 
         ids = jnp.arange(math.prod(problems), dtype=jnp.int32).reshape(*problems, 1, 1)
         lists, counts = blocks.visiting_lists(by_tile(summaries), by_tile(ids))
-        matrix = tuple(count if size == 1 else size for size, count in zip(wanted.shape[-2:], grid, strict=True))
-        is_final = parts == 1 and matrix == wanted.shape[-2:] and wanted.dtype in _DTYPES
-        shape = (parts, *wanted.shape[:-2], *matrix)
+        shape, is_final = (parts, *wanted.shape), parts == 1 and wanted.dtype in _DTYPES
         partial = launch.launch(
             kernels.portable_attention_bias_grad,
             self.target,
@@ -176,8 +209,6 @@ class Passes:
             lists=lists,
             counts=counts,
             list_length=lists.shape[-1],
-            SUMS_QUERIES=wanted.shape[-2] == 1,
-            SUMS_KEYS=wanted.shape[-1] == 1,
             outputs={"bias_grad": jax.ShapeDtypeStruct(shape, wanted.dtype if is_final else jnp.float32)},
             **settings,
         )["bias_grad"]

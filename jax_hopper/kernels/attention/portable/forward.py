@@ -28,9 +28,10 @@ def portable_attention_forward(
     value: Operand,
     view: Visibility,
     rule: Scoring,
-    output: tl.tensor,
     log_sums: tl.tensor,
     shifts: tl.tensor,
+    output: tl.tensor,
+    remainder: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -48,6 +49,8 @@ def portable_attention_forward(
     total = tl.full([QUERIES], 1.0, tl.float32)
     shift = tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, value.width], tl.float32)
+    odd = scoring.odd_factor(queries.part.dtype)
+    rounded_total = tl.full([QUERIES, 16], odd.to(tl.float32), tl.float32)
     cursor, steps = visibility.plan(view, batch, head, tile, QUERIES, KEYS)
     for step in range(steps):
         first, is_edge = visibility.visit(view, cursor, step, tile, QUERIES, KEYS)
@@ -64,12 +67,20 @@ def portable_attention_forward(
         weights = tl.exp2((scores - shift[:, None]) * rule.exponent_unit)
         total = total * decay + tl.sum(weights, 1)
         top = new_top
+        if remainder is not None:
+            rounded_total = tl.dot(
+                weights.to(odd.dtype), tl.full([KEYS, 16], odd, odd.dtype), rounded_total * decay[:, None]
+            )
         if rule.dropout is not None:
             weights = tl.where(scoring.survives(rule.dropout, batch, head, rows[:, None], columns), weights, 0.0)
         sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision=PRECISION)
-    normaliser = scoring.output_gain(rule, batch, head // key.head_repeats) / tl.where(total == 0, 1.0, total)
+    gain = scoring.output_gain(rule, batch, head // key.head_repeats)
+    result = (sums * (gain / tl.where(total == 0, 1.0, total))[:, None]).to(output.dtype.element_ty)
     place = (batch, tile * QUERIES, head, part)
-    operands.store(output, (query.length, query.heads), place, sums * normaliser[:, None], value.size)
+    operands.store(output, (query.length, query.heads), place, result, value.size)
+    if remainder is not None:
+        mean = sums * (gain * odd.to(tl.float32) / tl.where(total == 0, 1.0, tl.max(rounded_total, 1)))[:, None]
+        operands.store(remainder, (query.length, query.heads), place, mean - result.to(tl.float32), value.size)
     places = (batch * query.heads + head).to(tl.int64) * query.length + rows
     if part == 0:
         tl.store(log_sums + places, tl.log(total), rows < query.length)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention.positions import look_up, per_head
+from jax_hopper.kernels.attention.positions import look_up, per_position
 from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.kernels.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
 
@@ -37,7 +37,7 @@ class Operand(NamedTuple):
     length: int
     heads: int
     head_repeats: int
-    lengths: Strided | None  # Rows past these read as zeros.
+    live: Strided | None  # For each row, 0 if it is padding, which reads as zeros.
     pages: Pages | None
     size: tl.constexpr
     width: tl.constexpr  # Of its tiles.
@@ -60,25 +60,28 @@ def parts(operand: Operand) -> int:
 
 
 def describe(
-    array: jax.Array, query: jax.Array, batch: tuple[int, ...], lengths: jax.Array | None, pages: Pages | None = None
+    array: jax.Array, query: jax.Array, batch: tuple[int, ...], live: jax.Array | None, pages: Pages | None = None
 ) -> Operand:
     """An operand that serves `batch` and the query's heads, of which it may have fewer, in the query's dtype."""
     length, heads, size = array.shape[-3:]
-    limits = None if lengths is None else per_head(jnp.minimum(lengths, pages.capacity if pages else length), batch)
+    rows = per_position(live, pages.capacity if pages else length, batch)
     width = min(max(16, int(triton.next_power_of_2(size))), _WIDEST_ROW_BYTES // query.dtype.itemsize)
     place = batch_map(array.shape[:-3], batch), length, heads, query.shape[-2] // heads
-    return Operand(array, *place, limits, pages, tl.constexpr(size), tl.constexpr(width))
+    return Operand(array, *place, rows, pages, tl.constexpr(size), tl.constexpr(width))
 
 
-def describe_all(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> tuple[Operand, Operand, Operand]:
+def describe_all(
+    options: Options, inputs: Inputs, batch: tuple[int, ...], live: tuple[jax.Array | None, ...] = (None, None, None)
+) -> tuple[Operand, Operand, Operand]:
+    """The query, the key and the value, whose rows are `live`."""
     pages = None
     if inputs.page_table is not None and (size := options.page_size):
         table = strided(inputs.page_table[..., None, None, :], batch)
         pages = Pages(table, inputs.page_table.shape[-1] * size, inputs.key.shape[-3] // size, tl.constexpr(size))
     return (
-        describe(inputs.query, inputs.query, batch, inputs.query_length),
-        describe(inputs.key, inputs.query, batch, inputs.key_length, pages),
-        describe(inputs.value, inputs.query, batch, inputs.key_length, pages),
+        describe(inputs.query, inputs.query, batch, live[0]),
+        describe(inputs.key, inputs.query, batch, live[1], pages),
+        describe(inputs.value, inputs.query, batch, live[2], pages),
     )
 
 
@@ -92,8 +95,8 @@ def between(operand: Operand, batch: tl.tensor, head: tl.tensor, start: tl.tenso
 @triton.jit
 def at(operand: Operand, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
     length = operand.length
-    if operand.lengths is not None:
-        length = look_up(operand.lengths, batch)
+    if operand.pages is not None:
+        length = operand.pages.capacity
     return between(operand, batch, head, 0, length)
 
 
@@ -117,6 +120,8 @@ def load(
     base, batch, start, stop = head
     numbers = row + tl.arange(0, ROWS)[:, None]
     exist = (start <= numbers) & (numbers < stop)
+    if operand.live is not None:
+        exist &= look_up(operand.live, batch, 0, numbers) != 0
     if operand.pages is not None:
         SIZE: tl.constexpr = operand.pages.size
         owners = row if SIZE % ROWS == 0 else numbers

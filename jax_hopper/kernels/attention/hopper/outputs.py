@@ -1,0 +1,80 @@
+"""How a warpgroup of the forward kernel writes its share of a tile."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from jax_hopper.kernels.attention import scoring
+from jax_hopper.kernels.hopper import fragments
+from jax_hopper.kernels.hopper.aggregate import aggregate
+
+
+@aggregate
+class Tile:
+    """A warpgroup's share of one. No steps means no tile."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    row: gl.tensor
+    steps: gl.tensor
+
+
+@aggregate
+class Results:
+    arrays: gl.tuple  # Descriptors of the output and, if it is wanted, of its remainder.
+    staging: gl.shared_memory_descriptor
+    log_sums: gl.tensor
+    shifts: gl.tensor
+
+    @gluon.jit
+    def write_output(
+        self,
+        tile: Tile,
+        GROUP: gl.constexpr,
+        sums: gl.tuple,
+        normaliser: gl.tensor,
+        unmultiplied: gl.tensor,
+        gain: gl.tensor,
+    ) -> None:
+        factors: gl.tuple = (normaliser * gain,)
+        if len(self.arrays) > 1:
+            odd = scoring.odd_factor(self.staging.dtype).to(gl.float32)
+            total = gl.convert_layout(gl.max(sums[1], 1), fragments.PER_ROW, assert_trivial=True) + odd * unmultiplied
+            factors += (gl.where(total == 0, 0.0, gl.fdiv(odd * gain, total)),)
+        self._write_columns(tile, GROUP, 0, sums[0], factors)
+
+    @gluon.jit
+    def _write_columns(
+        self, tile: Tile, GROUP: gl.constexpr, COLUMN: gl.constexpr, sums: gl.tensor, factors: gl.tuple
+    ) -> None:
+        if sums.shape[1] > self.staging.shape[2]:
+            left, right = fragments.halves(sums)
+            self._write_columns(tile, GROUP, COLUMN, left, factors)
+            self._write_columns(tile, GROUP, COLUMN + left.shape[1], right, factors)
+        else:
+            staging, place = self.staging.index(GROUP), (tile.batch, tile.head, tile.row, COLUMN)
+            output = (sums * fragments.along_rows(factors[0], sums)).to(staging.dtype)
+            _store(self.arrays[0], place, staging, output)
+            if len(self.arrays) > 1:
+                remainder = gl.fma(sums, fragments.along_rows(factors[1], sums), -output.to(gl.float32))
+                _store(self.arrays[1], place, staging.reinterpret(self.arrays[1].dtype), remainder)
+
+    @gluon.jit
+    def write_statistics(self, tile: Tile, log_sum: gl.tensor, shift: gl.tensor) -> None:
+        heads, length = self.arrays[0].shape[1], self.arrays[0].shape[2]
+        rows = tile.row + fragments.rows()
+        places = (tile.batch.to(gl.int64) * heads + tile.head) * length + rows
+        exists = (rows < length) & (tile.steps > 0)
+        gl.store(self.log_sums + places, log_sum, exists)
+        gl.store(self.shifts + places, shift, exists)
+
+
+@gluon.jit
+def _store(
+    array: tma.tensor_descriptor, place: gl.tuple, staging: gl.shared_memory_descriptor, tile: gl.tensor
+) -> None:
+    rounded = tile.to(staging.dtype)
+    tma.store_wait(0)
+    staging.store(rounded)
+    fence_async_shared()
+    tma.async_store(array, place, staging)
