@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import jax
+import pytest
 from jax.extend import core
 
 
@@ -27,4 +28,7 @@ def launches(function):
             jax.block_until_ready(function())
         planes = jax.profiler.ProfileData.from_file(str(next(Path(directory).rglob("*.xplane.pb")))).planes
         lines = (line for plane in planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name)
-        return collections.Counter(event.name for line in lines for event in line.events)
+        counts = collections.Counter(event.name for line in lines for event in line.events)
+    if not counts:
+        pytest.skip("the profiler saw nothing at all on the GPU, as when this machine's CUPTI does not fit this JAX")
+    return counts
