@@ -73,15 +73,17 @@ class Call:
 
     def _scalars(self) -> Iterator[tuple[signature.Path, payload.Parameter]]:
         """The numbers that are passed at run time."""
-        declared, place = innermost(self.params["fn"]).params, 0
+        kernel, place = innermost(self.params["fn"]), 0
         for path, x in self._leaves().items():
             if isinstance(x, int | float):
                 is_left_out = x == 1 and len(path) == 1  # By jax-triton.
-                if is_left_out and scalars.is_constant(x, declared[path[0]]):
+                if is_left_out and scalars.is_constant(x, kernel.params[path[0]]):
                     continue
-                yield path, payload.Parameter(place, scalars.typed(x, declared[path[0]]), not is_left_out)
-            # A descriptor is followed by its shape and its strides.
-            place += 1 + 2 * len(x.shape) if isinstance(x, jax_triton.TensorDescriptor) else 1
+                yield path, payload.Parameter(place, scalars.typed(x, kernel.params[path[0]]), not is_left_out)
+            elif isinstance(x, jax_triton.TensorDescriptor):
+                limits.check_descriptor(kernel.__name__, x.shape)
+                place += 2 * len(x.shape)  # Its shape and its strides follow it.
+            place += 1
 
     def add_result(self, like: Any, updates: int | None = None) -> None:
         """One that has no parameter of its own. `updates` is the index, among `arguments`, of the array it replaces."""

@@ -11,6 +11,7 @@ from jax_hopper.toolchain.target import Target
 # The same on every architecture.
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
+_LONGEST_AXIS = 2**31 - 1  # Of a tensor descriptor.
 _MOST_TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -33,6 +34,14 @@ def check_grid(kernel: str, grid: Sequence[int], cluster: int) -> None:
                 if blocks <= 0
                 else "Use larger tiles, or fold this axis into x.",
             )
+
+
+def check_descriptor(kernel: str, shape: Sequence[int]) -> None:
+    if max(shape) > _LONGEST_AXIS:
+        raise ToolchainError(
+            f"Kernel {kernel} was given a descriptor of shape {shape}, but an axis has up to {_LONGEST_AXIS} elements.",
+            "Split the array, or describe it with more axes.",
+        )
 
 
 def check_threads(kernel: str, warps: int) -> None:

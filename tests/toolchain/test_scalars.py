@@ -104,6 +104,12 @@ def test_numbers_keep_their_places_among_other_arguments_in_each_config(offline)
     assert [parameters(config)[5:-1] for config in configs] == [[{U64: 1}, {U32: 1}, {U64: 2**33}]] * 2
 
 
+def test_descriptor_with_an_axis_past_31_bits_is_refused():
+    tile = jax_triton.TensorDescriptor(X, (2**31, 64), (64, 1), (64, 64))
+    with pytest.raises(jax_hopper.ToolchainError, match=r"descriptor of shape \(2147483648, 64\), but an axis"):
+        jax_hopper.triton_call(1, tile, 1, (1, 2**33), kernel=mixed, out_type=X, grid=1)
+
+
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])
 def test_bias_with_a_stride_past_31_bits_is_sent_whole(implementation, offline):
     def attend(x, bias):
