@@ -32,10 +32,12 @@ def test_scanned_model_trains_on_a_mesh_as_on_one_device_and_gathers_nothing():
 
 @pytest.mark.gpu("hopper")
 def test_scanned_model_runs_its_forward_kernel_once():
-    losses = []
-    counts = launches(lambda: losses.extend(scaling.train_on(jax.devices()[:1], 40).losses))
+    def train_and_check():
+        losses = scaling.train_on(jax.devices()[:1], 40).losses
+        assert np.mean(losses[-5:]) < 0.7 * losses[0]
+
+    counts = launches(train_and_check)
     assert counts["hopper_attention_forward"] == counts["hopper_attention_backward"] == 40 * 4
-    assert np.mean(losses[-5:]) < 0.7 * losses[0]
 
 
 @pytest.mark.gpu("hopper")

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from jax_hopper.kernels.hopper import cluster, ptx, ring
-from jax_hopper.toolchain import compiler
 
 
 @gluon.jit
@@ -59,5 +58,3 @@ def install():
     ring.mbarrier = _with(mbarrier, init=init, expect=expect)
     ring.ptx = _with(ptx, arrive_as_warp=arrive_as_warp)
     ring.cluster = _with(cluster, arrive_in_all=arrive_in_all)
-    # These cubins must never be taken from the cache for the real ones.
-    compiler._RECIPE = compiler._RECIPE, __name__

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention.problem import Inputs, Options
+from jax_hopper.kernels.attention.problem import Inputs, Options, wide_type
 from jax_hopper.ops import checks, choice, precision
 from jax_hopper.ops.attention import band, masks
 from jax_hopper.ops.attention.sizes import Sizes
-from jax_hopper.ops.attention.xla import wide_type
 from jax_hopper.ops.meshes import typed
 
 type Fields = dict[str, Any]
