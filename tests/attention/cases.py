@@ -226,9 +226,11 @@ def alike(noise, constant=None, **arguments):
 ALIKE = {
     "mean": {"noise": 1, "constant": 3, "T": 64, "S": 1024},
     "mean_long": {"noise": 1, "constant": 3, "T": 64, "S": 8192, "D": 128},
-    "mean_long_narrow": {"noise": 1, "constant": 3, "T": 1100, "S": 2000, "N": 1},
+    "mean_long_narrow": {"noise": 1, "constant": 3, "T": 1100, "S": 3300, "N": 1},
     "mean_float16": {"noise": 1, "constant": -3, "T": 64, "S": 1024, "D": 256, "dtype": F16},
     "token": {"noise": 0.05, "T": 256, "is_causal": True},
+    "token_long": {"noise": 0.05, "T": 64, "S": 20000, "N": 2, "D": 128},
+    "token_long_wide": {"noise": 0.05, "T": 64, "S": 6300, "N": 1, "D": 256, "dtype": F16},
     "token_reproducible": {"noise": 0.05, "T": 256, "D": 128, "K": 2, "is_causal": True, "reproducible": True},
     "token_documents": {
         "noise": 0.05,
@@ -261,6 +263,15 @@ def logits_that_keep_rising():
     call = random_call(batch=(1,), T=130, S=1000, D=128)
     call.arrays["query"][..., 0] = normal(130, 2) * 8
     call.arrays["key"][..., 0] = np.arange(1000)[:, None] / 8
+    return call
+
+
+@case
+def logits_that_keep_rising_slowly():
+    """Over so many keys that the Hopper kernel sets its sums aside, and must scale them when it takes them back."""
+    call = random_call(batch=(1,), T=130, S=7000, N=1, D=128)
+    call.arrays["query"][..., 0] = normal(130, 1) * 8
+    call.arrays["key"][..., 0] = np.arange(7000)[:, None] / 512
     return call
 
 

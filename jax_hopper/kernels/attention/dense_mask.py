@@ -30,7 +30,7 @@ class Packed(NamedTuple):
     by_query: jax.Array  # [*batch, heads, 2 * blocks of keys, queries]
     by_key: jax.Array  # [*batch, heads, 2 * blocks of queries, keys]
     summaries: jax.Array  # [*batch, heads, blocks of queries, blocks of keys]
-    is_invalid: jax.Array  # As `summaries`: whether the block has an entry that is negative or NaN.
+    is_invalid: jax.Array  # As `summaries`: how many entries of the block are negative or NaN.
 
 
 def readable(mask: jax.Array) -> jax.Array:
@@ -112,9 +112,11 @@ def attention_pack_mask(
     key_words = by_key + (2 * (first + query_block * key_blocks) + key_block) * BLOCK
     _store_words(query_words, query_blocks * BLOCK, allowed, keys, 1)
     _store_words(key_words, key_blocks * BLOCK, allowed, queries, 0)
-    count = tl.sum(allowed)
+    # One sum counts both kinds of entry.
+    both = tl.sum(allowed + tl.where(entries.to(tl.float32) >= 0, 0, 1 << 16))
+    count = both & 0xFFFF
     tl.store(summaries + tl.program_id(0), tl.where(count == 0, HIDDEN, tl.where(count == BLOCK * BLOCK, OPEN, EDGE)))
-    tl.store(is_invalid + tl.program_id(0), tl.max(tl.where(entries.to(tl.float32) >= 0, 0, 1) + 0 * allowed))
+    tl.store(is_invalid + tl.program_id(0), both >> 16)
 
 
 @triton.jit

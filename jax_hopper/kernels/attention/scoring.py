@@ -154,16 +154,6 @@ def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def odd_factor(DTYPE: tl.constexpr) -> tl.tensor:
-    """What the rounded weights are multiplied by, to be summed for the output's remainder.
-
-    Tensor cores truncate as they add, so long sums shrink. With a factor that has as many bits as a value, unlike 1,
-    this sum shrinks as the output does.
-    """
-    return tl.cast(4 / 3, DTYPE)
-
-
-@triton.jit
 def survives(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     words = (
         look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)

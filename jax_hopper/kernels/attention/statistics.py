@@ -88,8 +88,8 @@ def attention_backward_prepare(
     ZERO_COLUMNS: tl.constexpr,
 ) -> None:
     length, heads, padded_length = sizes
-    # Neighbours take neighbouring heads, which lie side by side in memory.
-    rest, head = divide(tl.program_id(0), heads)
+    # Neighbours take neighbouring heads, which lie side by side in memory. Going backwards leaves the first in L2.
+    rest, head = divide(tl.num_programs(0) - 1 - tl.program_id(0), heads)
     batch, block = divide(rest, padded_length // PADDING)
     first = block * PADDING
     place = ((batch * heads + head).to(tl.int64) * (padded_length // PADDING) + block) * PADDING

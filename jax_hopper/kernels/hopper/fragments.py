@@ -167,6 +167,13 @@ def in_thread_order(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def from_thread_order(flat: gl.tensor) -> gl.tensor:
+    COLUMNS: gl.constexpr = flat.shape[0] // ROWS
+    x = flat.reshape([COLUMNS // 8, 4, 8, 4, 2, 2]).permute((1, 4, 2, 0, 3, 5)).reshape([ROWS, COLUMNS])
+    return gl.convert_layout(x, layout(COLUMNS), assert_trivial=True)
+
+
+@gluon.jit
 def load_strip(strip: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     """For a lone warp: one warp's rows of a tile that lies in global memory in thread order."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [1, 1], [1, 0])

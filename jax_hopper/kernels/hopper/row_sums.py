@@ -18,11 +18,17 @@ _WIDEST_BOX = gl.constexpr(64)
 
 
 @gluon.jit
-def allocate_constants(constant: gl.tensor, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
+def constant(DTYPE: gl.constexpr) -> gl.tensor:
+    """Tensor cores truncate as they add. This has as many bits as any other column, unlike 1, and so loses as much."""
+    return gl.to_tensor(4 / 3).to(DTYPE)
+
+
+@gluon.jit
+def allocate_constants(DTYPE: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
     """For a right operand of `WIDTH` columns."""
     BOX: gl.constexpr = min(WIDTH, _WIDEST_BOX)
-    tile = allocate_tiles(constant.dtype, 1, _DEPTH, BOX).index(0)
-    tile.store(gl.full([_DEPTH, BOX], constant, constant.dtype, gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])))
+    tile = allocate_tiles(DTYPE, 1, _DEPTH, BOX).index(0)
+    tile.store(gl.full([_DEPTH, BOX], constant(DTYPE), DTYPE, gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])))
     fence_async_shared()
     return tile
 

@@ -87,8 +87,10 @@ def _attend(
         first = (start // call.keys + step) * call.keys
         columns = first + tl.arange(0, call.keys)[None, :]
         # What is read once must not push the code, the bounds and the page table out of L2.
-        keys = operands.load(call.key, keys_at, first, part, call.keys, "evict_first")
-        values = operands.load(call.value, values_at, first, part, call.keys, "evict_first").part.to(queries.part.dtype)
+        keys = operands.load(call.key, keys_at, first, part, call.keys, EVICTION="evict_first")
+        values = operands.load(call.value, values_at, first, part, call.keys, EVICTION="evict_first").part.to(
+            queries.part.dtype
+        )
         bias = scoring.load_bias(call.rule, sequence, heads, positions, columns)
         products = operands.product(call.key, queries, keys, call.precision) * factors
         visible = _allowed(call, sequence, heads, positions, columns, (own_start <= columns) & (columns < own_stop))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import dense_mask, padding, pages, results, scoring, sharing, visibility
-from jax_hopper.kernels.attention.hopper import operands, order, tiles
+from jax_hopper.kernels.attention.hopper import operands, order, promotion, tiles
 from jax_hopper.kernels.attention.hopper.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.hopper.passes import Passes
 from jax_hopper.kernels.attention.portable import calls as portable
@@ -79,24 +79,29 @@ def forward(target: Target, options: Options, inputs: Inputs, with_remainder: bo
         "rule": scoring.describe(options, inputs, batch),
     }
     types, unwritten = results.output_types(output, with_remainder)
+    blocks, scratch = min(problems * count, target.multiprocessors), {}
     if with_remainder:
         shape = shape.with_room_for_remainder(_argument_bytes(reads))
+        scratch["totals"] = promotion.totals_type(blocks * shape.groups, shape.value_width)
+    else:
+        unwritten["totals"] = None
     written = launch(
         hopper_attention_forward,
         target,
-        blocks=min(problems * count, target.multiprocessors),
+        blocks=blocks,
         **(reads | unwritten),
         schedule=order.schedule(jnp.zeros(1, jnp.int32), problems, count, cohort, sharing.enough_tiles(target), view),
         outputs={
             "log_sums": per_query,
             "shifts": per_query,
+            **scratch,
             **{name: operands.descriptor(like, ROWS.value, shape.output_width) for name, like in types.items()},
         },
         updates=("schedule",),
         is_self_tested=paging is None,
         TILES=shape,
     )
-    return results.outputs(options, inputs, Saved(**{name: x for name, x in written.items() if name != "schedule"}))
+    return results.outputs(options, inputs, Saved(**{name: x for name, x in written.items() if name in Saved._fields}))
 
 
 def backward(

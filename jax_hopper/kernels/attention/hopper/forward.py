@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from jax_hopper.kernels.attention import scoring, visibility
+from jax_hopper.kernels.attention.hopper import promotion
 from jax_hopper.kernels.attention.hopper.clearing import Rows
 from jax_hopper.kernels.attention.hopper.operands import Head, Operand, tile_bytes
 from jax_hopper.kernels.attention.hopper.outputs import Results, Tile
@@ -17,7 +18,7 @@ from jax_hopper.kernels.attention.hopper.softmax import Softmax
 from jax_hopper.kernels.attention.positions import look_up
 from jax_hopper.kernels.attention.scoring import Scoring
 from jax_hopper.kernels.attention.visibility import Visibility
-from jax_hopper.kernels.hopper import fragments, row_sums
+from jax_hopper.kernels.hopper import fragments, ptx, row_sums
 from jax_hopper.kernels.hopper.aggregate import aggregate
 from jax_hopper.kernels.hopper.ring import Ring, allocate_tiles
 from jax_hopper.kernels.hopper.schedule import Schedule
@@ -44,7 +45,6 @@ def _load(ring: Ring, item: gl.tensor, source: Head, row: gl.tensor, note: gl.tu
 def _load_values(ring: Ring, item: gl.tensor, source: Head, rows: Rows) -> None:
     ring.claim(item)
     source.load(rows.first, ring.expect(item, tile_bytes(source.operand), rows.are_mixed()), ring.tile(item))
-    rows.clear(ring, item, 1)
 
 
 @gluon.jit
@@ -93,18 +93,21 @@ def _plan(
                 _skip(pipes.values, step)
             else:
                 _load_values(pipes.values, step, values, rows)
+            next_rows = Rows.at(value.padding, batch, column, view.columns, is_edge, KEYS)
+            rows.clear(pipes.values, step, 1)
             if done == 0:
                 for group in gl.static_range(pipes.groups):
                     row = tile * ROWS + group * fragments.ROWS - spare
                     row = gl.where(row < 0, view.rows, row)  # Past the end, nothing is read or written.
                     _load(pipes.queries, item + group, queries, row, (batch, head, row, steps) + sink)
-            values, rows = next_values, Rows.at(value.padding, batch, column, view.columns, is_edge, KEYS)
+            values, rows = next_values, next_rows
             step += 1
         item += pipes.groups
         ticket = schedule.next()
     # One more step carries the last tile's last product.
     _skip(pipes.keys, step, (0, 0))
     _load_values(pipes.values, step, values, rows)
+    rows.clear(pipes.values, step, 1)
     for group in gl.static_range(pipes.groups):
         _skip(pipes.queries, item + group, (0, 0, 0, 0))
 
@@ -115,7 +118,7 @@ class Attender:
     turns: Turns
     view: gl.tuple
     rule: gl.tuple
-    constants: gl.tuple  # Those of `row_sums`, or nothing if there is no remainder to make.
+    for_remainder: gl.tuple  # The constants of `row_sums` and the totals of `promotion`, or nothing.
 
     @gluon.jit
     def step(
@@ -139,12 +142,12 @@ class Attender:
         self.turns.wait()
         products = start_product(pipes.queries.lasting_tile(item, step), keys, pipes.size)
         pipes.values.wait(step)
-        if len(self.constants) == 0:
+        if len(self.for_remainder) == 0:
             left = fragments.as_left_operand(weights, values)
             started = (warpgroup_mma(left, values, sums[0], use_acc=has_begun, is_async=True),)
         else:
             left = weights
-            started = row_sums.start_product(left, values, self.constants[0], sums[0], sums[1], has_begun)
+            started = row_sums.start_product(left, values, self.for_remainder[0], sums[0], sums[1], has_begun)
         self.turns.pass_on()
 
         products = warpgroup_mma_wait(1, deps=[products])
@@ -166,6 +169,31 @@ class Attender:
                 sums = [part * fragments.along_rows(decay, part) for part in sums]
         return softmax, weights, sums
 
+    @gluon.jit
+    def run(
+        self, tile: Tile, item: gl.tensor, first_step: gl.tensor, start: gl.tensor, stop: gl.tensor, state: gl.tuple
+    ) -> gl.tuple:
+        """Takes the tile's steps from `start` to `stop`, and begins the sums afresh."""
+        softmax, weights, sums = state
+        for done in range(start, stop):
+            place = (done > start, done == tile.steps - 1)
+            softmax, weights, sums = self.step(tile, item, first_step + done, place, (softmax, weights, sums), False)
+        return softmax, weights, sums
+
+    @gluon.jit
+    def run_with_promotion(self, tile: Tile, item: gl.tensor, first_step: gl.tensor, state: gl.tuple) -> gl.tuple:
+        STEPS: gl.constexpr = promotion.KEYS // self.pipes.keys.buffers[0].shape[1]
+        softmax, weights, sums = state
+        for start in range(1, tile.steps, STEPS):
+            reference, stop = softmax.reference, gl.minimum(start + STEPS, tile.steps)
+            softmax, weights, sums = self.run(tile, item, first_step, start, stop, (softmax, weights, sums))
+            warpgroup = gl.program_id(0) * self.turns.groups + self.turns.group + ptx.opaque_zero(start)
+            if start > 1:
+                sums = promotion.with_totals(self.for_remainder[1], warpgroup, sums, softmax.decay_since(reference))
+            if stop < tile.steps:
+                promotion.store(self.for_remainder[1], warpgroup, sums)
+        return softmax, weights, sums
+
 
 @gluon.jit
 def _attend(attender: Attender, results: Results) -> None:
@@ -179,7 +207,7 @@ def _attend(attender: Attender, results: Results) -> None:
     gain = attender.rule.dropout.gain if GAINS else 1.0
     weights = fragments.pack(fragments.zeros(VALUES[1]), results.staging.dtype)
     sums: gl.tuple = (fragments.zeros(VALUES[2]),)
-    if len(attender.constants) > 0:
+    if len(attender.for_remainder) > 0:
         sums += (fragments.zeros(row_sums.COLUMNS),)
     turns.open()
     while (step == 0) | (tile.steps > 0):
@@ -191,11 +219,11 @@ def _attend(attender: Attender, results: Results) -> None:
         softmax, weights, sums = attender.step(tile, item, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
             results.write_output(finished, turns.group, sums, normaliser, unmultiplied, gain)
-        step += 1
-        for done in range(1, tile.steps):
-            place = (done > 1, done == tile.steps - 1)
-            softmax, weights, sums = attender.step(tile, item, step, place, (softmax, weights, sums), False)
-            step += 1
+        if len(attender.for_remainder) == 0:
+            softmax, weights, sums = attender.run(tile, item, step, 1, tile.steps, (softmax, weights, sums))
+        else:
+            softmax, weights, sums = attender.run_with_promotion(tile, item, step, (softmax, weights, sums))
+        step += gl.maximum(tile.steps, 1)
         normaliser, log_sum = softmax.finish()
         if GAINS or attender.rule.sinks is not None:
             unmultiplied = gl.sum(softmax.unmultiplied, 1)
@@ -215,6 +243,7 @@ def hopper_attention_forward(
     schedule: gl.tuple,
     log_sums: gl.tensor,
     shifts: gl.tensor,
+    totals: gl.tensor,
     output: tma.tensor_descriptor,
     remainder: tma.tensor_descriptor,
     TILES: gl.constexpr,
@@ -229,13 +258,13 @@ def hopper_attention_forward(
         query.size,
     )
     arrays: gl.tuple = (output,)
-    constants: gl.tuple = ()
+    for_remainder: gl.tuple = ()
     if remainder is not None:
         arrays = (output, remainder)
-        constants = (row_sums.allocate_constants(scoring.odd_factor(DTYPE), TILES.value_width),)
+        for_remainder = (row_sums.allocate_constants(DTYPE, TILES.value_width), totals)
     results = Results(arrays, allocate_tiles(DTYPE, GROUPS, fragments.ROWS, output.block_shape[3]), log_sums, shifts)
-    first = (Attender(pipes, Turns(0, GROUPS), view, rule, constants), results)
-    second = (Attender(pipes, Turns(1, GROUPS), view, rule, constants), results)
+    first = (Attender(pipes, Turns(0, GROUPS), view, rule, for_remainder), results)
+    second = (Attender(pipes, Turns(1, GROUPS), view, rule, for_remainder), results)
     order = Schedule(*schedule)
     if GROUPS == 2:
         gl.warp_specialize(
@@ -244,7 +273,7 @@ def hopper_attention_forward(
             [232, 40],
         )
     else:
-        third = (Attender(pipes, Turns(2, GROUPS), view, rule, constants), results)
+        third = (Attender(pipes, Turns(2, GROUPS), view, rule, for_remainder), results)
         gl.warp_specialize(
             [
                 (_attend, first),

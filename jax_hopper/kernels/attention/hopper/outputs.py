@@ -4,8 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from jax_hopper.kernels.attention import scoring
-from jax_hopper.kernels.hopper import fragments
+from jax_hopper.kernels.hopper import fragments, row_sums
 from jax_hopper.kernels.hopper.aggregate import aggregate
 
 
@@ -38,9 +37,11 @@ class Results:
     ) -> None:
         factors: gl.tuple = (normaliser * gain,)
         if len(self.arrays) > 1:
-            odd = scoring.odd_factor(self.staging.dtype).to(gl.float32)
-            total = gl.convert_layout(gl.max(sums[1], 1), fragments.PER_ROW, assert_trivial=True) + odd * unmultiplied
-            factors += (gl.where(total == 0, 0.0, gl.fdiv(odd * gain, total)),)
+            constant = row_sums.constant(self.staging.dtype).to(gl.float32)
+            total = (
+                gl.convert_layout(gl.max(sums[1], 1), fragments.PER_ROW, assert_trivial=True) + constant * unmultiplied
+            )
+            factors += (gl.where(total == 0, 0.0, gl.fdiv(constant * gain, total)),)
         self._write_columns(tile, GROUP, 0, sums[0], factors)
 
     @gluon.jit

@@ -41,6 +41,10 @@ class Softmax:
         return _split(self.reference, self.scale)[0]
 
     @gluon.jit
+    def decay_since(self, reference: gl.tensor) -> gl.tensor:
+        return gl.exp2((reference - _finite(self.reference)) * self.scale)
+
+    @gluon.jit
     def _raised_to(self, peaks: gl.tensor, scores: gl.tensor) -> tuple["Softmax", gl.tensor, gl.tensor]:
         reference = gl.maximum(self.reference, gl.max(peaks, 1))
         shift, offset = _split(reference, self.scale)

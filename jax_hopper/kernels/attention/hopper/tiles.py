@@ -7,7 +7,7 @@ from triton import next_power_of_2
 # Bytes for tiles: what a block may have, less room for barriers, notes and the arguments of worker warps.
 _SHARED_MEMORY = 224 * 1024
 # What is left of that room for the arguments that vary, beside the constants for a remainder.
-_MOST_ARGUMENT_BYTES = 368
+_MOST_ARGUMENT_BYTES = 352
 # Bytes that backward tiles may share. If they keep in step, L2 need hold only a part at a time.
 IN_STEP_BUDGET = 32 << 20
 

@@ -29,6 +29,9 @@ class Call(NamedTuple):
     rule: Scoring
 
 
+OPERANDS = Call._fields[:4]
+
+
 class Block(NamedTuple):
     products: tl.tensor
     slope: tl.tensor  # Of the softcap.
@@ -38,11 +41,13 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def _load_pair(left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexpr) -> tuple[Tile, Tile]:
+def _load_pair(
+    left: Operand, right: Operand, place: tl.tuple, ROWS: tl.constexpr, is_edge: tl.tensor = True
+) -> tuple[Tile, Tile]:
     batch, row, head, part = place
     return (
-        operands.load(left, operands.at(left, batch, head), row, part, ROWS),
-        operands.load(right, operands.at(right, batch, head), row, part, ROWS),
+        operands.load(left, operands.at(left, batch, head), row, part, ROWS, is_edge),
+        operands.load(right, operands.at(right, batch, head), row, part, ROWS, is_edge),
     )
 
 
@@ -127,7 +132,7 @@ def portable_attention_query_grad(
     cursor, steps = visibility.plan(call.view, batch, head, tile, QUERIES, KEYS)
     for step in range(steps):
         first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
-        visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS)
+        visited = _load_pair(call.key, call.value, (batch, first, head, part), KEYS, is_edge)
         block = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION)
         product_grads = (block.logit_grads * block.slope).to(own[0].part.dtype)
         sums = tl.dot(product_grads, visited[0].part, sums, input_precision=PRECISION)
@@ -169,7 +174,7 @@ def portable_attention_key_value_grads(
         cursor, steps = visibility.plan(call.view, batch, query_head, tile, KEYS, QUERIES)
         for step in range(steps):
             first, is_edge = visibility.visit(call.view, cursor, step, tile, KEYS, QUERIES)
-            visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES)
+            visited = _load_pair(call.query, call.output_grad, (batch, first, query_head, part), QUERIES, is_edge)
             place = (batch, query_head, tile * KEYS, first)
             block = _recompute(call, place, is_edge, None, own, visited, PRECISION)
             weights = block.kept.to(own[0].part.dtype)
@@ -211,7 +216,9 @@ def portable_attention_bias_grad(
         own = _load_pair(call.query, call.output_grad, (batch, query_tile * QUERIES, head, 0), QUERIES)
         visited = _load_pair(call.key, call.value, (batch, key_tile * KEYS, head, 0), KEYS)
         place = (batch, head, query_tile * QUERIES, key_tile * KEYS)
-        sums += _recompute(call, place, entry & 1 != 0, bias, own, visited, PRECISION).logit_grads
+        block = _recompute(call, place, entry & 1 != 0, bias, own, visited, PRECISION)
+        # Quicker than clearing the padding of four tiles in each step.
+        sums += tl.where(block.weights == 0, 0.0, block.logit_grads)
     pointers = bias_grad + (matrix.to(tl.int64) * rows + row) * columns + column
     tl.store(pointers, sums.to(bias_grad.dtype.element_ty), (row < rows) & (column < columns))
 
@@ -257,7 +264,7 @@ def portable_attention_scale_grad(
     cursor, steps = visibility.plan(call.view, batch, head, tile, QUERIES, KEYS)
     for step in range(steps):
         first, is_edge = visibility.visit(call.view, cursor, step, tile, QUERIES, KEYS)
-        visited = _load_pair(call.key, call.value, (batch, first, head, 0), KEYS)
+        visited = _load_pair(call.key, call.value, (batch, first, head, 0), KEYS, is_edge)
         block = _recompute(call, (batch, head, tile * QUERIES, first), is_edge, None, own, visited, PRECISION)
         slopes = block.products * block.slope
         term_sums += tl.sum(block.logit_grads * slopes, 1)

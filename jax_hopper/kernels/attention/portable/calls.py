@@ -58,7 +58,7 @@ def _settings(
 def forward(target: Target, options: Options, inputs: Inputs, with_remainder: bool) -> Outputs:
     inputs = dense_mask.with_mask_checked(target, inputs)
     batch, (length, heads, _) = inputs.batch, inputs.query.shape[-3:]
-    tile, settings = _settings("forward", target, options, inputs)
+    tile, settings = _settings("remainder" if with_remainder else "forward", target, options, inputs)
     if inputs.page_table is not None:
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
     # A NaN in a hidden query or key is masked with its score. Only values need their padding cleared.
@@ -205,7 +205,9 @@ class Passes:
             kernels.portable_attention_bias_grad,
             self.target,
             blocks=counts.size,
-            call=self.call,
+            call=self.call._replace(
+                **{name: getattr(self.call, name)._replace(live=None) for name in kernels.OPERANDS}
+            ),
             lists=lists,
             counts=counts,
             list_length=lists.shape[-1],

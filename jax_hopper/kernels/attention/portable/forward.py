@@ -49,14 +49,13 @@ def portable_attention_forward(
     total = tl.full([QUERIES], 1.0, tl.float32)
     shift = tl.zeros([QUERIES], tl.float32)
     sums = tl.zeros([QUERIES, value.width], tl.float32)
-    odd = scoring.odd_factor(queries.part.dtype)
-    rounded_total = tl.full([QUERIES, 16], odd.to(tl.float32), tl.float32)
+    rounded_total = total
     cursor, steps = visibility.plan(view, batch, head, tile, QUERIES, KEYS)
     for step in range(steps):
         first, is_edge = visibility.visit(view, cursor, step, tile, QUERIES, KEYS)
         columns = first + tl.arange(0, KEYS)[None, :]
         keys = operands.load(key, key_head, first, part, KEYS)
-        values = operands.load(value, value_head, first, part, KEYS).part.to(queries.part.dtype)
+        values = operands.load(value, value_head, first, part, KEYS, is_edge).part.to(queries.part.dtype)
         bias = scoring.load_bias(rule, batch, head, rows[:, None], columns)
         scores = scoring.scores(rule, batch, operands.product(key, queries, keys, PRECISION) * key_scale, bias)[0]
         if is_edge:
@@ -68,18 +67,20 @@ def portable_attention_forward(
         total = total * decay + tl.sum(weights, 1)
         top = new_top
         if remainder is not None:
-            rounded_total = tl.dot(
-                weights.to(odd.dtype), tl.full([KEYS, 16], odd, odd.dtype), rounded_total * decay[:, None]
-            )
+            rounded_total = rounded_total * decay + tl.sum(weights.to(values.dtype).to(tl.float32), 1)
         if rule.dropout is not None:
             weights = tl.where(scoring.survives(rule.dropout, batch, head, rows[:, None], columns), weights, 0.0)
-        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision=PRECISION)
+        if remainder is None:
+            sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision=PRECISION)
+        else:
+            # Tensor cores truncate as they add, which would shrink a long sum by more than the remainder holds.
+            sums = tl.fma(sums, tl.broadcast_to(decay[:, None], sums.shape), tl.dot(weights.to(values.dtype), values))
     gain = scoring.output_gain(rule, batch, head // key.head_repeats)
     result = (sums * (gain / tl.where(total == 0, 1.0, total))[:, None]).to(output.dtype.element_ty)
     place = (batch, tile * QUERIES, head, part)
     operands.store(output, (query.length, query.heads), place, result, value.size)
     if remainder is not None:
-        mean = sums * (gain * odd.to(tl.float32) / tl.where(total == 0, 1.0, tl.max(rounded_total, 1)))[:, None]
+        mean = sums * (gain / tl.where(total == 0, 1.0, rounded_total))[:, None]
         operands.store(remainder, (query.length, query.heads), place, mean - result.to(tl.float32), value.size)
     places = (batch * query.heads + head).to(tl.int64) * query.length + rows
     if part == 0:

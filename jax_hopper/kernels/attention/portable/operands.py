@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention.positions import look_up, per_position
+from jax_hopper.kernels.attention.positions import per_position
 from jax_hopper.kernels.attention.problem import Inputs, Options
 from jax_hopper.kernels.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
 
@@ -114,14 +114,20 @@ def _load_part(
 
 @triton.jit
 def load(
-    operand: Operand, head: tl.tuple, row: tl.tensor, part: tl.tensor, ROWS: tl.constexpr, EVICTION: tl.constexpr = ""
+    operand: Operand,
+    head: tl.tuple,
+    row: tl.tensor,
+    part: tl.tensor,
+    ROWS: tl.constexpr,
+    is_edge: tl.tensor = True,
+    EVICTION: tl.constexpr = "",
 ) -> Tile:
-    """`row` is a multiple of `ROWS`."""
+    """`row` is a multiple of `ROWS`. Only an edge can hold padding."""
     base, batch, start, stop = head
     numbers = row + tl.arange(0, ROWS)[:, None]
     exist = (start <= numbers) & (numbers < stop)
     if operand.live is not None:
-        exist &= look_up(operand.live, batch, 0, numbers) != 0
+        exist &= tl.load(address(operand.live, batch, 0, 0, numbers), is_edge, 1) != 0
     if operand.pages is not None:
         SIZE: tl.constexpr = operand.pages.size
         owners = row if SIZE % ROWS == 0 else numbers

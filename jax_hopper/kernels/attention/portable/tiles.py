@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from jax_hopper.toolchain.target import Target
 
-type Kernel = Literal["forward", "query", "key_value", "bias"]
+type Kernel = Literal["forward", "remainder", "query", "key_value", "bias"]
 
 
 class Tiles(NamedTuple):
@@ -27,7 +27,13 @@ _SMALLEST = Tiles(16, 16, 4, 1)
 def choose(kernel: Kernel, target: Target, widths: tuple[int, int], precision: str | None) -> Tiles:
     """`precision` is None for 16-bit inputs."""
     row_bytes = sum(widths) * {None: 2, "bf16x3": 4, "tf32x3": 8}[precision]
-    columns = {"forward": widths[1], "query": widths[0], "key_value": sum(widths), "bias": 64}[kernel]
+    columns = {
+        "forward": widths[1],
+        "remainder": 2 * widths[1],
+        "query": widths[0],
+        "key_value": sum(widths),
+        "bias": 64,
+    }[kernel]
 
     def fits(tiles: Tiles) -> bool:
         copies = tiles.stages + (precision is not None)
