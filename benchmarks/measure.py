@@ -75,7 +75,7 @@ class Race:
     def __init__(self, workload: Workload, submit: Callable[..., Any]) -> None:
         """`submit` is that of an executor, on which the compiling starts."""
         self.workload = workload
-        self.passes = (FORWARD, BACKWARD) if workload.bar is None else (BOTH,)
+        self.passes = (FORWARD, BACKWARD, BOTH) if workload.bar is None else (BOTH,)
         everyone = {OURS: contenders.ours(workload), **dict(contenders.peers(workload))}
         self._entries = {name: submit(Entry, contender, self.passes) for name, contender in everyone.items()}
         sample = dataclasses.replace(
@@ -128,9 +128,9 @@ class Race:
             {name: x[-1:] for name, x in extras.items()},
             last("output", output_grad),
         )
-        output, grads = calls[BOTH]() if BOTH in calls else (calls[FORWARD](), calls[BACKWARD]())
-        pairs = [(last("output", output), want_output)]
-        pairs += [(last(name, grads[name]), want_grads[name]) for name in ("query", "key", "value")]
+        results = [calls[BOTH](), *([(calls[FORWARD](), calls[BACKWARD]())] if FORWARD in calls else [])]
+        pairs = [(last("output", output), want_output) for output, _ in results]
+        pairs += [(last(name, x[name]), want_grads[name]) for _, x in results for name in ("query", "key", "value")]
         errors = [float(jnp.linalg.norm(got - want) / jnp.linalg.norm(want)) for got, want in pairs]
         if not all(error < (2e-3 if workload.dtype == jnp.float32 else 1e-2) for error in errors):
             raise RuntimeError(f"{workload.name}: wrong results. Relative errors of the output and gradients: {errors}")

@@ -7,7 +7,7 @@ import jax
 
 __all__ = ["ATTENTION", "MATMUL", "attention_saveable", "kernels_saveable"]
 
-# Attention's output, and two floats for each query and head.
+# Attention's output, its remainder, and two floats for each query and head.
 ATTENTION = "jax_hopper_attention"
 # A product's result, and what its activation was given.
 MATMUL = "jax_hopper_matmul"

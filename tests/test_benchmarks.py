@@ -40,7 +40,9 @@ TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32)
 def made_up():
     """A whole run, in which we are 1.1 times as fast as each peer."""
     rates = {"tflops": {OURS: 110, "cuDNN": 100, "FA3": 100}, "refusals": {}}
-    passes = [(x, y) for x in GRID for y in ("forward", "backward")] + [(x, "forward and backward") for x in LAYERS]
+    passes = [(x, y) for x in GRID for y in ("forward", "backward")] + [
+        (x, "forward and backward") for x in GRID + LAYERS
+    ]
     times = {OURS: 10, "cuDNN": 11, "Float8": 6, **{f"Pages of {size}": 11 for size in caches.PAGE_SIZES}}
     seconds = {OURS: 0.2, training.OUR_ATTENTION: 0.2, training.CUDNN: 0.22}
     step = {"tokens": 8192, "seconds": seconds, "peak_bytes": dict.fromkeys(seconds, 4e10), "out_of_memory": ["Flax"]}

@@ -12,6 +12,7 @@ from benchmarks.workloads import GRID, LAYERS, Workload
 SIZES = sorted({workload.size for workload in GRID})
 _MEAN_BARS, _CELL_BAR = {FORWARD: 1.05, BACKWARD: 1.02}, 0.95
 _PACKED_BAR = 1.0
+_PASSES = (FORWARD, BACKWARD, BOTH)
 
 
 def _leads(row: Row, peers: Sequence[str]) -> Leads:
@@ -27,7 +28,7 @@ def _cells(
 
 
 def mean(rows: Sequence[Row], size: int, direction: str) -> Ratio:
-    return Ratio(_cells(rows, [x for x in GRID if x.size == size], direction), _MEAN_BARS[direction])
+    return Ratio(_cells(rows, [x for x in GRID if x.size == size], direction), _MEAN_BARS.get(direction))
 
 
 def ratios(rows: Sequence[Row]) -> NamedRatios:
@@ -36,6 +37,8 @@ def ratios(rows: Sequence[Row]) -> NamedRatios:
         cells = _cells(rows, GRID, direction)
         yield f"{direction}, lowest cell", Ratio(cells, _CELL_BAR, takes_lowest=True)
         yield from each(cells, f" {direction}")
+    yield from ((f"D={size} {BOTH}, mean", mean(rows, size, BOTH)) for size in SIZES)
+    yield from each(_cells(rows, GRID, BOTH), f" {BOTH}")
     for layer in LAYERS:
         if layer.mean_document:
             yield f"{layer.name} against FA3", Ratio(_cells(rows, [layer], BOTH, [PACKED_FA3]), _PACKED_BAR)
@@ -61,13 +64,13 @@ def _means(rows: Sequence[Row]) -> str:
         )
         return [f"D={size} {direction}", *(number(x.figure, 2) for x in (*against, Ratio(cells)))]
 
-    lines = (line(size, direction) for size in SIZES for direction in _MEAN_BARS)
+    lines = (line(size, direction) for size in SIZES for direction in _PASSES)
     return table(["Geometric mean", "To cuDNN", "To FA3", "To fastest peer"], lines)
 
 
 def tables(rows: Sequence[Row]) -> NamedTables:
-    for title, direction in ((FORWARD, FORWARD), (BACKWARD, BACKWARD), ("layers", BOTH)):
-        if own := [row for row in rows if row["pass"] == direction]:
+    for title, workloads, direction in (*((x, GRID, x) for x in _PASSES), ("layers", LAYERS, BOTH)):
+        if own := [row for row in rows if row["pass"] == direction and row["workload"] in {x.name for x in workloads}]:
             yield title, _rates(own)
     if any(mean(rows, size, FORWARD).figure for size in SIZES):
         yield "means", _means(rows)

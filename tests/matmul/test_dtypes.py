@@ -182,3 +182,8 @@ def test_int64_group_sizes_do_not_wrap(sizes):
     rhs = jnp.stack([jnp.eye(8, dtype=jnp.bfloat16) * factor for factor in (2, 3)])
     got = jax_hopper.ragged_dot(jnp.ones((4, 8), jnp.bfloat16), rhs, np.array(sizes, np.int64))
     np.testing.assert_array_equal(got[:, 0], [2, 3, 3, 3])
+
+
+def test_a_default_algorithm_for_float32_leaves_narrow_operands_on_the_kernels(unbuilt):
+    with jax.default_matmul_precision("TF32_TF32_F32"):
+        assert "triton_kernel_call.hopper_matmul" in lowered(gated, jnp.bfloat16)

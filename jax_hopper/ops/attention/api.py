@@ -78,7 +78,7 @@ def attention(
         broadcast_dropout: Share one `[T, S]` pattern among the batch and the heads.
         deterministic: Turns dropout off.
         dtype: Query, key and value are cast to it, or else promoted to one dtype. The output has that dtype.
-        precision: For float32 inputs, as in `jax.lax.dot_general`.
+        precision: As in `jax.lax.dot_general`. A level matters only to float32 inputs.
         module: A Flax module in which to sow the attention weights, which XLA computes.
         force_fp32_for_softmax: Sow the weights in float32. The softmax itself is never narrower.
         qk_attn_weights_einsum: Flax's hook for the first product. It sends the call through XLA.
