@@ -241,6 +241,7 @@ ALIKE = {
     },
     "token_rich": {"noise": 0.05, "T": 200, "softcap": 5.0, "sinks": normal(4, dtype=F32) - 4, **dropout(0.002)},
     "token_float32": {"noise": 0.05, "T": 200, "dtype": F32, "softcap": 9.0, "sinks": normal(4, dtype=F32) - 9},
+    "token_float32_highest": {"noise": 0.05, "T": 100, "N": 1, "dtype": F32, "precision": "highest"},
     "mean_float32_highest": {"noise": 1, "constant": 5, "T": 32, "S": 1024, "dtype": F32, "precision": "highest"},
 }
 CASES |= {f"alike_{name}": functools.partial(alike, **arguments) for name, arguments in ALIKE.items()}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from tests.attention import judge
+from tests.attention import judge, reference
 from tests.attention.cases import CASES
 from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, thorough
 
@@ -22,7 +22,7 @@ QUICK_TO_INTERPRET = re.compile(
     r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
     r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
     r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits"
-    r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(doc|rich|float32))|sharp|distilgpt2"
+    r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(doc|rich|float32))|sharp"
     r"|nan_(past_lengths$|past_the|outside_a_fixed|between|at_negative|seen_by|under_a_mask_)"
 )
 
@@ -43,6 +43,15 @@ def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
             judge.run(call, implementation)
     else:
         judge.check(call, implementation)
+
+
+@pytest.mark.parametrize("implementation", KERNELS)
+def test_query_gradient_of_a_trained_layer_is_level_with_naive_attention_in_norm(implementation):
+    """Its largest error lies in the first few rows, and would hide that all the others are off."""
+    call = CASES["distilgpt2"]()
+    want, naive = (reference.attention(call.arrays, call.options, None, x)["query"] for x in (np.float64, call.dtype))
+    got = judge.run(call, implementation)["query"].astype(np.float64)
+    assert np.linalg.norm(got - want) <= 1.25 * np.linalg.norm(naive - want)
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

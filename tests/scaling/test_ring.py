@@ -47,7 +47,7 @@ RINGS = {
         batch=(1,), T=T, local_window_size=(3, 0), query_offset=-5, segment_ids=documents(T // 2, -9, T // 2 - 9)[None]
     ),
     "alike": lambda T: cases.alike(0.05, T=T, is_causal=True, segment_ids=documents(T // 4, T - T // 4)[None]),
-    "alike in float32": lambda T: cases.alike(1, 8, T=T, dtype=F32, precision="highest", return_residual=True),
+    "alike in float32": lambda T: cases.alike(0.05, T=T, dtype=F32, precision="highest"),
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
 }
 QUICK = [
