@@ -248,6 +248,14 @@ CASES |= {f"alike_{name}": functools.partial(alike, **arguments) for name, argum
 
 
 @case
+def subnormal_outputs(length=48):
+    call = random_call((1,), length, N=1, dtype=F16)
+    call.arrays["value"] = (call.arrays["value"].astype(F32) * 1e-5 + 3e-5).astype(F16)
+    call.arrays["output_grad"] *= 2**10
+    return call
+
+
+@case
 def sharp_softmax():
     """Each query all but ignores every key but its own, so its gradient is far smaller than the output's rounding."""
     call = random_call((1,), 256, N=4)
@@ -326,6 +334,16 @@ PADDED = {
         **{"T": 200, "D": 192, "Dv": 128, "local_window_size": (5, 0)},
         "segment_ids": (np.stack([documents(60, -90, 50).clip(max=0)] * 2), np.zeros((2, 200), np.int32)),
     },
+    "before_the_first_id": {
+        **{"T": 100, "is_causal": True},
+        "segment_ids": (np.zeros((2, 100), np.int32), np.stack([documents(-9, 91), documents(-70, 30)]).clip(max=0)),
+    },
+    "before_a_left_padding_mask": {
+        "T": 100,
+        "is_causal": True,
+        "mask": np.arange(100) >= ints(9, 70)[:, None, None, None],
+    },
+    "seen_by_masked_queries_alone": {"T": 100, "local_window_size": (1, 0), "mask": coin(2, 1, 100, 1)},
     "under_a_mask": {"T": 140, "S": 270, "mask": coin(2, 1, 140, 1) & coin(2, 1, 1, 270)},
     "under_a_mask_float32": {"T": 70, "S": 140, "dtype": F32, "mask": coin(2, 1, 1, 140).astype(F32)},
 }

@@ -16,14 +16,14 @@ from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, thorough
 QUICK_THROUGH_XLA = re.compile(
     r"size64_causal|sizes7_3|lengths(1_1|63_65_causal)$|no_batch|scale-|traced_scale0.2|softcap$|sinks_alone|window\(8"
     r"|offset-|traced_offset|length_zero|documents|empty_ranges|mask\(270|hidden_row|bias_summed|bias_of|dropout$"
-    r"|float32_highest$|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|nan_(?!past_lengths_long)"
+    r"|float32_highest$|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|subnormal|nan_(?!past_lengths_long)"
 )
 QUICK_TO_INTERPRET = re.compile(
     r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
     r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
     r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits"
     r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(doc|rich|float32))|sharp"
-    r"|nan_(past_lengths$|past_the|outside_a_fixed|between|at_negative|seen_by|under_a_mask_)"
+    r"|nan_(past_lengths$|past_the|outside_a_fixed|between|before_(the_first_id|a_left)|at_negative|seen_by|under_a_mask_)"
 )
 
 
@@ -69,3 +69,10 @@ def test_traced_mask_that_is_meant_as_a_bias_gives_nan_for_its_sequence_alone(qu
         got, sound = np.asarray(got, np.float32), np.asarray(sound, np.float32)
         assert np.isnan(got[1]).all() and np.isfinite(sound).all()
         np.testing.assert_array_equal(got[0], sound[0])
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_traced_mask_that_is_meant_as_a_bias_gives_no_finite_gradient(implementation):
+    got = judge.run(judge.random_call(T=70, mask=np.where(np.tri(70), 0, -np.inf).astype(np.float32)), implementation)
+    # The last query and the first key see nothing under this mask.
+    assert all(np.isnan(got[name][:, 1:-1].astype(np.float32)).all() for name in ("query", "key", "value"))

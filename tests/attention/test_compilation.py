@@ -86,8 +86,9 @@ def test_operands_reach_the_kernels_in_place(unbuilt):
     text = lower_for_cuda(mapped, query, key, key, bias, mask).as_text()
     assert text.count("@triton_kernel_call.hopper_attention_forward") == 1
     made = set(re.findall(r"stablehlo\.(?!custom_call|reshape)\w+ .*-> tensor<(\w*(?:555|333)\w*)x(?:bf16|i1)>", text))
-    by_key = {"1x2x555", "1x2x8x12x555"}  # Which keys are live, and the words of the packed mask that say so.
-    assert made - {"1x1x333", *by_key} <= {"1x2x555x2x128", "1x2x8x333x555"}
+    # Which queries and keys are live, and the words of the packed mask that say so.
+    small = {"1x1x333", "1x2x333", "1x2x555", "1x2x8x20x333", "1x2x8x12x555"}
+    assert made - small <= {"1x2x555x2x128", "1x2x8x333x555"}
 
 
 @pytest.mark.parametrize("name", ["documents", "everything64"])

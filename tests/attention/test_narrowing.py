@@ -22,6 +22,10 @@ def spread(step, first=0):
 
 
 SAME = {
+    "far offsets within a far window": (
+        {"query_offset": np.array([2**40, 2**40 + 1]), "local_window_size": (2**40 + 2, 0)},
+        {"query_offset": np.array([0, 1]), "local_window_size": (2, None)},
+    ),
     "ids past int32": ({"segment_ids": spread(1, 2**31)}, {"segment_ids": IDS}),
     "ids alike in 32 bits": ({"segment_ids": spread(2**32)}, {"segment_ids": IDS}),
     "far padding": ({"segment_ids": spread(1)}, {"segment_ids": IDS}),

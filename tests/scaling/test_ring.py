@@ -48,12 +48,16 @@ RINGS = {
     ),
     "alike": lambda T: cases.alike(0.05, T=T, is_causal=True, segment_ids=documents(T // 4, T - T // 4)[None]),
     "alike in float32": lambda T: cases.alike(0.05, T=T, dtype=F32, precision="highest"),
+    "subnormal": lambda T: cases.subnormal_outputs(T),
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
 }
 QUICK = [
     *((name, "zigzag", 4) for name in ("everything", "window", "NaN in padding", "alike")),
     ("segments", "contiguous", 8),
-    *((name, "contiguous", 4) for name in ("NaN past lengths", "wide ids", "learned scale", "alike in float32")),
+    *(
+        (name, "contiguous", 4)
+        for name in ("NaN past lengths", "wide ids", "learned scale", "alike in float32", "subnormal")
+    ),
 ]
 EVERY = [(name, layout, devices) for name in RINGS for layout in LAYOUTS for devices in (4, 8)]
 

@@ -15,31 +15,28 @@ from jax_hopper.toolchain.target import Target
 
 def live_queries(target: Target, options: Options, inputs: Inputs) -> jax.Array | None:
     """[*batch, T] bools, or None if all are known to be live."""
-    (queries, keys), conditions = lengths(options, inputs), []
+    (queries, keys), (own, others) = lengths(options, inputs), _shown(target, options, inputs)
     behind, ahead = blocks.reach(options, queries, keys)
-    if _has_traced_ranges(inputs) or ahead < 0 or queries > keys + behind:
-        conditions.append(jnp.less(*_ranges(options, inputs)))
-    if inputs.mask is not None:
-        conditions.append(dense_mask.pack(target, inputs.mask).by_query[..., :queries].any((-3, -2)))
-    return _all(conditions)
+    if not (_has_traced_ranges(options, inputs) or ahead < 0 or queries > keys + behind):
+        return own
+    start, stop = _ranges(options, inputs, own)
+    if others is None:
+        return start < stop
+    shown = jnp.broadcast_to(others, (*others.shape[:-1], keys))
+    before = jnp.cumulative_sum(shown, axis=-1, dtype=jnp.int32, include_initial=True)
+    return jnp.take_along_axis(before, start, -1, mode="clip") < jnp.take_along_axis(before, stop, -1, mode="clip")
 
 
 def live_keys(target: Target, options: Options, inputs: Inputs) -> jax.Array | None:
     """[*batch, S] bools, or None if all are known to be live."""
-    (queries, keys), conditions = lengths(options, inputs), []
+    (queries, keys), (others, own) = lengths(options, inputs), _shown(target, options, inputs)
     behind, ahead = blocks.reach(options, queries, keys)
-    if _has_traced_ranges(inputs) or behind < 0 or keys > queries + ahead:
-        start, stop = _ranges(options, inputs)
-        if not _ranges_may_leave_gaps(options, inputs):
-            start, stop = start.min(-1, keepdims=True), stop.max(-1, keepdims=True)
-        conditions.append(_covered(start, stop, keys))
-    if inputs.key_segments is not None:
-        conditions.append(inputs.key_segments >= 0)
-    if inputs.mask is not None:
-        # A packed mask is quicker to read, but decoding makes none.
-        words = inputs.mask if is_decoding(queries, keys) else dense_mask.pack(target, inputs.mask).by_key[..., :keys]
-        conditions.append((words != 0).any((-3, -2)))
-    return _all(conditions)
+    if not (_has_traced_ranges(options, inputs) or behind < 0 or keys > queries + ahead):
+        return own
+    start, stop = _ranges(options, inputs, others)
+    if not _ranges_may_leave_gaps(options, inputs):
+        start, stop = start.min(-1, keepdims=True), stop.max(-1, keepdims=True)
+    return _both(_covered(start, stop, keys), own)
 
 
 def may_have_gaps(options: Options, inputs: Inputs) -> bool:
@@ -47,25 +44,38 @@ def may_have_gaps(options: Options, inputs: Inputs) -> bool:
     return inputs.mask is not None or inputs.key_segments is not None or _ranges_may_leave_gaps(options, inputs)
 
 
-def _has_traced_ranges(inputs: Inputs) -> bool:
+def _shown(target: Target, options: Options, inputs: Inputs) -> tuple[jax.Array | None, ...]:
+    """The queries, and the keys, that neither a negative id nor the mask hides outright."""
+    queries, keys = lengths(options, inputs)
+    by_mask: list[jax.Array | None] = [None, None]
+    if inputs.mask is not None and is_decoding(queries, keys):
+        by_mask = [(inputs.mask != 0).any((-3, axis)) for axis in (-1, -2)]
+    elif inputs.mask is not None:
+        packed = dense_mask.pack(target, inputs.mask)
+        by_mask = [packed.by_query[..., :queries].any((-3, -2)), packed.by_key[..., :keys].any((-3, -2))]
+    by_id = (None if ids is None else ids >= 0 for ids in (inputs.query_segments, inputs.key_segments))
+    return tuple(map(_both, by_mask, by_id))
+
+
+def _has_traced_ranges(options: Options, inputs: Inputs) -> bool:
     bounds = inputs.key_start, inputs.key_stop, inputs.query_length, inputs.key_length, inputs.query_segments
-    return any(bound is not None for bound in bounds)
+    has_band = options.behind is not None or options.ahead is not None
+    return any(bound is not None for bound in bounds) or (has_band and inputs.mask is not None)
 
 
 def _ranges_may_leave_gaps(options: Options, inputs: Inputs) -> bool:
     """Those of a band follow on from each other, and a paged call has no others."""
     if inputs.query.shape[-3] == 1 or options.page_size is not None:
         return False
-    is_cut_short = inputs.key_stop is not None or inputs.query_segments is not None
+    is_cut_short = any(x is not None for x in (inputs.key_stop, inputs.query_segments, inputs.mask))
     return inputs.key_start is not None or (options.behind is not None and is_cut_short)
 
 
-def _ranges(options: Options, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+def _ranges(options: Options, inputs: Inputs, shown: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     start, stop = blocks.key_ranges(options, inputs)
-    if inputs.query_segments is None:
+    if shown is None:
         return start, stop
-    exists = inputs.query_segments >= 0
-    return jnp.where(exists, start, lengths(options, inputs)[1]), jnp.where(exists, stop, 0)
+    return jnp.where(shown, start, lengths(options, inputs)[1]), jnp.where(shown, stop, 0)
 
 
 def _covered(start: jax.Array, stop: jax.Array, keys: int) -> jax.Array:
@@ -81,5 +91,5 @@ def _covered(start: jax.Array, stop: jax.Array, keys: int) -> jax.Array:
     return places < farthest_stops(start, stop)
 
 
-def _all(conditions: list[jax.Array]) -> jax.Array | None:
-    return functools.reduce(jnp.logical_and, conditions) if conditions else None
+def _both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
+    return second if first is None else first if second is None else first & second

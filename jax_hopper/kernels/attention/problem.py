@@ -139,6 +139,10 @@ def split(mean: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     """The output and its remainder. XLA would drop a cast to `dtype` and back."""
     info = jnp.finfo(dtype)
     output = jax.lax.reduce_precision(mean, info.nexp, info.nmant)
+    if dtype == jnp.float16:
+        # That flushes subnormal numbers, which are not small in float16.
+        step = float(info.smallest_subnormal)
+        output = jnp.where(jnp.abs(mean) < float(info.smallest_normal), jnp.round(mean / step) * step, output)
     return output.astype(dtype), (mean - output).astype(REMAINDER_TYPE)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.ops import checks
+from jax_hopper.ops import checks, narrowing
 from jax_hopper.ops.attention.sizes import Sizes
 
 # Of a window: None if it is open, and an array if it is traced.
@@ -30,16 +30,14 @@ def fields(
         sides = [*(sides if isinstance(right, jax.Array) else sides[:1]), ("ahead", 0)]
     shift = _offset(sizes, offset)
     found: dict[str, Any] = {"behind": None, "ahead": None}
-    starts, stops = [], []
+    starts: list[jax.Array] = []
+    stops: list[jax.Array] = []
     for name, side in sides:
         if isinstance(side, int) and isinstance(shift, int):
             found[name] = checks.near(side - shift if name == "behind" else side + shift)
         elif side is not None:
-            own_key = _near(shift) + sizes.shared(positions(sizes.queries))
-            if name == "behind":
-                starts.append(own_key - _near(side))
-            else:
-                stops.append(own_key + _near(side) + 1)
+            bound = _moved(sizes, offset, shift, -side if name == "behind" else side + 1)
+            (starts if name == "behind" else stops).append(bound + sizes.shared(positions(sizes.queries)))
     if ranges is not None:
         for bounds, given in zip((starts, stops), checks.pair("key_ranges", ranges, "(start, stop)"), strict=True):
             bounds.append(sizes.broadcastable("key_ranges", checks.positions("key_ranges", given), "T"))
@@ -60,8 +58,11 @@ def refuse_unplaced_query(queries: int, keys: int, is_causal: Any, window: Any) 
         )
 
 
-def _near(position: int | jax.Array) -> int | jax.Array:
-    return checks.near(position) if isinstance(position, int) else position
+def _moved(sizes: Sizes, offset: Any, shift: int | jax.Array, distance: int | jax.Array) -> int | jax.Array:
+    """`shift` is the `offset` once clipped. A far window may undo a far offset, so known ones are added first."""
+    if isinstance(distance, int) and (known := narrowing.host_integers(offset)) is not None:
+        return _offset(sizes, known.astype(object) + distance)
+    return sum(checks.near(x) if isinstance(x, int) else x for x in (shift, distance))
 
 
 def _offset(sizes: Sizes, given: Any) -> int | jax.Array:

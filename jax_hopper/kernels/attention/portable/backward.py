@@ -95,7 +95,7 @@ def _recompute(
     if is_edge:
         scores = visibility.hide(call.view, batch, head, rows, first_column, columns, scores)
     # The bound matters if a huge product comes out a last place higher than it did in the forward pass.
-    weights = tl.exp2(tl.minimum((scores - shifts) * call.rule.exponent_unit - offsets, 0.0))
+    weights = tl.exp2(tl.minimum((scores - shifts) * call.rule.exponent_unit - offsets, 0.0, tl.PropagateNan.ALL))
     kept = weights
     if call.rule.dropout is not None:
         survives = scoring.survives(call.rule.dropout, batch, head, queries, keys)
