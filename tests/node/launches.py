@@ -53,6 +53,7 @@ FAMILIES = {
         "two_passes": _hopper(random_call, (1,), 140, 270, N=2, D=192, Dv=128),
         "masks_from_lists": _hopper(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED),
         "chores": _hopper(random_call, (1,), 130, 780, N=3, D=72),
+        "promotion": _hopper(random_call, (1,), 60, 3300, N=1, D=32),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
     },
     "portable_attention": {
