@@ -1,5 +1,6 @@
 """What can be told of the kernels with no GPU."""
 
+import functools
 import re
 import warnings
 
@@ -40,6 +41,20 @@ def test_hopper_kernels_use_wgmma_and_tma_and_fit(name, binaries):
         assert 0 < binary.shared_memory <= 227 * 1024
         # The assembler's words for serialising `wgmma`, or ignoring the split of registers.
         assert "Performance Loss" not in binary.report
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": np.zeros((200, 200)), "softcap": 5.0},
+        thorough({"segment_ids": np.zeros((2, 200), int), "softcap": 5.0}),
+    ],
+    ids=["four stages", "two stages"],
+)
+def test_forward_kernel_whose_tiles_fill_shared_memory_has_room_for_a_remainder(options, built_by):
+    attend = functools.partial(jax_hopper.attention, implementation="hopper", **options)
+    (binary,) = built_by(lambda x: jax.vjp(attend, x, x, x), [jax.ShapeDtypeStruct((2, 200, 2, 128), jnp.bfloat16)])
+    assert binary.shared_memory <= 227 * 1024
 
 
 def test_three_warpgroups_keep_their_steps_in_registers(built_by):

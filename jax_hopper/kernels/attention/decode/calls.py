@@ -38,6 +38,12 @@ def _call(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.Cal
     return kernels.Call(query, key, value, bounds, mask, segments, rule, *map(tl.constexpr, constants)), shape
 
 
+def _with_strides(sinks: jax.Array, batch: tuple[int, ...]) -> tuple[jax.Array, int, int]:
+    """The divisions with which a `Strided` finds its sequence would show in so short a kernel as the merge."""
+    heads, is_shared = sinks.shape[-1], math.prod(sinks.shape[:-1]) == 1
+    return sinks if is_shared else jnp.broadcast_to(sinks, (*batch, heads)), heads * (not is_shared), int(heads > 1)
+
+
 def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
     inputs = with_mask_checked(inputs)
     (call, shape), batch, (length, heads, _) = _call(target, options, inputs), inputs.batch, inputs.query.shape[-3:]
@@ -75,7 +81,8 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         target,
         blocks=sequences * length * heads * cdiv(size, width),
         **(unbalanced | partial),
-        rule=call.rule,
+        rule=call.rule._replace(sinks=None),
+        sinks=None if call.rule.sinks is None else _with_strides(call.rule.sinks.base[..., 0, 0], batch),
         sizes=(length, heads, call.key.head_repeats, gangs_each),
         outputs={"output": output, "log_sums": per_query, "shifts": per_query},
         warps=1,

@@ -149,6 +149,7 @@ def attention_decode_merge(
     partial_statistics: tl.tensor,
     slot_ranges: tl.tensor,
     rule: Scoring,
+    sinks: tl.tuple,
     sizes: tl.tuple,
     output: tl.tensor,
     log_sums: tl.tensor,
@@ -157,7 +158,7 @@ def attention_decode_merge(
     WIDTH: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """A block makes `WIDTH` columns for one query of one head."""
+    """A block makes `WIDTH` columns for one query of one head. `sinks` has its strides by sequence and by head."""
     length, heads, group, gangs_each = sizes
     PARTS: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
     row, columns = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * WIDTH + tl.arange(0, WIDTH)
@@ -168,8 +169,8 @@ def attention_decode_merge(
     else:
         start, stop = tl.load(slot_ranges + 2 * sequence), tl.load(slot_ranges + 2 * sequence + 1)
     top = float("-inf")
-    if rule.sinks is not None:
-        top = look_up(rule.sinks, sequence, head)
+    if sinks is not None:
+        top = tl.load(sinks[0] + sequence * sinks[1] + head * sinks[2])
     gain = scoring.output_gain(rule, sequence, divide(head, group)[0])
     # The sink's weight. Without a sink it decays to zero in the first step.
     total, shift, sums = 1.0, 0.0, tl.zeros([WIDTH], tl.float32)

@@ -6,8 +6,9 @@ from triton import next_power_of_2
 
 # Bytes for tiles: what a block may have, less room for barriers, notes and the arguments of worker warps.
 _SHARED_MEMORY = 224 * 1024
-# What is left of that room for the arguments that vary, beside the constants for a remainder.
-_MOST_ARGUMENT_BYTES = 352
+# What the constants for a remainder leave of that room for stages and for the arguments that vary.
+_ROOM_BESIDE_CONSTANTS = 736
+_STAGE_BYTES = 48  # Two barriers and a note.
 # Bytes that backward tiles may share. If they keep in step, L2 need hold only a part at a time.
 IN_STEP_BUDGET = 32 << 20
 
@@ -37,7 +38,8 @@ class Forward:
         return 2 * (self.queries * per_query + self.key_stages * self.keys * (self.key_width + self.value_width))
 
     def with_room_for_remainder(self, argument_bytes: int) -> "Forward":
-        is_full = self.shared_memory == _SHARED_MEMORY and argument_bytes > _MOST_ARGUMENT_BYTES
+        needed = argument_bytes + _STAGE_BYTES * (self.groups * self.query_stages + 2 * self.key_stages)
+        is_full = self.shared_memory + needed > _SHARED_MEMORY + _ROOM_BESIDE_CONSTANTS
         return replace(self, most_output_width=self.output_width // 2) if is_full else self
 
 
