@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 scaling test lint pytest check check-long installs benchmark figures
+.PHONY: demo gpt2 scaling test lint pytest check check-long compare installs benchmark figures
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -54,6 +54,9 @@ check-long: $(call environment,dev)
 	for part in '(short or gpu) and not (xdist_group or sanitizer)' 'gpu and xdist_group' sanitizer; do \
 	  $(CHECK) -m "$$part" $(ARGS) || status=1; \
 	done; exit $$status
+
+compare: $(call environment,dev)
+	$(PYTHON) -m tests.kernels.compare $(ARGS)
 
 installs:
 	scripts/check-installs

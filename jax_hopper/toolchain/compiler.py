@@ -21,6 +21,7 @@ from jax_hopper.toolchain.target import Target
 
 # Raise it whenever this module or the assembler's flags would build something else from the same IR.
 _RECIPE = 3
+_HELPER = re.compile(r'(tt\.func private|tt\.call) @("[^"]*"|[\w.$]+)')
 
 # Threads that want the same kernel wait for the first one's result.
 _compiling = threading.Lock()
@@ -109,7 +110,10 @@ register_backend_cache(_known_keys, "jax_hopper's cache keys")
 
 def _cache_key(source: Source, target: Target, parsed: _Parsed) -> str:
     """Triton's own digest of a kernel misses some of what it reads. The IR, printed without locations, cannot."""
-    parts = tools(target), parsed.module.str_nodebug(), parsed.options.hash(), source.is_self_tested
+    numbers: dict[str, int] = {}
+    # Helpers go by number, so that renaming or moving one compiles nothing.
+    text = _HELPER.sub(lambda x: f"{x[1]} {numbers.setdefault(x[2], len(numbers))}", parsed.module.str_nodebug())
+    parts = tools(target), text, parsed.options.hash(), source.is_self_tested
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -1,21 +1,17 @@
 """Small kernels such as users write, and a reader of what a call sends to jaxlib."""
 
-import re
-import zlib
-
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell, hopper
 
+from tests.kernels.compare import payloads
 from tests.machine import lower_for_cuda
 
 
 def payload(function, *arguments):
-    escaped = re.search(r'opaque = "(.*?)"', lower_for_cuda(function, *arguments).as_text())[1]
-    raw = re.sub(rb"\\(\\|..)", lambda m: m[1] if m[1] == b"\\" else bytes.fromhex(m[1].decode()), escaped.encode())
-    return zlib.decompress(raw)
+    return next(payloads(lower_for_cuda(function, *arguments).as_text()))
 
 
 @triton.jit

@@ -66,9 +66,10 @@ def test_swapped_words_of_a_note_are_followed(offline, monkeypatch):
         lower()
 
 
-def test_path_line_numbers_and_comments_do_not_count(compilations, tmp_path):
-    source = "import triton, triton.language as tl\n{}@triton.jit\ndef fill(x, y):\n    tl.store(y, 7.0){}\n"
-    for name, edits in {"one.py": ("", ""), "another.py": ("UNUSED = 1\n\n", "  # Why.")}.items():
+def test_path_line_numbers_comments_and_names_of_helpers_do_not_count(compilations, tmp_path):
+    source = "import triton, triton.language as tl\n{0}@triton.jit\ndef {2}(y):\n    tl.store(y, 7.0){1}\n"
+    source += "@triton.jit\ndef fill(x, y):\n    {2}(y)\n"
+    for name, edits in {"one.py": ("", "", "put"), "another.py": ("UNUSED = 1\n\n", "  # Why.", "store")}.items():
         (tmp_path / name).write_text(source.format(*edits))
         sent_for(runpy.run_path(str(tmp_path / name))["fill"])
     assert len(compilations) == 1

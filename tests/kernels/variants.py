@@ -1,0 +1,137 @@
+"""Calls that between them build every compile-time branch of every kernel, as `test_branches.py` checks.
+
+They use the public API alone, so that `compare.py` can lower them with the package of any commit.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+import jax_hopper
+
+BF16, F16, F32, I32, E4M3 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.int32, jnp.float8_e4m3fn
+
+
+class Variant(NamedTuple):
+    function: Callable
+    arrays: dict
+    architecture: str = "sm_90a"
+
+    def lower(self):
+        """`JAX_HOPPER_TARGET` must name its architecture."""
+        return jax.jit(self.function).trace(self.arrays).lower(lowering_platforms=("cuda",))
+
+
+def like(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _variant(op, wrt=(), architecture="sm_90a", **arguments):
+    """Arguments that hold shapes are traced. `wrt` names those that are differentiated."""
+    arrays = {name: x for name, x in arguments.items() if any(hasattr(y, "shape") for y in jax.tree.leaves(x))}
+
+    def function(arrays):
+        def call(primals):
+            return op(**arguments | arrays | primals)
+
+        if not wrt:
+            return call({})
+        results, pullback = jax.vjp(call, {name: arrays[name] for name in wrt})
+        return results, pullback(results)
+
+    return Variant(function, arrays, architecture)
+
+
+QKV = ("query", "key", "value")
+
+
+def attention(B=2, T=512, S=None, N=4, K=2, D=128, Dv=None, dtype=BF16, wrt=QKV, op=jax_hopper.attention, **options):
+    shapes = (B, T, N, D), (B, S or T, K, D), (B, S or T, K, Dv or D)
+    return _variant(op, wrt, **{name: like(*x, dtype=dtype) for name, x in zip(QKV, shapes, strict=True)}, **options)
+
+
+def decode(T=1, S=4096, **options):
+    return attention(T=T, S=S, wrt=(), **options)
+
+
+def paged(B=2, T=1, page_size=16, dtype=BF16, **options):
+    pool = like(64, page_size, 2, 128, dtype=dtype)
+    tables = {"page_table": like(B, 32, dtype=I32), "lengths": like(B, dtype=I32)}
+    query = like(B, T, 4, 128)
+    return _variant(jax_hopper.paged_attention, query=query, key_pages=pool, value_pages=pool, **tables, **options)
+
+
+def matmul(M, K, N, dtype=BF16, **options):
+    b = like(N, K, dtype=dtype) if options.get("transpose_b") else like(K, N, dtype=dtype)
+    return _variant(jax_hopper.matmul, a=like(M, K, dtype=dtype), b=b, **options)
+
+
+def gated(M, K, N, **options):
+    return _variant(jax_hopper.gated_matmul, x=like(M, K), w_gate=like(K, N), w_up=like(K, N), **options)
+
+
+def ragged(**options):
+    arrays = {"lhs": like(4096, 512), "rhs": like(8, 512, 1024), "group_sizes": like(8, dtype=I32)}
+    return _variant(jax_hopper.ragged_dot, ("lhs", "rhs"), **arrays, **options)
+
+
+def _ring(query, key, value):
+    mesh = jax.sharding.AbstractMesh((4,), ("ring",), (jax.sharding.AxisType.Auto,))
+    attend = functools.partial(jax_hopper.ring_attention, axis_name="ring", is_causal=True, local_window_size=900)
+    return jax.shard_map(attend, mesh=mesh, in_specs=P(None, "ring"), out_specs=P(None, "ring"))(query, key, value)
+
+
+def _masks(T=512, S=512):
+    ranges, ids = (like(2, T, dtype=I32),) * 2, (like(2, T, dtype=I32), like(2, S, dtype=I32))
+    return {"mask": like(2, 1, T, S, dtype=F32), "key_ranges": ranges, "segment_ids": ids}
+
+
+def _scores(T=512, S=512):
+    return {"softcap": 30.0, "bias": like(1, 4, T, S), "sinks": like(4, dtype=F32), "scale": like(dtype=F32)}
+
+
+_DROPOUT = {"dropout_rate": 0.1, "dropout_rng": like(2, dtype=jnp.uint32)}
+_LONG = {"B": 4, "T": 4096, "N": 16, "is_causal": True}
+_SCALES = {"a_scale": like(512, 1, dtype=F32), "b_scale": like(dtype=F32)}
+_PORTABLE = {"implementation": "portable"}
+
+VARIANTS = {
+    "attention, head size 64": attention(D=64, K=16, **_LONG),
+    "attention, head size 64, forward": attention(D=64, wrt=(), **_LONG),
+    "attention, head size 128": attention(K=4, **_LONG),
+    "attention, head size 128, short": attention(is_causal=True, return_residual=True),
+    "attention, head size 256": attention(D=256, dtype=F16),
+    "attention, head sizes 192 and 128": attention(D=192, Dv=128),
+    "attention, head size 72": attention(D=72, dtype=F16),
+    "attention, masks": attention(**_masks()),
+    "attention, dropout": attention(D=64, **_DROPOUT),
+    "attention, softcap": attention(softcap=30.0),
+    "attention, learned scores": attention(**_scores(), wrt=(*QKV, "bias", "sinks", "scale")),
+    "attention, reproducible": attention(reproducible=True, bias=like(4, 1, 512), wrt=(*QKV, "bias")),
+    "attention, ring": attention(T=2048, op=_ring),
+    "portable attention, everything": attention(D=40, **_masks(), **_scores(), **_DROPOUT, **_PORTABLE),
+    "portable attention, float32": attention(D=160, dtype=F32, softcap=30.0),
+    "portable attention, sm_80": attention(architecture="sm_80", bias=like(512, 1), wrt=(*QKV, "bias")),
+    "portable attention, query mask": attention(mask=like(512, 1, dtype=bool), wrt=(), **_PORTABLE),
+    "decode, one sequence": decode(B=1),
+    "decode, everything": decode(T=4, **_masks(4, 4096), **_scores(4, 4096), **_DROPOUT),
+    "decode, pages of 16": paged(),
+    "decode, float8 pages": paged(page_size=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
+    "prefill, pages of 16": paged(T=256),
+    "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
+    "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
+    "matmul, split K": matmul(16, 4096, 4096),
+    "matmul, bias and gelu": matmul(4096, 256, 4096, bias=like(4096), activation="gelu", wrt=("bias",)),
+    "matmul, relu in float32": matmul(4096, 256, 4096, F16, activation="relu", preferred_element_type=F32),
+    "matmul, float8": matmul(512, 256, 8192, E4M3, transpose_b=True, activation="gelu_exact", **_SCALES),
+    "matmul, gated": gated(4096, 512, 4096, wrt=("x",)),
+    "matmul, gated, few rows": gated(16, 512, 4096),
+    "matmul, ragged": ragged(),
+    "portable matmul, float32": matmul(512, 63, 4096, F32, activation="gelu", **_SCALES, **_PORTABLE),
+    "portable matmul, gated": gated(512, 512, 512, wrt=("x",), architecture="sm_80"),
+    "portable matmul, ragged": ragged(**_PORTABLE),
+}
