@@ -13,8 +13,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from jax_hopper.ops import choice
-from jax_hopper.ops.backend import Backend
+from jax_hopper.ops import dispatch
+from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.toolchain import launch, target
 
 _one_at_a_time = threading.Lock()
@@ -23,13 +23,13 @@ _NARROW = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn, tl.float
 
 def install():
     launch.launch = _launch
-    choose = choice.choose
+    choose = dispatch.choose
 
     def as_if_on_gpu(op, implementation, backend, *problem, **options):
-        backend = Backend("cuda", None) if implementation == "portable" else backend
+        backend = Platform("cuda", None) if implementation == "portable" else backend
         return choose(op, implementation, backend, *problem, **options)
 
-    choice.choose = as_if_on_gpu
+    dispatch.choose = as_if_on_gpu
     # So few multiprocessors that small cases both do and do not split their sums.
     target.resolve = lambda devices=None: target.Target(89, multiprocessors=4)
     _teach_bfloat16()
@@ -93,7 +93,7 @@ def _as_triton(leaf):
     return leaf if isinstance(leaf, tl.constexpr) else interpreter._implicit_cvt(leaf)
 
 
-def _launch(kernel, _, *, blocks, outputs, updates=(), warps=4, stages=1, **arguments):
+def _launch(kernel, _, *, ctas, outputs, updates=(), warps=4, stages=1, **arguments):
     constants = {name: arguments.pop(name) for name in list(arguments) if name.isupper()}
     leaves, tree = jax.tree.flatten(arguments)
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
@@ -107,9 +107,9 @@ def _launch(kernel, _, *, blocks, outputs, updates=(), warps=4, stages=1, **argu
             given[name] = np.full(like.shape, np.nan if jnp.issubdtype(like.dtype, jnp.floating) else -1, like.dtype)
         body = functools.partial(kernel.rewrite(), **jax.tree.map(_as_triton, given), **constants)
         with _one_at_a_time, np.errstate(all="ignore"):
-            interpreter.interpreter_builder.set_grid_dim(blocks, 1, 1)
-            for block in range(blocks):
-                interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
+            interpreter.interpreter_builder.set_grid_dim(ctas, 1, 1)
+            for cta in range(ctas):
+                interpreter.interpreter_builder.set_grid_idx(cta, 0, 0)
                 body()
         return {name: given[name] for name in types}
 

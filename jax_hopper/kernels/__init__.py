@@ -1,1 +1,1 @@
-"""GPU code: how results are computed. But for `attention.problem`, the modules below need Triton."""
+"""GPU code: how results are computed. The modules below need Triton."""

@@ -140,7 +140,7 @@ class _Builds:
         hints = self.extras.multiples_of_16, self.extras.is_self_tested, self.extras.is_fixed
         binary = compiler.build(compiler.Source(kernel, kinds, constants, dict(options), *hints), self.target)
         self.binaries.append(binary)
-        return payload.describe(binary, self.target, self.extras.cluster), binary.descriptors
+        return payload.kernel_record(binary, self.target, self.extras.cluster), binary.descriptors
 
     def those_that_fit(self) -> list[compiler.Binary | None]:
         """As Triton's own autotuner does, passes over a config that needs too much while another is left."""

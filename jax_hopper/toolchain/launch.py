@@ -25,7 +25,7 @@ def launch(
     kernel: Any,
     target: Target,
     *,
-    blocks: int,
+    ctas: int,
     outputs: Mapping[str, Any],
     updates: Sequence[str] = (),
     warps: int = 4,
@@ -34,12 +34,12 @@ def launch(
     is_self_tested: bool = False,
     **arguments: Any,
 ) -> dict[str, jax.Array]:
-    """Runs `kernel` on a grid of one axis, the only one that may pass 65,535 blocks.
+    """Runs `kernel` on a grid of one axis, the only one that may pass 65,535 CTAs.
 
     An argument is an array, a descriptor, a number, None, a `constexpr`, or a tuple of these, named or not. `outputs`
     gives the types of the kernel's last run-time parameters: pointers, then descriptors whose base is a type.
     `updates` names arguments whose first part is an array that the kernel writes in place. Both come back by name.
-    With `cluster`, each of `blocks` becomes so many, which run together and reach each other's shared memory.
+    With `cluster`, each of `ctas` becomes so many, which run together and reach each other's shared memory.
     `is_self_tested` is as in `compiler.Source`.
     """
     described = {name: x for name, x in outputs.items() if isinstance(x, TensorDescriptor)}
@@ -54,7 +54,7 @@ def launch(
     call = custom_call.Call.of(
         kernel=kernel,
         out_type=tuple(pointed.values()),
-        grid=blocks,
+        grid=ctas,
         name=kernel.__name__,
         num_warps=warps,
         num_stages=stages,

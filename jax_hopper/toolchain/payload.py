@@ -32,7 +32,7 @@ class Parameter(NamedTuple):
     replaces: bool  # Whether jax-triton has put a parameter of its own there.
 
 
-def describe(binary: Binary, target: Target, cluster: int) -> Any:
+def kernel_record(binary: Binary, target: Target, cluster: int) -> Any:
     """jaxlib's record of a kernel. It tells loaded kernels apart by their PTX, so a digest takes that place."""
     digest = f"// cubin {hashlib.sha256(binary.cubin).hexdigest()}"
     sizes = binary.warps, cluster * binary.blocks_per_cluster, binary.shared_memory

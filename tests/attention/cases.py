@@ -62,7 +62,7 @@ add("long_narrow", batch=(1,), N=1, T=1100, S=1300)
 # Their tiles of 192 queries have one and two warpgroups to spare.
 add("long_narrow_causal", batch=(1,), N=1, T=2200, is_causal=True, sinks=normal(1))
 add("long_narrow_window", batch=(1,), N=2, T=1200, S=1400, local_window_size=(1100, 40), query_offset=700)
-# Many tiles, and many keys for each query: the Hopper kernel then clears and rounds its own query sums.
+# Many tiles, and many keys for each query: the Hopper kernel then zeroes and converts its own dQ accumulator.
 add("many_tiles", batch=(5,), T=70, S=800, N=9, D=128)
 add("many_tiles_grouped", batch=(3,), T=130, S=1100, N=30, K=15, D=72, dtype=F16, is_causal=True, query_offset=900)
 add("many_tiles_narrow", batch=(5,), T=200, S=900, N=9, is_causal=True, query_offset=750)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from jax_hopper.ops import choice
+from jax_hopper.ops import dispatch
 from tests.attention import cases, judge
 from tests.machine import disassemble, lower_for_cuda, thorough
 
@@ -119,7 +119,7 @@ def test_nothing_but_mask_and_bias_holds_all_scores(name, unbuilt):
 
 def test_falling_back_on_a_gpu_warns_once_with_the_reason(offline):
     offline("sm_75")
-    choice.warn_of_fallback.cache_clear()
+    dispatch.warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for length in (8, 9):

@@ -13,21 +13,21 @@ from tests.attention.cases import CASES, coin, documents
 
 @pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("name", ["many_tiles_grouped", "many_tiles_narrow", "many_short_tiles"])
-@pytest.mark.parametrize(("cohort", "finale"), [(1, 1), (4, 7), (11, 44)])
-def test_any_cohorts_give_right_results(name, cohort, finale, monkeypatch):
-    """Only arrays too large to judge would have several cohorts by themselves."""
-    from jax_hopper.kernels.attention.hopper import order
+@pytest.mark.parametrize(("swizzle", "last_swizzle"), [(1, 1), (4, 7), (11, 44)])
+def test_any_swizzle_groups_give_right_results(name, swizzle, last_swizzle, monkeypatch):
+    """Only arrays too large to judge would have several groups by themselves."""
+    from jax_hopper.kernels.attention.sm90 import schedule as sm90_schedule
 
-    problems, schedule = [], order.schedule
+    batch_heads, schedule = [], sm90_schedule.schedule
 
     def regrouped(*arguments):
         counter, count, length, *_ = schedule(*arguments)
-        problems.append(count)
-        return counter, count, length, cohort, finale
+        batch_heads.append(count)
+        return counter, count, length, swizzle, last_swizzle
 
-    monkeypatch.setattr(order, "schedule", regrouped)
+    monkeypatch.setattr(sm90_schedule, "schedule", regrouped)
     judge.check(CASES[name](), "hopper")
-    assert len(problems) >= 2 and min(problems) > finale
+    assert len(batch_heads) >= 2 and min(batch_heads) > last_swizzle
 
 
 def _block_mask(heads):
@@ -53,14 +53,14 @@ WALKS = {
 @pytest.mark.parametrize("name", WALKS)
 def test_tile_that_serves_several_heads_visits_each_block_of_each_once(name, monkeypatch):
     """Arrays small enough to judge would otherwise get a tile for each query head."""
-    from jax_hopper.kernels.attention import sharing
+    from jax_hopper.kernels.attention import splits
 
-    monkeypatch.setattr(sharing, "enough_tiles", lambda _: 1)
+    monkeypatch.setattr(splits, "enough_tiles", lambda _: 1)
     judge.check(judge.random_call(N=6, K=2, D=128, **WALKS[name]), "hopper")
 
 
 def schedules(launched, batch, length, heads, key_heads, size=128, **options):
-    """The problems, tiles, cohort and finale of the forward and of the backward kernel."""
+    """The batch_heads, tiles, swizzle and last_swizzle of the forward and of the backward kernel."""
     query, key = (jax.ShapeDtypeStruct((batch, length, count, size), jnp.bfloat16) for count in (heads, key_heads))
 
     def loss(*operands):
@@ -72,17 +72,20 @@ def schedules(launched, batch, length, heads, key_heads, size=128, **options):
 
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 8192), (4, 8192), (32, 1024)])
-def test_finale_outlasts_its_longest_causal_tile(batch, length, launched):
-    for problems, tiles, cohort, finale in schedules(launched, batch, length, 32, 32, is_causal=True):
+def test_last_swizzle_group_outlasts_its_longest_causal_tile(batch, length, launched):
+    for batch_heads, tiles, swizzle, last_swizzle in schedules(launched, batch, length, 32, 32, is_causal=True):
         # The mean tile is half as long as the longest.
-        assert cohort <= finale <= problems and finale * tiles / 2 >= machine.target.resolve().multiprocessors
+        assert (
+            swizzle <= last_swizzle <= batch_heads
+            and last_swizzle * tiles / 2 >= machine.target.resolve().multiprocessors
+        )
 
 
 @pytest.mark.parametrize(
-    ("length", "size", "cohorts"), [(2048, 128, (1, 8)), (8192, 128, (1, 2)), (32768, 128, (1, 1)), (8192, 64, (2, 4))]
+    ("length", "size", "swizzles"), [(2048, 128, (1, 8)), (8192, 128, (1, 2)), (32768, 128, (1, 1)), (8192, 64, (2, 4))]
 )
-def test_backward_finale_of_grouped_heads_is_bounded_by_their_bytes(length, size, cohorts, launched):
-    assert schedules(launched, 4, length, 32, 8, size, is_causal=True)[1][2:] == cohorts
+def test_backward_last_group_of_grouped_heads_is_bounded_by_their_bytes(length, size, swizzles, launched):
+    assert schedules(launched, 4, length, 32, 8, size, is_causal=True)[1][2:] == swizzles
 
 
 @pytest.mark.parametrize(

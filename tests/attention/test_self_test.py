@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 from jax_hopper import ToolchainError
-from jax_hopper.ops.attention import self_test, xla
+from jax_hopper.ops.attention import self_test
+from jax_hopper.spec.attention import xla
 from jax_hopper.toolchain import target
 from tests.attention import cases, judge
 from tests.machine import lower_for_cuda
@@ -28,8 +29,8 @@ def old_driver(monkeypatch):
 @pytest.fixture
 def stand_in(offline, old_driver, monkeypatch):
     """Puts XLA in the place of both kernels. The Hopper one spoils eight rows of whichever result is named."""
-    from jax_hopper.kernels.attention.hopper import calls as hopper
-    from jax_hopper.kernels.attention.portable import calls as portable
+    from jax_hopper.kernels.attention.portable import backend as portable
+    from jax_hopper.kernels.attention.sm90 import backend as hopper
 
     state = types.SimpleNamespace(spoilt=None, found=old_driver, portable_calls=0)
 
@@ -77,14 +78,14 @@ def test_miscompiled_kernel_is_never_used(spoilt, stand_in):
         lower("hopper")
 
 
-@pytest.mark.parametrize(("cuda", "has_chores"), [((13, 0), True), ((12, 8), False)])
-def test_form_that_the_sample_cannot_reach_needs_a_sound_assembler(cuda, has_chores, launched, monkeypatch):
+@pytest.mark.parametrize(("cuda", "fuses_dq"), [((13, 0), True), ((12, 8), False)])
+def test_form_that_the_sample_cannot_reach_needs_a_sound_assembler(cuda, fuses_dq, launched, monkeypatch):
     resolve = target.resolve
     monkeypatch.setattr(target, "resolve", lambda *given: dataclasses.replace(resolve(*given), cuda=cuda))
     monkeypatch.setattr(self_test, "_errors", lambda *_: {})
     lower("hopper", cases.CASES["many_tiles"]())
     self_test._fault.cache_clear()
-    assert [x["TILES"].has_chores for x in launched if x["name"] == "hopper_attention_backward"] == [has_chores]
+    assert [x["CONFIG"].fuses_dq for x in launched if x["name"] == "hopper_attention_backward"] == [fuses_dq]
 
 
 def test_sample_keeps_what_a_kernel_is_compiled_for():

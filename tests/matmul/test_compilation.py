@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from jax_hopper.ops import choice
+from jax_hopper.ops import dispatch
 from tests.accuracy import gradients
 from tests.machine import disassemble, lower_for_cuda
 from tests.matmul import cases, judge
@@ -78,17 +78,17 @@ def test_portable_kernel_serves_other_gpus(architecture, kibibytes, name, offlin
 
 @pytest.fixture
 def launches(offline, monkeypatch):
-    """Lowers with a stand-in for the Hopper kernel, and gives each problem that it got and the module's text."""
-    from jax_hopper.kernels.matmul.hopper import calls
+    """Lowers with a stand-in for the Hopper kernel, and gives each spec that it got and the module's text."""
+    from jax_hopper.kernels.matmul.sm90 import backend
 
-    problems = []
+    specs = []
 
-    def multiply(_, problem):
-        problems.append(problem)
-        return {name: jnp.zeros(problem.shape, problem.dtype) for name in problem.written}
+    def multiply(_, spec):
+        specs.append(spec)
+        return {name: jnp.zeros(spec.shape, spec.dtype) for name in spec.written}
 
-    monkeypatch.setattr(calls, "multiply", multiply)
-    return lambda function, *arguments: (problems, lower_for_cuda(function, *arguments).as_text())
+    monkeypatch.setattr(backend, "multiply", multiply)
+    return lambda function, *arguments: (specs, lower_for_cuda(function, *arguments).as_text())
 
 
 @pytest.mark.parametrize(
@@ -105,26 +105,26 @@ def launches(offline, monkeypatch):
     ],
 )
 def test_a_product_and_its_gradients_are_three_launches_that_copy_nothing(function, shapes, launches):
-    problems, text = launches(gradients(function), *like(*shapes))
-    assert len(problems) == 3
+    specs, text = launches(gradients(function), *like(*shapes))
+    assert len(specs) == 3
     assert "transpose %" not in text and "dot_general %" not in text
 
 
 def test_gated_product_writes_only_its_result_unless_differentiated(launches):
     arrays = like((40, 64), (64, 72), (64, 72))
     launches(jax_hopper.gated_matmul, *arrays)
-    problems, _ = launches(kept(jax_hopper.gated_matmul), *arrays)
-    assert [problem.written for problem in problems] == [("result",), ("result", "argument", "up_sums")]
+    specs, _ = launches(kept(jax_hopper.gated_matmul), *arrays)
+    assert [spec.written for spec in specs] == [("result",), ("result", "preactivation", "up_sums")]
 
 
-def test_small_results_split_the_depth_and_large_ones_share_loads(launches):
-    from jax_hopper.kernels.matmul.hopper import tiles
+def test_small_results_split_k_and_large_ones_share_loads(launches):
+    from jax_hopper.kernels.matmul.sm90 import heuristics
     from jax_hopper.toolchain.target import Target
 
     for shapes in (((16, 8192), (8192, 1024)), ((768, 32768), (32768, 768)), ((8192, 4096), (4096, 8192))):
-        problems, _ = launches(jax_hopper.matmul, *like(*shapes))
-    few_rows, weight_grad, large = (tiles.choose(problem, Target(90)) for problem in problems)
-    assert few_rows[0].groups == 1 and few_rows[1] > 4 and weight_grad[1] > 1
+        specs, _ = launches(jax_hopper.matmul, *like(*shapes))
+    few_rows, weight_grad, large = (heuristics.choose(spec, Target(90)) for spec in specs)
+    assert few_rows[0].consumers == 1 and few_rows[1] > 4 and weight_grad[1] > 1
     assert (large[0].cluster, large[1]) == (2, 1)
 
 
@@ -147,7 +147,7 @@ def test_xla_is_asked_for_float32_where_it_would_multiply_in_16_bits(
 
 def test_falling_back_on_a_gpu_warns_once_with_the_reason(offline):
     offline("sm_75")
-    choice.warn_of_fallback.cache_clear()
+    dispatch.warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         lower_for_cuda(gradients(jax_hopper.matmul), *like((8, 8), (8, 8)))

@@ -1,7 +1,7 @@
 """Builds the Hopper kernels with every lane arriving at each barrier, which is all that racecheck can follow.
 
 As shipped, a warp synchronises and then one lane arrives for it. The tool does not carry the order from the first step
-to the second, so it reports the other lanes' use of a ring's notes. Here nothing changes but that they arrive too.
+to the second, so it reports the other lanes' use of a stage's metadata. Here they arrive too, and that is all.
 """
 
 import types
@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from jax_hopper.kernels.hopper import cluster, ptx, ring
+from jax_hopper.kernels.sm90 import cluster, pipeline, ptx
 
 
 @gluon.jit
@@ -41,11 +41,11 @@ def arrive_as_warp(barrier, condition=True):
 
 
 @gluon.jit
-def arrive_in_all(barrier, BLOCKS: gl.constexpr, condition):
-    # Only its own block reads a note, so the lanes make up the count there.
-    for _ in gl.static_range(BLOCKS):
+def arrive_in_all(barrier, CTAS: gl.constexpr, condition):
+    # Only its own CTA reads the metadata, so the lanes make up the count there.
+    for _ in gl.static_range(CTAS):
         _lanes_arrive(barrier, condition)
-    cluster.arrive_in_all(barrier, BLOCKS, condition)
+    cluster.arrive_in_all(barrier, CTAS, condition)
 
 
 def _with(module, **replacements):
@@ -55,6 +55,6 @@ def _with(module, **replacements):
 
 
 def install():
-    ring.mbarrier = _with(mbarrier, init=init, expect=expect)
-    ring.ptx = _with(ptx, arrive_as_warp=arrive_as_warp)
-    ring.cluster = _with(cluster, arrive_in_all=arrive_in_all)
+    pipeline.mbarrier = _with(mbarrier, init=init, expect=expect)
+    pipeline.ptx = _with(ptx, arrive_as_warp=arrive_as_warp)
+    pipeline.cluster = _with(cluster, arrive_in_all=arrive_in_all)

@@ -1,6 +1,6 @@
 """Small calls of every kernel, for compute-sanitizer to watch: `python -m tests.node.launches FAMILY_OR_CALL...`.
 
-Each is just large enough to wrap its rings of buffers, overhang its arrays and give a block several tiles. Racecheck
+Each is just large enough to wrap its pipelines, overhang its arrays and give a CTA several tiles. Racecheck
 needs `--every-lane`, for the reason in `arrivals.py`.
 """
 
@@ -52,7 +52,7 @@ FAMILIES = {
         "split_columns": _hopper(random_call, (1,), 140, N=2, D=256, dtype=F16),
         "two_passes": _hopper(random_call, (1,), 140, 270, N=2, D=192, Dv=128),
         "masks_from_lists": _hopper(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED),
-        "chores": _hopper(random_call, (1,), 130, 780, N=3, D=72),
+        "fused_dq": _hopper(random_call, (1,), 130, 780, N=3, D=72),
         "promotion": _hopper(random_call, (1,), 60, 3300, N=1, D=32),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
     },
@@ -74,8 +74,8 @@ FAMILIES = {
     "matmul": {
         "portable": _portable(products.matmul, (130, 263), (263, 264), **_EPILOGUE),
         "portable_ragged": _portable(products.ragged, 260, [0, 1, 129, 0, 70], 263, 135),
-        "single_block": _hopper(products.matmul, (70, 200), (200, 1288), F16, bias=(1288,)),
-        "split_depth": _hopper(products.matmul, (16, 2056), (2056, 72)),
+        "single_cta": _hopper(products.matmul, (70, 200), (200, 1288), F16, bias=(1288,)),
+        "split_k": _hopper(products.matmul, (16, 2056), (2056, 72)),
         "cluster_of_two": _hopper(products.matmul, (500, 200), (200, 488)),
         "float8": _hopper(products.matmul, (500, 400), (488, 400), E4M3, transpose_b=True, a_scale=(500, 1)),
         "gated": _hopper(products.gated, (200, 136), (136, 264)),
@@ -86,7 +86,7 @@ CALLS = {name: build for family in FAMILIES.values() for name, build in family.i
 
 
 def with_few_multiprocessors(resolve):
-    """Then small arrays have many tiles for each block."""
+    """Then small arrays have many tiles for each CTA."""
     return lambda *arguments: dataclasses.replace(resolve(*arguments), multiprocessors=MULTIPROCESSORS)
 
 

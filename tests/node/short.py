@@ -14,7 +14,7 @@ _LEFT_OUT = (
     r"older_assembler_are_right\[(?!size128)",
     r"one_gpu_plays\[(?!causal).*-contiguous",
     r"serves_several_heads.*\[(together|documents|one mask)",
-    r"any_cohorts_give_right_results\[(?!4-7)",
+    r"any_swizzle_groups_give_right_results\[(?!4-7)",
     r"learned_scale_and_large_values|one_gpu_plays\[learned",
     r"random_contractions\[([4-9]|1\d)-",
 )

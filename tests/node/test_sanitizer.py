@@ -57,13 +57,13 @@ def test_calls_reach_every_kernel_in_each_of_its_forms(launched, monkeypatch):
         machine.lower_for_cuda(function, *arguments)
 
     def forms(kernel, field):
-        return {getattr(each["TILES"], field) for each in launched if each["name"] == kernel}
+        return {getattr(each["CONFIG"], field) for each in launched if each["name"] == kernel}
 
     source = "".join(path.read_text() for path in Path(jax_hopper.__file__).parent.glob("kernels/**/*.py"))
     every_kernel = set(re.findall(r"\blaunch[(,]\s*(?:\w+\.)?(\w+),\s+[\w.]*target\b", source))
     assert {each["name"] for each in launched} == every_kernel and not unwatched(every_kernel)
-    assert forms("hopper_attention_forward", "groups") == {2, 3}
-    assert forms("hopper_attention_backward", "keys") == {64, 128}
-    assert forms("hopper_attention_backward", "has_chores") == {False, True}
-    assert forms("hopper_attention_backward", "takes_turns") == {False, True}
+    assert forms("hopper_attention_forward", "consumers") == {2, 3}
+    assert forms("hopper_attention_backward", "block_n") == {64, 128}
+    assert forms("hopper_attention_backward", "fuses_dq") == {False, True}
+    assert forms("hopper_attention_backward", "ping_pong") == {False, True}
     assert forms("hopper_matmul", "cluster") == {1, 2}

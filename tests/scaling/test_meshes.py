@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from jaxlib.mlir import ir
 
 import jax_hopper
-from jax_hopper.ops.attention import xla as attention_xla
-from jax_hopper.ops.matmul import xla as matmul_xla
+from jax_hopper.spec.attention import xla as attention_xla
+from jax_hopper.spec.matmul import xla as matmul_xla
 from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.scaling import cases

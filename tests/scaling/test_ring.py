@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
-from jax_hopper.ops.attention import xla
+from jax_hopper.spec.attention import xla
 from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge

@@ -11,7 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
-from jax_hopper.ops import backend
+from jax_hopper.ops.transforms import platform
 from tests import machine
 from tests.accuracy import assert_close, gradients
 from tests.scaling.cases import AUTO, CASES, normal
@@ -126,15 +126,15 @@ def test_cache_hits_only_for_the_same_options(implementation, cache_hits):
 
 def test_cache_misses_after_any_change_to_the_package(cache_hits, monkeypatch, tmp_path_factory):
     package, arrays = tmp_path_factory.mktemp("package"), on_auto_mesh()
-    monkeypatch.setattr(backend, "_PACKAGE", package)
-    monkeypatch.setattr(backend, "_source", backend._source.__wrapped__)
+    monkeypatch.setattr(platform, "_PACKAGE", package)
+    monkeypatch.setattr(platform, "_source", platform._source.__wrapped__)
     for source, is_hit in (("one", False), ("one", True), ("another", False)):
         (package / "kernel.py").write_text(source)
         assert cache_hits(arrays)[1] == is_hit
 
 
 def test_program_on_an_auto_mesh_shows_which_gpu_it_is_for(offline, monkeypatch):
-    monkeypatch.setattr(jax_hopper.ops.choice, "choose", lambda *_, **__: None)
+    monkeypatch.setattr(jax_hopper.ops.dispatch, "choose", lambda *_, **__: None)
 
     def fingerprints(architecture):
         offline(architecture)

@@ -56,7 +56,7 @@ def attached(fake_driver, monkeypatch):
 
     if reason := stack.why_unavailable():
         pytest.skip(reason)
-    from jax_hopper.ops import choice
+    from jax_hopper.ops import dispatch
     from jax_hopper.toolchain import assembler
 
     def attach(capability="9.0"):
@@ -67,6 +67,6 @@ def attached(fake_driver, monkeypatch):
     resolve = target.resolve
     monkeypatch.setattr(target, "resolve", lambda devices=None, capability=None: resolve(None, capability))
     monkeypatch.delenv("JAX_HOPPER_TARGET", raising=False)
-    choice.warn_of_fallback.cache_clear()
+    dispatch.warn_of_fallback.cache_clear()
     yield attach
     assembler.check.cache_clear()

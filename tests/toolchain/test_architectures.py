@@ -10,7 +10,7 @@ import pytest
 
 import jax_hopper
 from jax_hopper import ToolchainError, triton_call
-from jax_hopper.ops import choice
+from jax_hopper.ops import dispatch
 from jax_hopper.toolchain import limits, stack
 from jax_hopper.toolchain.architectures import ARCHITECTURES, Feature
 from jax_hopper.toolchain.target import Target
@@ -141,7 +141,7 @@ def test_our_ops_compile_for_each_other_architecture(architecture, offline, buil
 )
 def test_on_a_gpu_without_kernels_our_ops_warn_once_and_tests_skip(capability, cause, attached, monkeypatch):
     attached(capability)
-    choice.warn_of_fallback.cache_clear()
+    dispatch.warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for length in (8, 16):
             x = jax.ShapeDtypeStruct((length, 1, 16), jnp.bfloat16)

@@ -18,7 +18,7 @@ if reason := stack.why_unavailable():
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention.hopper import pipes
+from jax_hopper.kernels.attention.sm90 import backward_pipelines
 from jax_hopper.toolchain import compiler
 from tests.machine import lower_for_cuda
 from tests.toolchain.kernels import payload
@@ -47,7 +47,7 @@ def test_constant_that_is_read_through_a_module_is_followed(compilations, monkey
     assert sent_for(amplify) == first and len(compilations) == 2
 
 
-def test_swapped_words_of_a_note_are_followed(offline, monkeypatch):
+def test_swapped_words_of_metadata_are_followed(offline, monkeypatch):
     def lower():
         jax.clear_caches()
         x = jax.ShapeDtypeStruct((2, 256, 2, 64), "bfloat16")
@@ -59,9 +59,9 @@ def test_swapped_words_of_a_note_are_followed(offline, monkeypatch):
     lower()
     monkeypatch.setattr(compiler, "_compile", miss)
     lower()
-    batch, head = pipes.BATCH, pipes.HEAD
-    monkeypatch.setattr(pipes, "BATCH", head)
-    monkeypatch.setattr(pipes, "HEAD", batch)
+    batch, head = backward_pipelines.BATCH, backward_pipelines.HEAD
+    monkeypatch.setattr(backward_pipelines, "BATCH", head)
+    monkeypatch.setattr(backward_pipelines, "HEAD", batch)
     with pytest.raises(LookupError, match="hopper_attention_backward"):
         lower()
 

@@ -41,7 +41,7 @@ def affine(x, rule, y):
 
 def call(x, term=None, blocks=2, gpu=None):
     rule, like = Affine(1.0 if term is None else 2.0, tl.constexpr(32), term), jax.ShapeDtypeStruct.like(x)
-    return launch(affine, gpu or target.resolve(), blocks=blocks, x=x, rule=rule, outputs={"y": like}, updates=("x",))
+    return launch(affine, gpu or target.resolve(), ctas=blocks, x=x, rule=rule, outputs={"y": like}, updates=("x",))
 
 
 def test_payload_holds_the_cubin_and_nothing_for_jaxlib_to_assemble(compilations):
@@ -61,7 +61,7 @@ def test_stock_jax_triton_is_unaffected_even_for_the_same_kernel(offline, monkey
         return jax_triton.triton_call(x, kernel=copy, out_type=x, grid=1, compute_capability=90)
 
     def ours(x):
-        return launch(copy, target.resolve(), blocks=1, x=x, outputs={"y": jax.ShapeDtypeStruct.like(x)})
+        return launch(copy, target.resolve(), ctas=1, x=x, outputs={"y": jax.ShapeDtypeStruct.like(x)})
 
     assert b"\x7fELF" in payload(ours, X)
     assert b".entry copy" in (sent := payload(stock, X)) and b"\x7fELF" not in sent

@@ -1,4 +1,4 @@
-"""A dense mask, read once and reduced to one bit for each pair and one summary for each block of 64 by 64.
+"""A dense mask, read once and reduced to one bit for each pair and one kind for each block of 64 by 64.
 
 The kernel's only operand is the mask, so XLA runs it once for all the layers, and both directions, that share one.
 """
@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention.problem import Inputs, may_be_negative, with_nan_where
-from jax_hopper.kernels.strided import Strided, address, divide, strided
+from jax_hopper.kernels.common.strided import Strided, address, divide, strided
+from jax_hopper.spec.attention.params import Inputs, may_be_negative, with_nan_where
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
 BLOCK = tl.constexpr(64)
 
 # Summaries. The summary of several restrictions together is the least of theirs.
-HIDDEN, EDGE, OPEN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+EMPTY, PARTIAL, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 _READABLE = (jnp.bool_, jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8, jnp.uint8, jnp.int32)
 
@@ -29,8 +29,8 @@ class Packed(NamedTuple):
 
     by_query: jax.Array  # [*batch, heads, 2 * blocks of keys, queries]
     by_key: jax.Array  # [*batch, heads, 2 * blocks of queries, keys]
-    summaries: jax.Array  # [*batch, heads, blocks of queries, blocks of keys]
-    is_invalid: jax.Array  # As `summaries`: how many entries of the block are negative or NaN.
+    kinds: jax.Array  # [*batch, heads, blocks of queries, blocks of keys]
+    is_invalid: jax.Array  # As `kinds`: how many entries of the block are negative or NaN.
 
 
 def readable(mask: jax.Array) -> jax.Array:
@@ -45,24 +45,24 @@ def pack(target: Target, mask: jax.Array) -> Packed:
     results = launch.launch(
         attention_pack_mask,
         target,
-        blocks=math.prod(leading) * query_blocks * key_blocks,
+        ctas=math.prod(leading) * query_blocks * key_blocks,
         mask=strided(readable(mask).reshape(-1, 1, queries, keys), (math.prod(leading),)),
         lengths=(queries, keys // math.gcd(keys, 8)),
         counts=(query_blocks, key_blocks),
         outputs={
             "by_query": jax.ShapeDtypeStruct((*leading, 2 * key_blocks, query_blocks * BLOCK.value), jnp.int32),
             "by_key": jax.ShapeDtypeStruct((*leading, 2 * query_blocks, key_blocks * BLOCK.value), jnp.int32),
-            "summaries": per_block,
+            "kinds": per_block,
             "is_invalid": per_block,
         },
     )
     every_query, every_key = (slice(1 if size == 1 else None) for size in (queries, keys))
     by_query, by_key = results["by_query"][..., every_key, every_query], results["by_key"][..., every_query, every_key]
-    return Packed(by_query, by_key, results["summaries"], results["is_invalid"])
+    return Packed(by_query, by_key, results["kinds"], results["is_invalid"])
 
 
 def with_mask_checked(target: Target, inputs: Inputs) -> Inputs:
-    """As `problem.with_mask_checked`, without another pass over the mask."""
+    """As `params.with_mask_checked`, without another pass over the mask."""
     if inputs.mask is None or not may_be_negative(inputs.mask):
         return inputs
     return with_nan_where(inputs, pack(target, inputs.mask).is_invalid.any((-2, -1)))
@@ -92,22 +92,22 @@ def attention_pack_mask(
     counts: tl.tuple,
     by_query: tl.tensor,
     by_key: tl.tensor,
-    summaries: tl.tensor,
+    kinds: tl.tensor,
     is_invalid: tl.tensor,
 ) -> None:
     query_blocks, key_blocks = counts
     rest, key_block = divide(tl.program_id(0), key_blocks)
-    problem, query_block = divide(rest, query_blocks)
+    matrix, query_block = divide(rest, query_blocks)
     queries = query_block * BLOCK + tl.arange(0, BLOCK)[:, None]
     keys = key_block * BLOCK + tl.arange(0, BLOCK)[None, :]
     # Rows past the end repeat the last, which leaves the summary as it would be without them.
-    pointers = address(mask, problem, 0, tl.minimum(queries, lengths[0] - 1), keys)
+    pointers = address(mask, matrix, 0, tl.minimum(queries, lengths[0] - 1), keys)
     if mask.has_columns:
         entries = tl.load(pointers, keys < lengths[1] * mask.alignment, 0.0)
     else:
         entries = tl.load(pointers)
     allowed = (entries.to(tl.float32) != 0).to(tl.int32) + tl.zeros([BLOCK, BLOCK], tl.int32)
-    first = problem.to(tl.int64) * query_blocks * key_blocks
+    first = matrix.to(tl.int64) * query_blocks * key_blocks
     query_words = by_query + (2 * (first + key_block * query_blocks) + query_block) * BLOCK
     key_words = by_key + (2 * (first + query_block * key_blocks) + key_block) * BLOCK
     _store_words(query_words, query_blocks * BLOCK, allowed, keys, 1)
@@ -115,7 +115,7 @@ def attention_pack_mask(
     # One sum counts both kinds of entry.
     both = tl.sum(allowed + tl.where(entries.to(tl.float32) >= 0, 0, 1 << 16))
     count = both & 0xFFFF
-    tl.store(summaries + tl.program_id(0), tl.where(count == 0, HIDDEN, tl.where(count == BLOCK * BLOCK, OPEN, EDGE)))
+    tl.store(kinds + tl.program_id(0), tl.where(count == 0, EMPTY, tl.where(count == BLOCK * BLOCK, FULL, PARTIAL)))
     tl.store(is_invalid + tl.program_id(0), both >> 16)
 
 

@@ -8,16 +8,16 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import blocks, dense_mask
-from jax_hopper.kernels.attention.problem import Inputs, Options, is_decoding, lengths
+from jax_hopper.kernels.attention import block_sparsity, dense_mask
+from jax_hopper.spec.attention.params import Inputs, Options, is_decoding, lengths
 from jax_hopper.toolchain.target import Target
 
 
 def live_queries(target: Target, options: Options, inputs: Inputs) -> jax.Array | None:
     """[*batch, T] bools, or None if all are known to be live."""
     (queries, keys), (own, others) = lengths(options, inputs), _shown(target, options, inputs)
-    behind, ahead = blocks.reach(options, queries, keys)
-    if not (_has_traced_ranges(options, inputs) or ahead < 0 or queries > keys + behind):
+    left, right = block_sparsity.window(options, queries, keys)
+    if not (_has_traced_ranges(options, inputs) or right < 0 or queries > keys + left):
         return own
     start, stop = _ranges(options, inputs, own)
     if others is None:
@@ -30,8 +30,8 @@ def live_queries(target: Target, options: Options, inputs: Inputs) -> jax.Array 
 def live_keys(target: Target, options: Options, inputs: Inputs) -> jax.Array | None:
     """[*batch, S] bools, or None if all are known to be live."""
     (queries, keys), (others, own) = lengths(options, inputs), _shown(target, options, inputs)
-    behind, ahead = blocks.reach(options, queries, keys)
-    if not (_has_traced_ranges(options, inputs) or behind < 0 or keys > queries + ahead):
+    left, right = block_sparsity.window(options, queries, keys)
+    if not (_has_traced_ranges(options, inputs) or left < 0 or keys > queries + right):
         return own
     start, stop = _ranges(options, inputs, others)
     if not _ranges_may_leave_gaps(options, inputs):
@@ -59,20 +59,20 @@ def _shown(target: Target, options: Options, inputs: Inputs) -> tuple[jax.Array 
 
 def _has_traced_ranges(options: Options, inputs: Inputs) -> bool:
     bounds = inputs.key_start, inputs.key_stop, inputs.query_length, inputs.key_length, inputs.query_segments
-    has_band = options.behind is not None or options.ahead is not None
-    return any(bound is not None for bound in bounds) or (has_band and inputs.mask is not None)
+    has_window = options.window_left is not None or options.window_right is not None
+    return any(bound is not None for bound in bounds) or (has_window and inputs.mask is not None)
 
 
 def _ranges_may_leave_gaps(options: Options, inputs: Inputs) -> bool:
-    """Those of a band follow on from each other, and a paged call has no others."""
+    """Those of a window follow on from each other, and a paged call has no others."""
     if inputs.query.shape[-3] == 1 or options.page_size is not None:
         return False
     is_cut_short = any(x is not None for x in (inputs.key_stop, inputs.query_segments, inputs.mask))
-    return inputs.key_start is not None or (options.behind is not None and is_cut_short)
+    return inputs.key_start is not None or (options.window_left is not None and is_cut_short)
 
 
 def _ranges(options: Options, inputs: Inputs, shown: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    start, stop = blocks.key_ranges(options, inputs)
+    start, stop = block_sparsity.key_ranges(options, inputs)
     if shown is None:
         return start, stop
     return jnp.where(shown, start, lengths(options, inputs)[1]), jnp.where(shown, stop, 0)

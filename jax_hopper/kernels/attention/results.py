@@ -5,20 +5,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import problem, scoring, surplus
-from jax_hopper.kernels.attention.problem import Cotangents, Inputs, Options, Outputs, Saved, Wanted
-from jax_hopper.kernels.attention.statistics import Statistics
+from jax_hopper.kernels.attention import score
+from jax_hopper.kernels.attention.preprocess import Statistics
+from jax_hopper.spec.attention import delta_error, params
+from jax_hopper.spec.attention.params import Cotangents, Inputs, Options, Outputs, Saved, Wanted
 
 
 def output_types(output: jax.ShapeDtypeStruct, with_remainder: bool) -> tuple[Wanted, dict[str, Any]]:
     """What a forward kernel writes with the output's shape, and the parameter that it is not to write."""
     if with_remainder:
-        return {"output": output, "remainder": output.update(dtype=problem.REMAINDER_TYPE)}, {}
+        return {"output": output, "remainder": output.update(dtype=params.REMAINDER_TYPE)}, {}
     return {"output": output}, {"remainder": None}
 
 
 def outputs(options: Options, inputs: Inputs, saved: Saved) -> Outputs:
-    residual = saved.log_sums + saved.shifts * problem.unit(options, inputs)
+    residual = saved.log_sums + saved.shifts * params.unit(options, inputs)
     return Outputs(saved.output, residual.swapaxes(-1, -2), *saved[1:])
 
 
@@ -39,13 +40,13 @@ def gradients(
     if inputs.sinks is not None:
         sink_grads = _sink_grads(options, inputs, inputs.sinks, statistics, wanted["query"].shape[:-3])
         grads["sinks"] = sink_grads.sum(-1)
-        if surplus.LOGIT_GRADS in grads:
-            grads[surplus.LOGIT_GRADS] += sink_grads[..., : inputs.query.shape[-3]]
+        if delta_error.LOGIT_GRADS in grads:
+            grads[delta_error.LOGIT_GRADS] += sink_grads[..., : inputs.query.shape[-3]]
     if inputs.scale is not None:
         grads["query"] *= inputs.scale.astype(jnp.float32)[..., None, None, None]
     if not options.is_part:
-        grads = surplus.removed(grads, cotangents.residual)
-    return {name: problem.sum_to(grad, wanted[name]) for name, grad in grads.items() if name in wanted}
+        grads = delta_error.removed(grads, cotangents.residual)
+    return {name: params.sum_to(grad, wanted[name]) for name, grad in grads.items() if name in wanted}
 
 
 def _sink_grads(
@@ -53,6 +54,6 @@ def _sink_grads(
 ) -> jax.Array:
     """For each head and padded query."""
     offsets, shifts, deltas = (x.reshape(*batch, statistics.heads, statistics.padded_length) for x in statistics[:3])
-    unit = problem.unit(options, inputs)
+    unit = params.unit(options, inputs)
     scores = (sinks.astype(jnp.float32) / unit)[..., None]
-    return -jnp.exp2((scores - shifts) * (unit * scoring.LOG2E.value) - offsets) * deltas
+    return -jnp.exp2((scores - shifts) * (unit * score.LOG2E.value) - offsets) * deltas

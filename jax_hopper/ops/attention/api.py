@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_hopper.ops import checks, choice
-from jax_hopper.ops.attention import arguments, fused, xla
+from jax_hopper.ops import checks, dispatch
+from jax_hopper.ops.attention import arguments, fused
+from jax_hopper.spec.attention import xla
 
 
 def attention(
@@ -95,11 +96,11 @@ def attention(
     inputs = arguments.with_int32_ids(inputs)
     with_residual = checks.flag("return_residual", return_residual)
     einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
-    reason = choice.why_types_suit_no_kernel(inputs.given().values())
+    reason = dispatch.why_types_suit_no_kernel(inputs.given().values())
     if einsums != xla.Einsums():
         reason = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
     if reason:
-        choice.rule_out_kernels("attention", implementation, reason)
+        dispatch.rule_out_kernels("attention", implementation, reason)
     if module is not None:
         sown_type = jnp.float32 if checks.flag("force_fp32_for_softmax", force_fp32_for_softmax) else inputs.query.dtype
         _sow(module, xla.softmax(options, inputs, einsums)[0].astype(sown_type))

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention.problem import Inputs, Options, wide_type
-from jax_hopper.ops import checks, choice, precision
-from jax_hopper.ops.attention import band, masks
+from jax_hopper.ops import checks, dispatch
+from jax_hopper.ops.attention import masks, window
 from jax_hopper.ops.attention.sizes import Sizes
-from jax_hopper.ops.meshes import typed
+from jax_hopper.ops.transforms.meshes import typed
+from jax_hopper.spec import precision
+from jax_hopper.spec.attention.params import Inputs, Options, wide_type
 
 type Fields = dict[str, Any]
 
@@ -20,19 +21,19 @@ DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.floa
 
 
 def checked(
-    given: SimpleNamespace, positions: Callable[[int], jax.Array] = band.in_order, devices: int = 1
+    given: SimpleNamespace, positions: Callable[[int], jax.Array] = window.in_order, devices: int = 1
 ) -> tuple[Options, Inputs]:
     """`given` has every argument of `attention`, for a sequence of which each of `devices` holds a slice.
 
     `positions` places so many queries in the whole of it.
     """
-    choice.check(given.implementation)
+    dispatch.check(given.implementation)
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
-    fields |= band.fields(
+    fields |= window.fields(
         sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges
     )
     if given.query_offset is None:
-        band.refuse_unplaced_query(
+        window.refuse_unplaced_query(
             devices * sizes.queries, devices * sizes.keys, given.is_causal, given.local_window_size
         )
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)

@@ -11,12 +11,17 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.kernels.attention import surplus
-from jax_hopper.kernels.attention.problem import (
+from jax_hopper.ops import dispatch
+from jax_hopper.ops.attention import dq_accum, self_test
+from jax_hopper.ops.transforms.meshes import typed
+from jax_hopper.ops.transforms.operation import Arrays, Axes, Leaf, Operation, Types
+from jax_hopper.ops.transforms.platform import Platform
+from jax_hopper.spec.attention import delta_error, xla
+from jax_hopper.spec.attention.params import (
     AXES,
     DIFFERENTIABLE,
+    DQ_ACCUM,
     REMAINDER_TYPE,
-    RUNNING_SUMS,
     Cotangents,
     Inputs,
     Options,
@@ -28,11 +33,6 @@ from jax_hopper.kernels.attention.problem import (
     sum_to,
     wide_type,
 )
-from jax_hopper.ops import choice
-from jax_hopper.ops.attention import running, self_test, xla
-from jax_hopper.ops.backend import Backend
-from jax_hopper.ops.meshes import typed
-from jax_hopper.ops.operation import Arrays, Axes, Leaf, Operation, Types
 
 _AXES = {
     **AXES,
@@ -41,8 +41,8 @@ _AXES = {
     "residual": ("queries", "heads"),
     "log_sums": ("heads", "queries"),
     "shifts": ("heads", "queries"),
-    RUNNING_SUMS: running.AXES,
-    **surplus.AXES,
+    DQ_ACCUM: dq_accum.AXES,
+    **delta_error.AXES,
 }
 _AXES |= {f"{name}_grad": axes for name, axes in _AXES.items()}
 
@@ -51,15 +51,15 @@ def _inputs_among(arrays: Mapping[str, Any]) -> Inputs:
     return Inputs(**{name: arrays[name] for name in Inputs._fields if name in arrays})
 
 
-def _kernel(options: Options, backend: Backend, types: Mapping[str, Any]) -> choice.Kernel | None:
+def _kernel(options: Options, platform: Platform, types: Mapping[str, Any]) -> dispatch.Kernel | None:
     if any(0 in array.shape for array in types.values()):
         return None
     test = functools.partial(self_test.check, options, types)
-    return choice.choose("attention", options.implementation, backend, options, types, self_test=test)
+    return dispatch.choose("attention", options.implementation, platform, options, types, self_test=test)
 
 
-def _choose_forward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
-    kernel = _kernel(options, backend, types)
+def _choose_forward(options: Options, platform: Platform, types: Mapping[str, Any]) -> Leaf:
+    kernel = _kernel(options, platform, types)
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
         inputs, with_remainder = Inputs(**arrays), "remainder" in results
@@ -67,16 +67,16 @@ def _choose_forward(options: Options, backend: Backend, types: Mapping[str, Any]
             return xla.forward(options, inputs, with_remainder=with_remainder)._asdict()
         # A backward pass must make the very scores that its statistics came from, which the decode kernel's may not be.
         if "log_sums" not in results and is_decoding(*lengths(options, inputs)):
-            from jax_hopper.kernels.attention.decode import calls
+            from jax_hopper.kernels.attention.decode import backend
 
-            return calls.forward(kernel.target, options, inputs)._asdict()
+            return backend.forward(kernel.target, options, inputs)._asdict()
         return kernel.calls.forward(kernel.target, options, inputs, with_remainder)._asdict()
 
     return leaf
 
 
-def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any]) -> Leaf:
-    kernel = _kernel(options, backend, types)
+def _choose_backward(options: Options, platform: Platform, types: Mapping[str, Any]) -> Leaf:
+    kernel = _kernel(options, platform, types)
     backward: Any = functools.partial(kernel.calls.backward, kernel.target) if kernel else xla.backward
     adds_in_place = kernel and kernel.name == "hopper" and not options.reproducible and "scale" not in types
 
@@ -86,15 +86,15 @@ def _choose_backward(options: Options, backend: Backend, types: Mapping[str, Any
             backward, options, inputs, saved, Cotangents(arrays["output_grad"], arrays.get("residual_grad"))
         )
         wanted = {name.removesuffix("_grad"): result for name, result in results.items()}
-        if RUNNING_SUMS in wanted:
+        if DQ_ACCUM in wanted:
             # Not the inputs' batch, since `vmap` may have mapped the cotangent alone.
-            shape = wanted[RUNNING_SUMS].shape[:-3] + inputs.query.shape[-3:]
+            shape = wanted[DQ_ACCUM].shape[:-3] + inputs.query.shape[-3:]
             wanted["query"] = jax.ShapeDtypeStruct(shape, inputs.query.dtype)
-        earlier = arrays.get(RUNNING_SUMS)
+        earlier = arrays.get(DQ_ACCUM)
         if not options.is_part:
             grads = run(wanted)
         else:
-            grads = run(wanted, earlier) if adds_in_place else running.added_by_xla(run, wanted, earlier)
+            grads = run(wanted, earlier) if adds_in_place else dq_accum.added_by_xla(run, wanted, earlier)
         return {f"{name}_grad": grad for name, grad in grads.items()}
 
     return leaf
@@ -130,20 +130,20 @@ def backward(
     saved: Saved,
     cotangents: Cotangents,
     names: Collection[str],
-    running_sums: jax.Array | None = None,
+    earlier_sums: jax.Array | None = None,
     is_last: bool = True,
 ) -> dict[str, jax.Array]:
-    """The gradients of the named inputs. Until the last of several calls, running sums stand for the query's."""
+    """The gradients of the named inputs. Until the last of several calls, the dQ accumulator stands for dQ."""
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items() if name in names}
     if not is_last:
         del types["query"]
-        types[RUNNING_SUMS] = running.sums_type(inputs)
+        types[DQ_ACCUM] = dq_accum.sums_type(inputs)
     if options.is_part:
-        types |= surplus.types(inputs, inputs.batch, "scale" in names)
+        types |= delta_error.types(inputs, inputs.batch, "scale" in names)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
     whole = {name: inputs.batch + x.shape[-3:] for name, x in types.items() if name in ("query", "key", "value")}
     wanted = {f"{name}_grad": x.update(shape=whole.get(name, x.shape)) for name, x in types.items()}
-    operands = {"output_grad": cotangents.output, "residual_grad": cotangents.residual, RUNNING_SUMS: running_sums}
+    operands = {"output_grad": cotangents.output, "residual_grad": cotangents.residual, DQ_ACCUM: earlier_sums}
     operands = inputs.given() | saved._asdict() | operands
     grads = _backward(options, {name: x for name, x in operands.items() if x is not None}, wanted)
     return {name: sum_to(grads[f"{name}_grad"], like) for name, like in types.items()}

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_hopper.kernels.attention.problem import wide_type
 from jax_hopper.ops import checks
+from jax_hopper.spec.attention.params import wide_type
 
 
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:
@@ -42,10 +42,10 @@ def widened(array: jax.Array) -> jax.Array:
 
 def combine(outputs: Sequence[jax.Array], log_sums: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """No step makes a NaN, even where no part has seen a key."""
-    top = functools.reduce(jnp.maximum, log_sums)
-    empty = top == -jnp.inf
-    top = jax.lax.stop_gradient(jnp.where(empty, 0, top))
-    weights = [jnp.exp(log_sum - top) for log_sum in log_sums]
-    total = jnp.where(empty, 1, functools.reduce(operator.add, weights))
-    terms = (output * (weight / total)[..., None] for output, weight in zip(outputs, weights, strict=True))
-    return functools.reduce(operator.add, terms), jnp.where(empty, -jnp.inf, top + jnp.log(total))
+    row_max = functools.reduce(jnp.maximum, log_sums)
+    empty = row_max == -jnp.inf
+    row_max = jax.lax.stop_gradient(jnp.where(empty, 0, row_max))
+    weights = [jnp.exp(log_sum - row_max) for log_sum in log_sums]
+    row_sum = jnp.where(empty, 1, functools.reduce(operator.add, weights))
+    terms = (output * (weight / row_sum)[..., None] for output, weight in zip(outputs, weights, strict=True))
+    return functools.reduce(operator.add, terms), jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_hopper.kernels.attention import pages
-from jax_hopper.kernels.attention.problem import with_nan_where
-from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES
-from jax_hopper.ops import checks, choice, precision
-from jax_hopper.ops.attention import arguments, band, fused, xla
+from jax_hopper.ops import checks, dispatch
+from jax_hopper.ops.attention import arguments, fused, window
 from jax_hopper.ops.attention.sizes import Sizes
+from jax_hopper.spec import precision
+from jax_hopper.spec.attention import pages, xla
+from jax_hopper.spec.attention.params import with_nan_where
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES
 
 
 def paged_attention(
@@ -47,7 +48,7 @@ def paged_attention(
 
     The other arguments, the results and the errors are those of `attention`.
     """
-    choice.check(implementation)
+    dispatch.check(implementation)
     with_residual = checks.flag("return_residual", return_residual)
     query, key, value = _operands(query, key_pages, value_pages)
     (batch, queries, heads, size), (_, page_size, key_heads, _) = query.shape, key.shape
@@ -62,13 +63,13 @@ def paged_attention(
         **{"page_table": table, "page_size": page_size, "key_length": lengths},
         "key_scale": _scale("key", key_scale, key.dtype, key_heads),
         "value_scale": _scale("value", value_scale, value.dtype, key_heads),
-        **band.fields(sizes, band.in_order, True, local_window_size, lengths - queries, None),
+        **window.fields(sizes, window.in_order, True, local_window_size, lengths - queries, None),
         **arguments.scores(sizes, query.dtype, scale, softcap, None, sinks),
         **{"precision": precision.settled(None, query.dtype), "implementation": implementation},
     }
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
-    if reason := choice.why_types_suit_no_kernel(inputs.given().values()):
-        choice.rule_out_kernels("attention", implementation, reason)
+    if reason := dispatch.why_types_suit_no_kernel(inputs.given().values()):
+        dispatch.rule_out_kernels("attention", implementation, reason)
     is_broken = pages.lacks_a_page(options, inputs)
     if reason or implementation == "xla" or not sizes.keys:
         # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention.problem import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Saved, has_remainder
-from jax_hopper.ops.attention import xla
-from jax_hopper.ops.choice import Kernel
+from jax_hopper.ops.dispatch import Kernel
+from jax_hopper.spec.attention import xla
+from jax_hopper.spec.attention.params import AXES, DIFFERENTIABLE, Cotangents, Inputs, Options, Saved, has_remainder
 from jax_hopper.toolchain import driver
 from jax_hopper.toolchain.errors import ToolchainError
 

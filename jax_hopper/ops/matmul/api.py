@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, TERMS, WRITTEN_TYPES, Inputs
-from jax_hopper.ops import checks, choice
-from jax_hopper.ops.matmul import arguments, dtypes, fused, xla
+from jax_hopper.ops import checks, dispatch
+from jax_hopper.ops.matmul import arguments, dtypes, fused
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
-from jax_hopper.ops.precision import Settled, is_algorithm, settled
+from jax_hopper.spec.matmul import xla
+from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, FLOAT8_TYPES, WRITTEN_TYPES, Inputs
+from jax_hopper.spec.precision import Settled, is_algorithm, settled
 
 
 def matmul(
@@ -56,14 +57,14 @@ def matmul(
     transposed = checks.flag("transpose_b", transpose_b)
     batch, rows, columns = arguments.product_shape(("a", "b"), a.shape, b.shape, transposed)
     terms = {
-        "left_scale": ("a_scale", a_scale, batch + rows + (1,) * len(columns), "[..., M, 1]"),
-        "right_scale": ("b_scale", b_scale, batch + (1,) * len(rows) + columns, "[..., 1, N]"),
+        "lhs_scale": ("a_scale", a_scale, batch + rows + (1,) * len(columns), "[..., M, 1]"),
+        "rhs_scale": ("b_scale", b_scale, batch + (1,) * len(rows) + columns, "[..., 1, N]"),
         "bias": ("bias", bias, batch + rows + columns, "[..., M, N]"),
     }
     inputs = Inputs(a, b, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None})
 
-    def product(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
-        return jnp.matmul(left, right.mT if transposed else right, **options)
+    def product(lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
+        return jnp.matmul(lhs, rhs.mT if transposed else rhs, **options)
 
     return _evaluate(
         product,
@@ -126,7 +127,7 @@ def ragged_dot(
     sizes = arguments.group_sizes(group_sizes, lhs, rhs)
     return _evaluate(
         functools.partial(xla.ragged_dot, group_sizes=sizes),
-        ((RAGGED, "depth"), (GROUPS, "depth", "columns"), (RAGGED, "columns")),
+        ((RAGGED, "k"), (GROUPS, "k", "columns"), (RAGGED, "columns")),
         Inputs(lhs, rhs, group_sizes=sizes),
         jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), dtype),
         (precision, out_sharding, implementation),
@@ -169,8 +170,8 @@ def _as_in_lax(lhs: ArrayLike, rhs: ArrayLike, preferred: DTypeLike | None) -> t
 def _matmul_axes(a: jax.Array, b: jax.Array, transposed: bool) -> tuple[Names, ...]:
     batch = tuple(f"stack{axis}" for axis in range(max(a.ndim, b.ndim) - 2))
     rows, columns = ("rows",) * (a.ndim > 1), ("columns",) * (b.ndim > 1)
-    left, right = (*batch, *rows, "depth"), (*batch, *("depth", *columns)[:: -1 if transposed else 1])
-    return left[-a.ndim :], right[-b.ndim :], batch + rows + columns
+    lhs, rhs = (*batch, *rows, "k"), (*batch, *("k", *columns)[:: -1 if transposed else 1])
+    return lhs[-a.ndim :], rhs[-b.ndim :], batch + rows + columns
 
 
 def _evaluate(
@@ -182,10 +183,10 @@ def _evaluate(
     activation: str | None = None,
     reduction_order: Any = None,
 ) -> jax.Array:
-    """`product` is JAX's own, and `axes` name those of the left operand, the right one and the result."""
+    """`product` is JAX's own, and `axes` name those of `lhs`, `rhs` and the result."""
     precision, out_sharding, implementation = options
-    choice.check(implementation)
-    is_fused = activation is not None or any(name in TERMS for name in inputs.given())
+    dispatch.check(implementation)
+    is_fused = activation is not None or any(name in EPILOGUE_OPERANDS for name in inputs.given())
     operands = inputs.operands()
     if is_fused:
         dtypes.check_fused([*operands.values()], result.dtype)
@@ -201,16 +202,16 @@ def _evaluate(
 
     def plain(inputs: Inputs) -> jax.Array:
         if unusual and not is_fused:
-            return product(inputs.left, inputs.right, precision=precision, preferred_element_type=result.dtype)
-        if inputs.up is not None and inputs.left.dtype == jnp.float16:
+            return product(inputs.lhs, inputs.rhs, precision=precision, preferred_element_type=result.dtype)
+        if inputs.up is not None and inputs.lhs.dtype == jnp.float16:
             # Its gradient has two shares, which may each overflow where their sum does not.
-            inputs = inputs._replace(left=inputs.left.astype(jnp.float32))
+            inputs = inputs._replace(lhs=inputs.lhs.astype(jnp.float32))
         return xla.compute(product, inputs, activation, result.dtype, precision, _has_vector(axes, inputs))["result"]
 
     if reason := unusual or _why_no_kernel(inputs, out_sharding):
-        choice.rule_out_kernels("matmul", implementation, reason)
+        dispatch.rule_out_kernels("matmul", implementation, reason)
     # JAX cannot compile a `shard_map` of nothing but empty arrays.
-    if reason or implementation == "xla" or 0 in inputs.left.shape + inputs.right.shape:
+    if reason or implementation == "xla" or 0 in inputs.lhs.shape + inputs.rhs.shape:
         return plain(inputs)
     contraction = Contraction(axes[0], axes[1], axes[2], precision, implementation, activation)
     written = result if result.dtype in WRITTEN_TYPES else result.update(dtype=jnp.float32)
@@ -222,7 +223,7 @@ def _evaluate(
 
 
 def _has_vector(axes: tuple[Names, ...], inputs: Inputs) -> bool:
-    sides = ((axes[0], inputs.left, axes[1]), (axes[1], inputs.right, axes[0]))
+    sides = ((axes[0], inputs.lhs, axes[1]), (axes[1], inputs.rhs, axes[0]))
     return any(
         all(size == 1 or axis in (*other, GROUPS) for axis, size in zip(own, x.shape, strict=True))
         for own, x, other in sides
@@ -230,8 +231,8 @@ def _has_vector(axes: tuple[Names, ...], inputs: Inputs) -> bool:
 
 
 def _multiplied_in(inputs: Inputs, common: Any, result: Any) -> Any:
-    is_uniform = inputs.left.dtype == inputs.right.dtype or dtypes.are_float8(inputs.left, inputs.right)
-    return common if common is not None else inputs.left.dtype if is_uniform else result
+    is_uniform = inputs.lhs.dtype == inputs.rhs.dtype or dtypes.are_float8(inputs.lhs, inputs.rhs)
+    return common if common is not None else inputs.lhs.dtype if is_uniform else result
 
 
 def _why_only_jax(inputs: Inputs, result: Any, precision: Settled, reduction_order: Any) -> str | None:
@@ -252,4 +253,4 @@ def _why_only_jax(inputs: Inputs, result: Any, precision: Settled, reduction_ord
 def _why_no_kernel(inputs: Inputs, out_sharding: Any) -> str | None:
     if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
         return "the kernels make no unreduced results."
-    return choice.why_types_suit_no_kernel(inputs.given().values())
+    return dispatch.why_types_suit_no_kernel(inputs.given().values())

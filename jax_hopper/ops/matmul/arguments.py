@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.matmul.problem import ACTIVATIONS, FLOAT8_TYPES
 from jax_hopper.ops import checks
+from jax_hopper.spec.matmul.params import ACTIVATIONS, FLOAT8_TYPES
 
 
 def operands(**given: Any) -> dict[str, jax.Array]:
@@ -37,21 +37,21 @@ def activation(given: Any, *, optional: bool) -> str | None:
     return given
 
 
-def product_shape(names: tuple[str, str], left: tuple[int, ...], right: tuple[int, ...], transposed: bool) -> Any:
+def product_shape(names: tuple[str, str], lhs: tuple[int, ...], rhs: tuple[int, ...], transposed: bool) -> Any:
     """The batch, rows and columns of `jnp.matmul`, each a tuple. A vector has no rows or no columns."""
-    for name, shape in zip(names, (left, right), strict=True):
+    for name, shape in zip(names, (lhs, rhs), strict=True):
         if not shape:
             raise ValueError(f"{name} must have at least one axis, got a scalar.")
-    if transposed and len(right) == 1:
-        raise ValueError(f"transpose_b needs {names[1]} to be [..., N, K], got {right}.")
-    depth, *columns = right[-2:][:: -1 if transposed else 1]
-    if depth != left[-1]:
+    if transposed and len(rhs) == 1:
+        raise ValueError(f"transpose_b needs {names[1]} to be [..., N, K], got {rhs}.")
+    k, *columns = rhs[-2:][:: -1 if transposed else 1]
+    if k != lhs[-1]:
         form = "[..., N, K]" if transposed else "[..., K, N]"
-        raise ValueError(f"{names[1]} must be {form} with K = {left[-1]}, as {names[0]} is {left}, got {right}.")
+        raise ValueError(f"{names[1]} must be {form} with K = {lhs[-1]}, as {names[0]} is {lhs}, got {rhs}.")
     try:
-        return jnp.broadcast_shapes(left[:-2], right[:-2]), left[-2:-1], tuple(columns)
+        return jnp.broadcast_shapes(lhs[:-2], rhs[:-2]), lhs[-2:-1], tuple(columns)
     except ValueError:
-        raise ValueError(f"The batch axes of {names[0]} {left} and {names[1]} {right} must broadcast.") from None
+        raise ValueError(f"The batch axes of {names[0]} {lhs} and {names[1]} {rhs} must broadcast.") from None
 
 
 def term(name: str, given: Any, shape: tuple[int, ...], meaning: str) -> jax.Array:
@@ -74,20 +74,20 @@ def dimension_numbers(given: Any, lhs: tuple[int, ...], rhs: tuple[int, ...]) ->
     """Names for the axes of `lhs`, of `rhs` and of the result, and the result's shape."""
     form = "((lhs_contracting, rhs_contracting), (lhs_batch, rhs_batch))"
     try:
-        (left_depth, right_depth), (left_batch, right_batch) = (
+        (lhs_k, rhs_k), (lhs_batch, rhs_batch) = (
             [[operator.index(axis) for axis in np.atleast_1d(side)] for side in pair] for pair in given
         )
     except (TypeError, ValueError):
         raise TypeError(f"dimension_numbers must be {form} of integers, got {given!r}.") from None
-    left, right = left_batch + left_depth, right_batch + right_depth
-    for name, axes, shape in (("lhs", left, lhs), ("rhs", right, rhs)):
+    lhs_axes, rhs_axes = lhs_batch + lhs_k, rhs_batch + rhs_k
+    for name, axes, shape in (("lhs", lhs_axes, lhs), ("rhs", rhs_axes, rhs)):
         if len({*axes} & {*range(len(shape))}) != len(axes):
             raise TypeError(f"dimension_numbers must name distinct axes of {name} {shape}, from 0 up, got {given!r}.")
-    if len(left_batch) != len(right_batch) or [lhs[axis] for axis in left] != [rhs[axis] for axis in right]:
+    if len(lhs_batch) != len(rhs_batch) or [lhs[axis] for axis in lhs_axes] != [rhs[axis] for axis in rhs_axes]:
         raise TypeError(f"dimension_numbers must pair axes of equal size, got {given!r} for lhs {lhs} and rhs {rhs}.")
-    left_names = tuple(f"left{axis}" for axis in range(len(lhs)))
-    right_names = tuple(left_names[left[right.index(i)]] if i in right else f"right{i}" for i in range(len(rhs)))
-    kept = {left_names[axis]: lhs[axis] for axis in left_batch}
-    kept |= {left_names[axis]: size for axis, size in enumerate(lhs) if axis not in left}
-    kept |= {right_names[axis]: size for axis, size in enumerate(rhs) if axis not in right}
-    return left_names, right_names, tuple(kept), tuple(kept.values())
+    lhs_names = tuple(f"lhs{axis}" for axis in range(len(lhs)))
+    rhs_names = tuple(lhs_names[lhs_axes[rhs_axes.index(i)]] if i in rhs_axes else f"rhs{i}" for i in range(len(rhs)))
+    kept = {lhs_names[axis]: lhs[axis] for axis in lhs_batch}
+    kept |= {lhs_names[axis]: size for axis, size in enumerate(lhs) if axis not in lhs_axes}
+    kept |= {rhs_names[axis]: size for axis, size in enumerate(rhs) if axis not in rhs_axes}
+    return lhs_names, rhs_names, tuple(kept), tuple(kept.values())

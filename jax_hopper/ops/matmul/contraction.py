@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.matmul.problem import TERMS, Inputs, Problem
+from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, Inputs, MatmulSpec
 
 type Names = tuple[str, ...]
 
@@ -26,24 +26,22 @@ _LONG_ENOUGH = 128
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
-    """Sums over each axis that the result lacks, or has with size 1. Terms have the result's axes."""
+    """Sums over each axis that the result lacks, or has with size 1. Epilogue operands have the result's axes."""
 
-    left: Names
-    right: Names
+    lhs: Names
+    rhs: Names
     result: Names
     precision: Any
     implementation: str | None
     activation: str | None = None
 
     def axes_of(self, array: str) -> Names:
-        return {"left": self.left, "right": self.right, "up": self.right, "group_sizes": (GROUPS,)}.get(
-            array, self.result
-        )
+        return {"lhs": self.lhs, "rhs": self.rhs, "up": self.rhs, "group_sizes": (GROUPS,)}.get(array, self.result)
 
-    def between(self, left: str, right: str, result: str) -> "Contraction":
+    def between(self, lhs: str, rhs: str, result: str) -> "Contraction":
         """The bare contraction of arrays that have the axes of those named."""
         return dataclasses.replace(
-            self, left=self.axes_of(left), right=self.axes_of(right), result=self.axes_of(result), activation=None
+            self, lhs=self.axes_of(lhs), rhs=self.axes_of(rhs), result=self.axes_of(result), activation=None
         )
 
 
@@ -52,14 +50,14 @@ class _Roles(NamedTuple):
 
     rows: Names
     columns: Names
-    depth: Names
+    k: Names
     groups: Names = ()
 
 
 def arrange(
-    contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, keeps: bool
-) -> tuple[Problem, Callable[[jax.Array], jax.Array]]:
-    """The problem, and what turns its results back. Arrays are only reshaped, unless their axes interleave."""
+    contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, saves_preactivation: bool
+) -> tuple[MatmulSpec, Callable[[jax.Array], jax.Array]]:
+    """The spec, and what turns its results back. Arrays are only reshaped, unless their axes interleave."""
     mapped = tuple(f"mapped{axis}" for axis in range(result.ndim - len(contraction.result)))
     # Axes of size 1 are left out, so that having an axis means varying along it.
     arrays: dict[str, Any] = {**inputs.given(), "result": result}
@@ -72,35 +70,35 @@ def arrange(
     else:
         roles = _dense_roles(sizes)
         if inputs.up is None and _ends_in(sizes["result"], roles.rows, roles.columns):
-            inputs = inputs._replace(left=inputs.right, right=inputs.left)
-            sizes |= {"left": sizes["right"], "right": sizes["left"]}
+            inputs = inputs._replace(lhs=inputs.rhs, rhs=inputs.lhs)
+            sizes |= {"lhs": sizes["rhs"], "rhs": sizes["lhs"]}
             roles = roles._replace(rows=roles.columns, columns=roles.rows)
     batch = [(axis,) for axis in sizes["result"] if axis not in roles.rows + roles.columns + roles.groups]
-    # A ragged depth must run down the rows, where a copy can be cut short at any point.
+    # A ragged K must run down the rows, where a copy can be cut short at any point.
     is_ragged = inputs.group_sizes is not None
-    left_transposed = RAGGED in roles.depth if is_ragged else _ends_in(sizes["left"], roles.rows, roles.depth)
-    right_transposed = _ends_in(sizes["right"], roles.depth, roles.columns) and RAGGED not in roles.depth
-    right_matrix = (roles.columns, roles.depth) if right_transposed else (roles.depth, roles.columns)
+    lhs_transposed = RAGGED in roles.k if is_ragged else _ends_in(sizes["lhs"], roles.rows, roles.k)
+    rhs_transposed = _ends_in(sizes["rhs"], roles.k, roles.columns) and RAGGED not in roles.k
+    right_matrix = (roles.columns, roles.k) if rhs_transposed else (roles.k, roles.columns)
     matrices: dict[str, tuple[Names, ...]] = {
-        "left": (roles.rows, roles.depth)[:: -1 if left_transposed else 1],
-        "right": right_matrix,
+        "lhs": (roles.rows, roles.k)[:: -1 if lhs_transposed else 1],
+        "rhs": right_matrix,
         "up": right_matrix,
         "group_sizes": (),
-        **dict.fromkeys((*TERMS, "result"), (roles.rows, roles.columns)),
+        **dict.fromkeys((*EPILOGUE_OPERANDS, "result"), (roles.rows, roles.columns)),
     }
     runs = {name: (*batch, roles.groups, *matrices[name]) for name in sizes}
-    problem = Problem(
+    spec = MatmulSpec(
         Inputs(**{name: _merge(x, sizes[name], runs[name]) for name, x in inputs.given().items()}),
         _shape(sizes["result"], runs["result"]),
         result.dtype,
         contraction.precision,
-        left_transposed,
-        right_transposed,
-        None if not is_ragged else "depth" if RAGGED in roles.depth else "rows",
+        lhs_transposed,
+        rhs_transposed,
+        None if not is_ragged else "k" if RAGGED in roles.k else "rows",
         contraction.activation,
-        keeps,
+        saves_preactivation,
     )
-    return problem, lambda x: _unmerge(x, sizes["result"], runs["result"]).reshape(result.shape)
+    return spec, lambda x: _unmerge(x, sizes["result"], runs["result"]).reshape(result.shape)
 
 
 def _ends_in(sizes: Mapping[str, int], run: Names, other: Names) -> bool:
@@ -110,11 +108,11 @@ def _ends_in(sizes: Mapping[str, int], run: Names, other: Names) -> bool:
 
 def _ragged_roles(contraction: Contraction) -> _Roles:
     *_, rows, columns = contraction.result
-    return _Roles((rows,), (columns,), tuple(axis for axis in contraction.left if axis != rows), (GROUPS,))
+    return _Roles((rows,), (columns,), tuple(axis for axis in contraction.lhs if axis != rows), (GROUPS,))
 
 
 def _dense_roles(sizes: Mapping[str, Mapping[str, int]]) -> _Roles:
-    left, right, result = sizes["left"], sizes["right"], sizes["result"]
+    lhs, rhs, result = sizes["lhs"], sizes["rhs"], sizes["result"]
 
     def merges(first: str, second: str) -> bool:
         return all((first, second) in itertools.pairwise(x) or not (first in x or second in x) for x in sizes.values())
@@ -128,8 +126,8 @@ def _dense_roles(sizes: Mapping[str, Mapping[str, int]]) -> _Roles:
         candidates = [run for run in reversed(runs) if run[0] in own and run[0] not in other]
         return max(candidates, key=lambda run: min(math.prod(result[axis] for axis in run), _LONG_ENOUGH), default=())
 
-    larger = max(left, right, key=lambda x: math.prod(x.values()))
-    return _Roles(best_run(left, right), best_run(right, left), tuple(axis for axis in larger if axis not in result))
+    larger = max(lhs, rhs, key=lambda x: math.prod(x.values()))
+    return _Roles(best_run(lhs, rhs), best_run(rhs, lhs), tuple(axis for axis in larger if axis not in result))
 
 
 def _shape(sizes: Mapping[str, int], runs: tuple[Names, ...]) -> tuple[int, ...]:

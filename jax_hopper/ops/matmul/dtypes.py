@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.matmul.problem import FLOAT8_TYPES, HALF_TYPES, WRITTEN_TYPES
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, WRITTEN_TYPES
 
 # XLA fails on a product of these that has a wider result.
 _BYTES = {"int2": jnp.int8, "int4": jnp.int8, "uint2": jnp.uint8, "uint4": jnp.uint8}

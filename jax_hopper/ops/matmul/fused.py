@@ -12,44 +12,44 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.kernels.matmul.problem import Inputs, Problem, activate, finish, group_bounds, written
-from jax_hopper.ops import choice
-from jax_hopper.ops.backend import Backend
-from jax_hopper.ops.matmul import xla
+from jax_hopper.ops import dispatch
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange
-from jax_hopper.ops.meshes import typed
-from jax_hopper.ops.meshes.shard import Shard
-from jax_hopper.ops.operation import Arrays, Axes, Compute, Leaf, Operation, Types, add_up_shards
+from jax_hopper.ops.transforms.meshes import typed
+from jax_hopper.ops.transforms.meshes.shard import Shard
+from jax_hopper.ops.transforms.operation import Arrays, Axes, Compute, Leaf, Operation, Types, add_up_shards
+from jax_hopper.ops.transforms.platform import Platform
+from jax_hopper.spec.matmul import xla
+from jax_hopper.spec.matmul.params import Inputs, MatmulSpec, activate, finish, group_bounds, written
 from jax_hopper.toolchain.architectures import Feature
 
-_SCALES = ("left_scale", "right_scale")
+_SCALES = ("lhs_scale", "rhs_scale")
 
 
 def _axes(contraction: Contraction) -> Axes:
-    names = {name: contraction.axes_of(name) for name in (*Inputs._fields, "result", "argument", "up_sums")}
-    return Axes(names, tuple({*contraction.result, *contraction.left} - {GROUPS}), (RAGGED,))
+    names = {name: contraction.axes_of(name) for name in (*Inputs._fields, "result", "preactivation", "up_sums")}
+    return Axes(names, tuple({*contraction.result, *contraction.lhs} - {GROUPS}), (RAGGED,))
 
 
-def _choose(contraction: Contraction, backend: Backend, _: Mapping[str, Any]) -> Leaf:
+def _choose(contraction: Contraction, platform: Platform, _: Mapping[str, Any]) -> Leaf:
     """The choice waits for the shard's shapes, since they decide whether TMA can address its rows."""
     implementation = contraction.implementation
 
     def leaf(arrays: Arrays, results: Types) -> Arrays:
-        problem, restore = arrange(contraction, Inputs(**arrays), results["result"], "argument" in results)
-        is_empty = 0 in problem.shape or any(x.size == 0 for x in arrays.values())
-        kernel = None if is_empty else choice.choose("matmul", implementation, backend, problem)
-        if kernel is None or (implementation is None and _is_slower_than_xla(kernel, problem)):
-            computed = xla.multiply(problem)
+        spec, restore = arrange(contraction, Inputs(**arrays), results["result"], "preactivation" in results)
+        is_empty = 0 in spec.shape or any(x.size == 0 for x in arrays.values())
+        kernel = None if is_empty else dispatch.choose("matmul", implementation, platform, spec)
+        if kernel is None or (implementation is None and _is_slower_than_xla(kernel, spec)):
+            computed = xla.multiply(spec)
         else:
-            computed = kernel.calls.multiply(kernel.target, problem)
+            computed = kernel.calls.multiply(kernel.target, spec)
         return {name: restore(x) for name, x in computed.items()}
 
     return leaf
 
 
-def _is_slower_than_xla(kernel: choice.Kernel, problem: Problem) -> bool:
+def _is_slower_than_xla(kernel: dispatch.Kernel, spec: MatmulSpec) -> bool:
     """As measured, which is on Hopper only: see docs/benchmarks.md. XLA has no "high", and would run "highest"."""
-    is_matched = problem.ragged is None and problem.precision != jax.lax.Precision.HIGH
+    is_matched = spec.ragged is None and spec.precision != jax.lax.Precision.HIGH
     return kernel.name == "portable" and kernel.target.has(Feature.WGMMA) and is_matched
 
 
@@ -60,11 +60,11 @@ def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, arrays: 
         inputs = inputs._replace(group_sizes=jnp.diff(jnp.maximum(group_bounds(inputs.group_sizes, stop), start)))
     if not shard.is_partial("result") or (contraction.activation is None and inputs.bias is None):
         return add_up_shards(compute, shard, contraction, inputs.given(), results)
-    # A bias or an activation must wait for the whole depth.
-    bare, like = contraction.between("left", "right", "result"), results["result"]
+    # A bias or an activation must wait for all of K.
+    bare, like = contraction.between("lhs", "rhs", "result"), results["result"]
     wide = {"result": like.update(dtype=jnp.float32)}
-    rights = (right for right in (inputs.right, inputs.up) if right is not None)
-    sums = (add_up_shards(compute, shard, bare, {"left": inputs.left, "right": x}, wide)["result"] for x in rights)
+    rhs_arrays = (rhs for rhs in (inputs.rhs, inputs.up) if rhs is not None)
+    sums = (add_up_shards(compute, shard, bare, {"lhs": inputs.lhs, "rhs": x}, wide)["result"] for x in rhs_arrays)
     finished = finish(inputs, contraction.activation, *sums)
     return {name: finished[name].astype(like.dtype) for name in results}
 
@@ -73,9 +73,9 @@ _operation = Operation("jax_hopper_matmul", _axes, _choose, _on_shard)
 
 
 def _run(
-    contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, keeps: bool = False
+    contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, saves_preactivation: bool = False
 ) -> dict[str, jax.Array]:
-    return _operation(contraction, inputs.given(), dict.fromkeys(written(inputs, keeps), result))
+    return _operation(contraction, inputs.given(), dict.fromkeys(written(inputs, saves_preactivation), result))
 
 
 def contract(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:
@@ -101,10 +101,10 @@ def _contract_and_save(
     contraction: Contraction, result: jax.ShapeDtypeStruct, primals: Any
 ) -> tuple[jax.Array, _Saved]:
     inputs = Inputs(**{name: x.value for name, x in primals.given().items()})
-    keeps = contraction.activation is not None
-    # Float16 may lack the range for an activation's argument, though it holds the result and the gradients.
-    is_wide = keeps and (result.dtype == jnp.float16 or inputs.left.dtype == jnp.float32)
-    results = _run(contraction, inputs, result.update(dtype=jnp.float32) if is_wide else result, keeps)
+    saves_preactivation = contraction.activation is not None
+    # Float16 may lack the range for the pre-activation, though it holds the result and the gradients.
+    is_wide = saves_preactivation and (result.dtype == jnp.float16 or inputs.lhs.dtype == jnp.float32)
+    results = _run(contraction, inputs, result.update(dtype=jnp.float32) if is_wide else result, saves_preactivation)
     results["result"] = results["result"].astype(result.dtype)
     output, *kept = (checkpoint_name(x, checkpoint_policies.MATMUL) for x in results.values())
     return output, _Saved(inputs, {name: None for name, x in primals.given().items() if x.perturbed}, tuple(kept))
@@ -113,7 +113,7 @@ def _contract_and_save(
 def _gradients(contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _Saved, cotangent: Any) -> tuple[Inputs]:
     inputs, grads = saved.inputs.given(), {}
     if not isinstance(cotangent, SymbolicZero):
-        # The gradients of the sums with `right` and with `up`.
+        # The gradients of the sums with `rhs` and with `up`.
         sums_grads = [cotangent]
         if saved.kept:
             pullback = jax.vjp(functools.partial(activate, contraction.activation), *map(_widened, saved.kept))[1]
@@ -121,7 +121,7 @@ def _gradients(contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _S
             if contraction.activation == "relu" and len(saved.kept) == 1 and cotangent.dtype == jnp.float16:
                 # Exact, since the slope is 0 or 1. It keeps the gradients' products in float16.
                 sums_grads = [sums_grads[0].astype(jnp.float16)]
-        grads = _term_grads(contraction, result, saved, sums_grads[0])
+        grads = _epilogue_grads(contraction, result, saved, sums_grads[0])
         sums_grads[0] = _scaled(sums_grads[0], inputs, _SCALES)
         grads |= _operand_grads(contraction, saved, sums_grads)
     placed = {
@@ -131,17 +131,17 @@ def _gradients(contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _S
     return (Inputs(*map(placed.get, Inputs._fields)),)  # type: ignore[arg-type]
 
 
-def _term_grads(
-    contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _Saved, argument_grad: jax.Array
+def _epilogue_grads(
+    contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _Saved, preactivation_grad: jax.Array
 ) -> dict[str, jax.Array]:
     inputs, spread = saved.inputs.given(), {}
     if "bias" in saved.wanted:
-        spread["bias"] = _widened(argument_grad)
+        spread["bias"] = _widened(preactivation_grad)
     if scales := [name for name in _SCALES if name in saved.wanted]:
         # Scales are seldom learnt, so the sums are made again rather than kept.
-        bare, wide = contraction.between("left", "right", "result"), result.update(dtype=jnp.float32)
-        sums = _run(bare, Inputs(saved.inputs.left, saved.inputs.right), wide)["result"]
-        product = _widened(argument_grad) * typed.shard_like(sums, jax.typeof(argument_grad).sharding.spec)
+        bare, wide = contraction.between("lhs", "rhs", "result"), result.update(dtype=jnp.float32)
+        sums = _run(bare, Inputs(saved.inputs.lhs, saved.inputs.rhs), wide)["result"]
+        product = _widened(preactivation_grad) * typed.shard_like(sums, jax.typeof(preactivation_grad).sharding.spec)
         spread |= {name: _scaled(product, inputs, tuple({*_SCALES} - {name})) for name in scales}
     return {
         name: grad.sum([axis for axis, size in enumerate(inputs[name].shape) if size == 1], keepdims=True)
@@ -151,38 +151,38 @@ def _term_grads(
 
 def _operand_grads(contraction: Contraction, saved: _Saved, sums_grads: list[jax.Array]) -> dict[str, jax.Array]:
     inputs, grads = saved.inputs.given(), {}
-    for name, sums_grad in zip(("right", "up"), sums_grads, strict=False):
+    for name, sums_grad in zip(("rhs", "up"), sums_grads, strict=False):
         if name in saved.wanted:
-            of_right = contraction.between("left", "result", name)
-            grads[name] = _gradient(of_right, saved.inputs._replace(right=sums_grad), inputs[name])
-        if "left" in saved.wanted:
-            of_left = contraction.between("result", name, "left")
-            share = _gradient(of_left, saved.inputs._replace(left=sums_grad, right=inputs[name]), inputs["left"])
-            grads["left"] = grads["left"] + share if "left" in grads else share
+            of_rhs = contraction.between("lhs", "result", name)
+            grads[name] = _gradient(of_rhs, saved.inputs._replace(rhs=sums_grad), inputs[name])
+        if "lhs" in saved.wanted:
+            of_lhs = contraction.between("result", name, "lhs")
+            share = _gradient(of_lhs, saved.inputs._replace(lhs=sums_grad, rhs=inputs[name]), inputs["lhs"])
+            grads["lhs"] = grads["lhs"] + share if "lhs" in grads else share
     return grads
 
 
 def _gradient(contraction: Contraction, factors: Inputs, primal: jax.Array) -> jax.Array:
-    """`left @ right`, summed along the axes over which `vmap` has shared the primal. It may be wider than that."""
-    left, right, rank = factors.left, factors.right, primal.ndim - len(contraction.result)
-    mapped, shape = jnp.broadcast_shapes(left.shape[:rank], right.shape[:rank]), primal.shape
+    """`lhs @ rhs`, summed along the axes over which `vmap` has shared the primal. It may be wider than that."""
+    lhs, rhs, rank = factors.lhs, factors.rhs, primal.ndim - len(contraction.result)
+    mapped, shape = jnp.broadcast_shapes(lhs.shape[:rank], rhs.shape[:rank]), primal.shape
     shared = [axis for axis in range(rank) if primal.shape[axis] == 1]
-    # Summing in the kernel takes a copy of both factors unless their depth comes first. A ragged depth has no room.
-    depth = {*contraction.left} - {*contraction.result}
-    copies = any({*axes[: len(depth)]} != depth for axes in (contraction.left, contraction.right))
+    # Summing in the kernel takes a copy of both factors unless their K comes first. A ragged K has no room.
+    k = {*contraction.lhs} - {*contraction.result}
+    copies = any({*axes[: len(k)]} != k for axes in (contraction.lhs, contraction.rhs))
     # Float16 has too little range for any value on the way to a gradient, so what is not float16 yet stays float32.
     wide = jnp.float32 if primal.dtype == jnp.float16 else None
-    if factors.group_sizes is not None or (copies and math.prod(mapped + shape[rank:]) <= left.size + right.size):
+    if factors.group_sizes is not None or (copies and math.prod(mapped + shape[rank:]) <= lhs.size + rhs.size):
         shape = mapped + shape[rank:]
     else:
-        left, right = (
+        lhs, rhs = (
             _summed(x, [axis for axis in shared if other.shape[axis] == 1 != x.shape[axis]], wide)
-            for x, other in ((left, right), (right, left))
+            for x, other in ((lhs, rhs), (rhs, lhs))
         )
-    if wide and not left.dtype == right.dtype == primal.dtype:
-        grad = _in_tf32(contraction, Inputs(left, right, group_sizes=factors.group_sizes), shape)
+    if wide and not lhs.dtype == rhs.dtype == primal.dtype:
+        grad = _in_tf32(contraction, Inputs(lhs, rhs, group_sizes=factors.group_sizes), shape)
     else:
-        operands = Inputs(left.astype(primal.dtype), right.astype(primal.dtype), group_sizes=factors.group_sizes)
+        operands = Inputs(lhs.astype(primal.dtype), rhs.astype(primal.dtype), group_sizes=factors.group_sizes)
         dtype = wide if wide and shape != primal.shape else primal.dtype
         grad = _run(contraction, operands, jax.ShapeDtypeStruct(shape, dtype))["result"]
     return typed.shard_like(_summed(grad, shared if shape != primal.shape else []), jax.typeof(primal).sharding.spec)

@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_hopper.kernels.attention.problem import Inputs, Options
-from jax_hopper.ops import checks, choice
-from jax_hopper.ops.attention import arguments, fused, merge, xla
+from jax_hopper.ops import checks, dispatch
+from jax_hopper.ops.attention import arguments, fused, merge
 from jax_hopper.ops.attention.api import attention
-from jax_hopper.ops.meshes import typed
 from jax_hopper.ops.ring import passes
 from jax_hopper.ops.ring.layouts import Layout
-from jax_hopper.ops.ring.route import Route
+from jax_hopper.ops.ring.schedule import RingSchedule
+from jax_hopper.ops.transforms.meshes import typed
+from jax_hopper.spec.attention import xla
+from jax_hopper.spec.attention.params import Inputs, Options
 
 _SIGNATURE = inspect.signature(attention)
 # Each needs something for every pair of a query and a key.
@@ -57,16 +58,16 @@ def ring_attention(
         given.dropout_rng = jax.random.fold_in(checks.prng_key("dropout_rng", given.dropout_rng), device)
     options, inputs = arguments.checked(given, functools.partial(order.positions, device), order.devices)
     with_residual = checks.flag("return_residual", given.return_residual)
-    if reason := choice.why_types_suit_no_kernel(inputs.given().values()):
+    if reason := dispatch.why_types_suit_no_kernel(inputs.given().values()):
         raise ValueError(f"ring_attention cannot run: {reason}")
-    route = Route.plan(axis_name, order, options, inputs)
-    inputs, device = typed.vary_alike((_with_band_as_ranges(options, inputs, order, device), device))
-    options = dataclasses.replace(options, behind=None, ahead=None, is_part=True)
+    schedule = RingSchedule.plan(axis_name, order, options, inputs)
+    inputs, device = typed.vary_alike((_with_window_as_ranges(options, inputs, order, device), device))
+    options = dataclasses.replace(options, window_left=None, window_right=None, is_part=True)
     if options.implementation == "xla":
         wide = inputs._replace(query=merge.widened(inputs.query))
-        results: Any = passes.forward(xla.forward, route, options, wide, device)[:2]
+        results: Any = passes.forward(xla.forward, schedule, options, wide, device)[:2]
     else:
-        results = fused.like_query(passes.attend(route, options, with_residual, inputs, device), inputs.query)
+        results = fused.like_query(passes.attend(schedule, options, with_residual, inputs, device), inputs.query)
     return results if with_residual else results[0]
 
 
@@ -89,13 +90,19 @@ def _bound(query: ArrayLike, key: ArrayLike, value: ArrayLike, options: dict[str
     return SimpleNamespace(**bound.arguments)
 
 
-def _with_band_as_ranges(options: Options, inputs: Inputs, layout: Layout, device: jax.Array) -> Inputs:
-    """Where the band crosses a block differs from device to device, and all run one program."""
+def _with_window_as_ranges(options: Options, inputs: Inputs, layout: Layout, device: jax.Array) -> Inputs:
+    """Where the window crosses a block differs from device to device, and all run one program."""
     length, start, stop = inputs.query.shape[-3], inputs.key_start, inputs.key_stop
     positions = layout.positions(device, length).reshape(*[1] * len(inputs.batch), length)
-    if options.behind is not None:
-        start = positions - options.behind if start is None else jnp.maximum(start, positions - options.behind)
-    if options.ahead is not None:
-        stop = positions + options.ahead + 1 if stop is None else jnp.minimum(stop, positions + options.ahead + 1)
+    if options.window_left is not None:
+        start = (
+            positions - options.window_left if start is None else jnp.maximum(start, positions - options.window_left)
+        )
+    if options.window_right is not None:
+        stop = (
+            positions + options.window_right + 1
+            if stop is None
+            else jnp.minimum(stop, positions + options.window_right + 1)
+        )
     own_length = layout.count_before(inputs.query_length, device, length)
     return inputs._replace(key_start=start, key_stop=stop, query_length=own_length)

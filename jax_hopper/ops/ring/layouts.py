@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
-from jax_hopper.ops.meshes import typed
+from jax_hopper.ops.transforms.meshes import typed
 
 _SLICES_EACH = {"contiguous": 1, "zigzag": 2}
 

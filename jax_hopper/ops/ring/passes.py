@@ -7,29 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import surplus
-from jax_hopper.kernels.attention.problem import (
-    RUNNING_SUMS,
-    Inputs,
-    Options,
-    Outputs,
-    Saved,
-    has_remainder,
-    split,
-    unit,
-)
 from jax_hopper.ops.attention import fused, merge
 from jax_hopper.ops.attention.fused import Results
-from jax_hopper.ops.ring.route import Route
+from jax_hopper.ops.ring.schedule import RingSchedule
+from jax_hopper.spec.attention import delta_error
+from jax_hopper.spec.attention.params import DQ_ACCUM, Inputs, Options, Outputs, Saved, has_remainder, split, unit
 
 type _Grads = dict[str, Any]
 # The query's gradient so far, and those of the keys and values, which follow them round one step behind.
-type _Cargo = tuple[jax.Array, _Grads]
+type _Carried = tuple[jax.Array, _Grads]
 
 
 def forward(
     attend_part: Callable[..., Outputs],
-    route: Route,
+    schedule: RingSchedule,
     options: Options,
     inputs: Inputs,
     device: jax.Array,
@@ -45,9 +36,9 @@ def forward(
         def nothing(zeros: Saved) -> Saved:
             return zeros._replace(log_sums=zeros.log_sums - jnp.inf)
 
-        return route.unless_idle(block, work, nothing) if arrival else work(), None
+        return schedule.unless_idle(block, work, nothing) if arrival else work(), None
 
-    (mean, log_sums, shifts, _), _ = route.travel(
+    (mean, log_sums, shifts, _), _ = schedule.run(
         inputs, device, visit, functools.partial(_merged, unit(options, inputs))
     )
     residual = (log_sums + shifts * unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
@@ -67,44 +58,44 @@ def _merged(unit: float, parts: list[Saved]) -> Saved:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def attend(route: Route, options: Options, with_residual: bool, inputs: Inputs, device: jax.Array) -> Results:
-    return fused.keep(forward(fused.forward, route, options, inputs, device), with_residual)[0]
+def attend(schedule: RingSchedule, options: Options, with_residual: bool, inputs: Inputs, device: jax.Array) -> Results:
+    return fused.keep(forward(fused.forward, schedule, options, inputs, device), with_residual)[0]
 
 
 def _attend_and_save(
-    route: Route, options: Options, with_residual: bool, primals: Any, device: Any
+    schedule: RingSchedule, options: Options, with_residual: bool, primals: Any, device: Any
 ) -> tuple[Results, Any]:
     inputs, names = fused.unwrapped(primals)
-    outputs = forward(fused.forward, route, options, inputs, device.value, has_remainder(inputs))
+    outputs = forward(fused.forward, schedule, options, inputs, device.value, has_remainder(inputs))
     results, saved = fused.keep(outputs, with_residual)
     return results, (inputs, names, device.value, saved)
 
 
-def _gradients(route: Route, options: Options, _: bool, kept: Any, given: Any) -> tuple[Inputs, None]:
+def _gradients(schedule: RingSchedule, options: Options, _: bool, kept: Any, given: Any) -> tuple[Inputs, None]:
     (inputs, names, device, saved), cotangents = kept, fused.instantiated(given)
 
     def rounded(grads: _Grads) -> _Grads:
         return {name: x.astype(getattr(inputs, name).dtype) for name, x in grads.items()}
 
-    def visit(block: Inputs, cargo: _Cargo | None, arrival: int, departure: int) -> tuple[_Grads, _Cargo]:
-        sums, following = cargo or (None, None)
+    def visit(block: Inputs, carried: _Carried | None, arrival: int, departure: int) -> tuple[_Grads, _Carried]:
+        sums, following = carried or (None, None)
 
         def work() -> _Grads:
             own = block._replace(sinks=None) if arrival else block
             return fused.backward(options, own, saved, cotangents, names, sums, is_last=not departure)
 
         may_rest = arrival and departure
-        grads = route.unless_idle(block, work, lambda zeros: zeros | {RUNNING_SUMS: sums}) if may_rest else work()
+        grads = schedule.unless_idle(block, work, lambda zeros: zeros | {DQ_ACCUM: sums}) if may_rest else work()
         own = {name: grads.pop(name) for name in ("key", "value")}
-        query_sums = grads.pop(RUNNING_SUMS if departure else "query")
-        following = _summed([route.send(following, arrival), own]) if following else own
+        query_sums = grads.pop(DQ_ACCUM if departure else "query")
+        following = _summed([schedule.send(following, arrival), own]) if following else own
         # Here, before the step's barrier, the rounding fuses with the last addition.
         return grads, (query_sums, following if departure else rounded(following))
 
-    with route.bound():
-        grads, (query_grad, following) = route.travel(inputs, device, visit, _summed)
-        grads = surplus.removed(grads | {"query": query_grad}, cotangents.residual)
-        grads = rounded(grads) | route.send(following, -route.distances[-1])
+    with schedule.bound():
+        grads, (query_grad, following) = schedule.run(inputs, device, visit, _summed)
+        grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual)
+        grads = rounded(grads) | schedule.send(following, -schedule.distances[-1])
     return fused.placed(grads, inputs), None
 
 

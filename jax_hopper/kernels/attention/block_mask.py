@@ -1,0 +1,162 @@
+"""The block mask. It gives every kernel the blocks to visit, those among them that need a mask, and the mask.
+
+A kernel owns a tile of rows and visits blocks of columns. Rows are queries, or keys if the mask is transposed.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention import block_sparsity, dense_mask
+from jax_hopper.kernels.attention.lookups import look_up, per_position
+from jax_hopper.kernels.common.strided import Strided, address, strided
+from jax_hopper.spec.attention.params import Inputs, Options, lengths
+from jax_hopper.toolchain.target import Target
+
+
+class BlockMask(NamedTuple):
+    # The window: row i sees column j only if both exist and -left <= j - i <= right.
+    rows: int
+    columns: int
+    left: int
+    right: int
+    # Restrictions known at run time.
+    key_start: Strided | None
+    key_stop: Strided | None
+    query_segments: Strided | None
+    key_segments: Strided | None
+    dense: Strided | None
+    # With any of them, each tile has a list of blocks. Without, its blocks follow from the window.
+    lists: Strided | None = None
+    counts: Strided | None = None
+    transposed: tl.constexpr = tl.constexpr(False)
+
+
+def elementwise(target: Target, options: Options, inputs: Inputs, batch: tuple[int, ...]) -> BlockMask:
+    """Enough to mask a block, but not to list a tile's blocks."""
+    queries, keys = lengths(options, inputs)
+    return BlockMask(
+        queries,
+        keys,
+        *block_sparsity.window(options, queries, keys),
+        per_position(inputs.key_start, queries, batch),
+        per_position(block_sparsity.key_stops(options, inputs), queries, batch),
+        per_position(inputs.query_segments, queries, batch),
+        per_position(inputs.key_segments, keys, batch),
+        None if inputs.mask is None else strided(dense_mask.pack(target, inputs.mask).by_query, batch),
+    )
+
+
+def for_tiles(
+    target: Target, options: Options, inputs: Inputs, batch: tuple[int, ...], tile: tuple[int, int], transposed: bool
+) -> BlockMask:
+    """`tile` is queries by keys, whichever are the rows."""
+    mask = elementwise(target, options, inputs, batch)
+    if any(field is not None for field in (mask.key_start, mask.key_stop, mask.query_segments, mask.dense)):
+        kinds = block_sparsity.classify(target, options, inputs, tile)
+        lists, counts = block_sparsity.block_lists(kinds.swapaxes(-1, -2) if transposed else kinds)
+        # Spare rows and columns, so that short sequences need no cubin of their own.
+        spare = [(0, 0)] * (lists.ndim - 2) + [(0, 1), (0, 1 + lists.shape[-1] % 2)]
+        counts = jnp.maximum(counts, 1)
+        mask = mask._replace(
+            lists=strided(jnp.pad(lists, spare), batch), counts=per_position(counts, counts.shape[-1], batch)
+        )
+    if transposed:
+        dense = None if inputs.mask is None else strided(dense_mask.pack(target, inputs.mask).by_key, batch)
+        mask = mask._replace(rows=mask.columns, columns=mask.rows, left=mask.right, right=mask.left, dense=dense)
+    return mask._replace(transposed=tl.constexpr(transposed))
+
+
+def is_even(mask: BlockMask) -> bool:
+    """Whether every tile visits every block."""
+    return mask.lists is None and mask.left >= mask.rows and mask.right >= mask.columns
+
+
+@triton.jit
+def span(mask: BlockMask, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A row's columns in the window. Both ends rise with the row, so a tile's first and last row bound the rest."""
+    return tl.maximum(row - mask.left, 0), tl.minimum(row + mask.right + 1, mask.columns)
+
+
+@triton.jit
+def row_span(mask: BlockMask, batch: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """As `span`, but empty for a row that does not exist, and within the range of a row that is a query."""
+    start, stop = span(mask, rows)
+    if not mask.transposed:
+        if mask.key_start is not None:
+            start = tl.maximum(start, look_up(mask.key_start, batch, 0, rows))
+        if mask.key_stop is not None:
+            stop = tl.minimum(stop, look_up(mask.key_stop, batch, 0, rows))
+    return start, tl.where(rows < mask.rows, stop, 0)
+
+
+@triton.jit
+def block_range(
+    mask: BlockMask, batch: tl.tensor, head: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A cursor for `block_at`, and how many blocks the tile visits.
+
+    A tile that sees nothing visits one block all the same. That block is empty, and gives the rows their zeros.
+    """
+    if mask.lists is not None:
+        cursor = address(mask.lists, batch, head, tile, 0)
+        count = look_up(mask.counts, batch, head, tile)
+    else:
+        start = span(mask, tile * ROWS)[0]
+        stop = span(mask, tl.minimum((tile + 1) * ROWS, mask.rows) - 1)[1]
+        cursor = tl.where(start < stop, start // COLUMNS, 0)
+        count = tl.where(start < stop, (stop + COLUMNS - 1) // COLUMNS - cursor, 1)
+    return cursor, count
+
+
+@triton.jit
+def block_at(
+    mask: BlockMask, cursor: tl.tensor, index: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The block's first column, and whether it is partial: some row that exists misses some column of it."""
+    if mask.lists is not None:
+        entry = tl.load(cursor + index)
+        column = (entry >> 1) * COLUMNS
+        is_partial = entry & 1 != 0
+    else:
+        column = (cursor + index) * COLUMNS
+        last_start = span(mask, tl.minimum((tile + 1) * ROWS, mask.rows) - 1)[0]
+        is_partial = (column < last_start) | (span(mask, tile * ROWS)[1] < column + COLUMNS)
+    return column, is_partial
+
+
+@triton.jit
+def apply_by_position(
+    mask: BlockMask, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor
+) -> tl.tensor:
+    """Applies the restrictions other than `row_span` and the dense mask."""
+    if mask.transposed:
+        if mask.key_start is not None:
+            scores = tl.where(rows >= look_up(mask.key_start, batch, 0, columns), scores, float("-inf"))
+        if mask.key_stop is not None:
+            scores = tl.where(rows < look_up(mask.key_stop, batch, 0, columns), scores, float("-inf"))
+    if mask.query_segments is not None:
+        row_ids = look_up(mask.key_segments if mask.transposed else mask.query_segments, batch, 0, rows)
+        column_ids = look_up(mask.query_segments if mask.transposed else mask.key_segments, batch, 0, columns)
+        scores = tl.where((row_ids == column_ids) & (row_ids >= 0), scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def apply(
+    mask: BlockMask,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    scores: tl.tensor,
+) -> tl.tensor:
+    """Applies every restriction to at most 64 columns from `first`."""
+    start, stop = row_span(mask, batch, rows)
+    visible = (start <= columns) & (columns < stop)
+    if mask.dense is not None:
+        visible &= dense_mask.allows(mask.dense, batch, head, tl.minimum(rows, mask.rows - 1), first, columns)
+    return apply_by_position(mask, batch, rows, columns, tl.where(visible, scores, float("-inf")))

@@ -1,0 +1,118 @@
+"""Sorts blocks of scores into empty, partial and full ones, for restrictions that are known only at run time."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from triton import cdiv
+
+from jax_hopper.kernels.attention import dense_mask
+from jax_hopper.spec.attention.params import Inputs, Options, lengths
+from jax_hopper.toolchain.target import Target
+
+_EMPTY, _PARTIAL, _FULL = dense_mask.EMPTY.value, dense_mask.PARTIAL.value, dense_mask.FULL.value
+_UNVISITED = 2**30
+
+
+def window(options: Options, queries: int, keys: int) -> tuple[int, int]:
+    """The window's left and right side, as numbers no larger than the sequences."""
+    left = queries if options.window_left is None else max(-keys, min(options.window_left, queries))
+    right = keys if options.window_right is None else max(-queries, min(options.window_right, keys))
+    return left, right
+
+
+def key_stops(options: Options, inputs: Inputs) -> jax.Array | None:
+    """Where each query's keys end, lengths included: [*batch, T]."""
+    stops = [] if inputs.key_stop is None else [inputs.key_stop]
+    if inputs.key_length is not None:
+        stops.append(inputs.key_length[..., None])
+    if inputs.query_length is not None:
+        exists = jnp.arange(inputs.query.shape[-3], dtype=jnp.int32) < inputs.query_length[..., None]
+        stops.append(exists.astype(jnp.int32) * lengths(options, inputs)[1])
+    return functools.reduce(jnp.minimum, stops) if stops else None
+
+
+def classify(target: Target, options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
+    """The kind of each tile of queries by keys: [*batch, heads, query blocks, key blocks], broadcastable.
+
+    A block may be called partial needlessly. One that overhangs the last key is never full.
+    """
+    kinds = [_by_ranges(options, inputs, tile)[..., None, :, :]]
+    if inputs.query_segments is not None and inputs.key_segments is not None:
+        kinds.append(_by_segments(inputs.query_segments, inputs.key_segments, tile)[..., None, :, :])
+    if inputs.mask is not None:
+        kinds.append(_by_mask(dense_mask.pack(target, inputs.mask).kinds, tile, kinds[0].shape[-2:]))
+    return functools.reduce(jnp.minimum, kinds)
+
+
+def block_lists(kinds: jax.Array, ids: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Along the last axis, `2 * id + is_partial` for each block that is not empty, in order; and how many there are.
+
+    The empty blocks follow, marked partial, so a kernel that must take one step can take it.
+    """
+    if ids is None:
+        ids = jnp.arange(kinds.shape[-1], dtype=jnp.int32)
+    empty = (kinds == _EMPTY).astype(jnp.int32)
+    entries = 2 * ids + (kinds != _FULL).astype(jnp.int32) + empty * _UNVISITED
+    return jnp.sort(entries, stable=False) % _UNVISITED, (1 - empty).sum(-1, dtype=jnp.int32)
+
+
+def _kind(some: jax.Array, every: jax.Array) -> jax.Array:
+    return jnp.where(some, _PARTIAL + every.astype(jnp.int32) * (_FULL - _PARTIAL), _EMPTY)
+
+
+def _per_block(reduce: Callable[..., jax.Array], values: jax.Array, block: int) -> jax.Array:
+    """Reduces the last axis by blocks, the last of which may be short."""
+    padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % block)], mode="edge")
+    return reduce(padded.reshape(*values.shape[:-1], -1, block), -1)
+
+
+def key_ranges(options: Options, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    """Each query's start and stop, by the window, the ranges and the lengths. If it sees nothing they are `S` and 0."""
+    queries, keys = lengths(options, inputs)
+    left, right = window(options, queries, keys)
+    position = jnp.arange(queries, dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
+    start, stop = jnp.maximum(position - left, 0), jnp.minimum(position + right + 1, keys)
+    if inputs.key_start is not None:
+        start = jnp.maximum(start, inputs.key_start)
+    if (stops := key_stops(options, inputs)) is not None:
+        stop = jnp.minimum(stop, stops)
+    return jnp.where(start < stop, start, keys), jnp.where(start < stop, stop, 0)
+
+
+def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
+    (start, stop), keys = key_ranges(options, inputs), lengths(options, inputs)[1]
+    least_start, most_start, least_stop, most_stop = (
+        _per_block(reduce, bound, tile[0])[..., None] for bound in (start, stop) for reduce in (jnp.min, jnp.max)
+    )
+    first = jnp.arange(cdiv(keys, tile[1]), dtype=jnp.int32) * tile[1]
+    end = first + tile[1]
+    return _kind((least_start < end) & (first < most_stop), (most_start <= first) & (end <= least_stop))
+
+
+def _by_segments(query_ids: jax.Array, key_ids: jax.Array, tile: tuple[int, int]) -> jax.Array:
+    """Blocks share no id if their ranges of ids are apart or, for ids in no order, if their remainders differ."""
+
+    def sketch(ids: jax.Array, block: int, axis: int) -> list[jax.Array]:
+        least = _per_block(jnp.min, jnp.where(ids < 0, jnp.iinfo(jnp.int32).max, ids), block)
+        most = _per_block(jnp.max, ids, block)
+        remainders = _per_block(jnp.bitwise_or.reduce, (ids >= 0).astype(jnp.int32) << ids % 31, block)
+        return [jnp.expand_dims(x, axis) for x in (least, most, remainders, _per_block(jnp.min, ids, block) == most)]
+
+    query_least, query_most, query_remainders, queries_alike = sketch(query_ids, tile[0], -1)
+    key_least, key_most, key_remainders, keys_alike = sketch(key_ids, tile[1], -2)
+    some = (query_least <= key_most) & (key_least <= query_most) & (query_remainders & key_remainders != 0)
+    return _kind(some, queries_alike & keys_alike)
+
+
+def _by_mask(kinds: jax.Array, tile: tuple[int, int], counts: tuple[int, ...]) -> jax.Array:
+    unit = dense_mask.BLOCK.value
+    for block, count in reversed(list(zip(tile, counts, strict=True))):
+        if kinds.shape[-1] > 1 and block > unit:
+            least, most = (_per_block(reduce, kinds, block // unit) for reduce in (jnp.min, jnp.max))
+            kinds = _kind(most != _EMPTY, least == _FULL)
+        elif kinds.shape[-1] > 1:
+            kinds = jnp.repeat(kinds, unit // block, axis=-1)
+        kinds = kinds[..., :count].swapaxes(-1, -2)
+    return kinds

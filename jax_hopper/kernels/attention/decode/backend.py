@@ -1,0 +1,98 @@
+"""How the decode kernels are launched."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton.language as tl
+from triton import cdiv
+
+from jax_hopper.kernels.attention import dense_mask, padding, pointers, results, score
+from jax_hopper.kernels.attention.decode import heuristics, kernels, split_ranges
+from jax_hopper.kernels.attention.lookups import per_position
+from jax_hopper.kernels.common.strided import strided
+from jax_hopper.spec.attention.params import Inputs, Options, Outputs, Saved, lengths, with_mask_checked
+from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.target import Target
+
+
+def _params(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.DecodeParams, heuristics.DecodeConfig]:
+    batch, (queries, keys) = inputs.batch, lengths(options, inputs)
+    # The bounds keep out the padding before the first live key and after the last.
+    live = padding.live_keys(target, options, inputs) if padding.may_have_gaps(options, inputs) else None
+    query, key, value = pointers.qkv(options, inputs, batch, (None, None, live))
+    score_bytes = sum(min(x.dtype.itemsize, 4) for x in (inputs.bias, inputs.mask) if x is not None)
+    config = heuristics.choose(target, key, value, query, math.prod(batch) * keys, score_bytes)
+    mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
+    query_ids, key_ids = (
+        per_position(inputs.query_segments, queries, batch),
+        per_position(inputs.key_segments, keys, batch),
+    )
+    segments = None if query_ids is None or key_ids is None else (query_ids, key_ids)
+    is_float8 = inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1
+    in_float16 = is_float8 and inputs.query.dtype == jnp.bfloat16 and pointers.parts(key) == 1
+    constants = config.block_m, config.block_n, pointers.parts(value), in_float16, pointers.precision(options, inputs)
+    bounds, score_fn = split_ranges.bounds(options, inputs), score.function_of(options, inputs, batch)
+    return kernels.DecodeParams(
+        query, key, value, bounds, mask, segments, score_fn, *map(tl.constexpr, constants)
+    ), config
+
+
+def _with_strides(sinks: jax.Array, batch: tuple[int, ...]) -> tuple[jax.Array, int, int]:
+    """The divisions with which a `Strided` finds its sequence would show in a kernel as short as combine."""
+    heads, is_shared = sinks.shape[-1], math.prod(sinks.shape[:-1]) == 1
+    return sinks if is_shared else jnp.broadcast_to(sinks, (*batch, heads)), heads * (not is_shared), int(heads > 1)
+
+
+def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
+    inputs = with_mask_checked(inputs)
+    (params, config), batch, (length, heads, _) = (
+        _params(target, options, inputs),
+        inputs.batch,
+        inputs.query.shape[-3:],
+    )
+    sequences, steps = params.bounds.sequences, cdiv(lengths(options, inputs)[1], config.block_n)
+    tile_count = params.key.heads * cdiv(length * params.key.group_size, config.block_m) * params.parts.value
+    splits = max(1, min(config.resident * target.multiprocessors // tile_count, sequences * steps))
+    # One sequence needs no balancing, and among very many the GPU's own scheduler sees to it.
+    counted = None if sequences == 1 else next((count for count in (32, 256, 1024) if sequences <= count), None)
+    splits_each = cdiv(splits, sequences)
+    splits = splits if counted else sequences * splits_each
+    slots, size = (sequences + splits if counted else splits, length, heads), inputs.value.shape[-1]
+    types = {
+        "partial_sums": jax.ShapeDtypeStruct((*slots, size), jnp.float32),
+        "partial_statistics": jax.ShapeDtypeStruct((*slots, 2), jnp.float32),
+    }
+    unbalanced: dict[str, Any] = {} if counted else {"slot_ranges": None}
+    partial: dict[str, Any] = launch.launch(
+        kernels.attention_decode,
+        target,
+        ctas=splits * tile_count,
+        params=params,
+        grid_sizes=(splits, tile_count, splits_each),
+        **unbalanced,
+        outputs=types | ({"slot_ranges": jax.ShapeDtypeStruct((sequences, 2), jnp.int32)} if counted else {}),
+        warps=config.warps,
+        # A pipeline takes time to start, and has nothing to overlap in a single step.
+        stages=config.stages if sequences * steps > splits else 1,
+        SEQUENCES=counted,
+    )
+    at_once, width = heuristics.for_combine(splits_each, size)
+    per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
+    output = jax.ShapeDtypeStruct((*batch, length, heads, size), inputs.query.dtype)
+    saved = launch.launch(
+        kernels.attention_decode_combine,
+        target,
+        ctas=sequences * length * heads * cdiv(size, width),
+        **(unbalanced | partial),
+        score_fn=params.score_fn._replace(sinks=None),
+        sinks=None if params.score_fn.sinks is None else _with_strides(params.score_fn.sinks.base[..., 0, 0], batch),
+        sizes=(length, heads, params.key.group_size, splits_each),
+        outputs={"output": output, "log_sums": per_query, "shifts": per_query},
+        warps=1,
+        SIZE=size,
+        WIDTH=width,
+        SLOTS=at_once,
+    )
+    return results.outputs(options, inputs, Saved(**saved))

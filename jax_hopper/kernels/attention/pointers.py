@@ -1,0 +1,172 @@
+"""Arrays of shape [*batch, length, heads, size], read and written through pointers, and their products.
+
+A head that is wider than a tile comes in parts. Products over the head loop over the parts, and each part of a result
+has a CTA of its own, so registers and shared memory do not grow with the head.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention.lookups import per_position
+from jax_hopper.kernels.common.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
+from jax_hopper.spec.attention.params import Inputs, Options
+
+_WIDEST_ROW_BYTES = 512
+# Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
+PRECISIONS = {
+    jax.lax.Precision.DEFAULT: "bf16x3",
+    jax.lax.Precision.HIGH: "bf16x3",
+    jax.lax.Precision.HIGHEST: "tf32x3",
+}
+
+
+class Pages(NamedTuple):
+    table: Strided  # An entry that names no page reads as zeros.
+    capacity: int  # Of a sequence, in rows.
+    pool_size: int
+    size: tl.constexpr
+
+
+class PointerOperand(NamedTuple):
+    base: Any
+    batch: BatchMap
+    length: int
+    heads: int
+    group_size: int
+    live: Strided | None  # For each row, 0 if it is padding, which reads as zeros.
+    pages: Pages | None
+    size: tl.constexpr
+    width: tl.constexpr  # Of its tiles.
+
+
+class LoadedTile(NamedTuple):
+    """One part of some rows of one head, and where to find the other parts."""
+
+    part: tl.tensor
+    rows: tl.tensor
+    exist: tl.tensor
+
+
+def precision(options: Options, inputs: Inputs) -> str | None:
+    return PRECISIONS[options.precision] if inputs.query.dtype == jnp.float32 else None
+
+
+def parts(operand: PointerOperand) -> int:
+    return int(triton.cdiv(operand.size.value, operand.width.value))
+
+
+def operand_of(
+    array: jax.Array, query: jax.Array, batch: tuple[int, ...], live: jax.Array | None, pages: Pages | None = None
+) -> PointerOperand:
+    """An operand that serves `batch` and the query's heads, of which it may have fewer, in the query's dtype."""
+    length, heads, size = array.shape[-3:]
+    rows = per_position(live, pages.capacity if pages else length, batch)
+    width = min(max(16, int(triton.next_power_of_2(size))), _WIDEST_ROW_BYTES // query.dtype.itemsize)
+    place = batch_map(array.shape[:-3], batch), length, heads, query.shape[-2] // heads
+    return PointerOperand(array, *place, rows, pages, tl.constexpr(size), tl.constexpr(width))
+
+
+def qkv(
+    options: Options, inputs: Inputs, batch: tuple[int, ...], live: tuple[jax.Array | None, ...] = (None, None, None)
+) -> tuple[PointerOperand, PointerOperand, PointerOperand]:
+    """The query, the key and the value, whose rows are `live`."""
+    pages = None
+    if inputs.page_table is not None and (size := options.page_size):
+        table = strided(inputs.page_table[..., None, None, :], batch)
+        pages = Pages(table, inputs.page_table.shape[-1] * size, inputs.key.shape[-3] // size, tl.constexpr(size))
+    return (
+        operand_of(inputs.query, inputs.query, batch, live[0]),
+        operand_of(inputs.key, inputs.query, batch, live[1], pages),
+        operand_of(inputs.value, inputs.query, batch, live[2], pages),
+    )
+
+
+@triton.jit
+def between(operand: PointerOperand, batch: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tuple:
+    """One head of one sequence. Its rows outside those bounds read as zeros."""
+    first = own_batch(operand.batch, batch).to(tl.int64) * operand.length * operand.heads
+    return operand.base + (first + divide(head, operand.group_size)[0]) * operand.size, batch, start, stop
+
+
+@triton.jit
+def at(operand: PointerOperand, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
+    length = operand.length
+    if operand.pages is not None:
+        length = operand.pages.capacity
+    return between(operand, batch, head, 0, length)
+
+
+@triton.jit
+def _load_part(
+    operand: PointerOperand, rows: tl.tensor, exist: tl.tensor, part: tl.tensor, EVICTION: tl.constexpr = ""
+) -> tl.tensor:
+    columns = tl.arange(0, operand.width)[None, :]
+    if operand.size > operand.width:
+        columns += part * operand.width
+    if operand.size != operand.width:
+        exist &= columns < operand.size
+    return tl.load(rows + columns, exist, 0.0, eviction_policy=EVICTION)
+
+
+@triton.jit
+def load(
+    operand: PointerOperand,
+    head: tl.tuple,
+    row: tl.tensor,
+    part: tl.tensor,
+    ROWS: tl.constexpr,
+    is_partial: tl.tensor = True,
+    EVICTION: tl.constexpr = "",
+) -> LoadedTile:
+    """`row` is a multiple of `ROWS`. Only a partial block can hold padding."""
+    base, batch, start, stop = head
+    numbers = row + tl.arange(0, ROWS)[:, None]
+    exist = (start <= numbers) & (numbers < stop)
+    if operand.live is not None:
+        exist &= tl.load(address(operand.live, batch, 0, 0, numbers), is_partial, 1) != 0
+    if operand.pages is not None:
+        SIZE: tl.constexpr = operand.pages.size
+        owners = row if SIZE % ROWS == 0 else numbers
+        entries = address(operand.pages.table, batch, 0, 0, owners.to(tl.uint32) // SIZE) + tl.zeros_like(owners)
+        page = tl.load(entries, owners < stop, -1)
+        exist &= (page >= 0) & (page < operand.pages.pool_size)
+        numbers = page * SIZE + (numbers.to(tl.uint32) % SIZE).to(tl.int32)
+    rows = base + numbers.to(tl.int64) * operand.heads * operand.size
+    return LoadedTile(_load_part(operand, rows, exist, part, EVICTION), rows, exist)
+
+
+@triton.jit
+def load_rows(
+    operand: PointerOperand, batch: tl.tensor, positions: tl.tensor, heads: tl.tensor, exist: tl.tensor, part: tl.tensor
+) -> LoadedTile:
+    """Each row has a position and a head of its own."""
+    rows = at(operand, batch, heads)[0] + positions.to(tl.int64) * operand.heads * operand.size
+    return LoadedTile(_load_part(operand, rows, exist, part), rows, exist)
+
+
+@triton.jit
+def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: tl.constexpr) -> tl.tensor:
+    """`left @ right.T` over the whole head."""
+    if like.size <= like.width:
+        sums = tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), input_precision=PRECISION)
+    else:
+        sums = tl.zeros([lhs.part.shape[0], rhs.part.shape[0]], tl.float32)
+        for part in tl.range((like.size + like.width - 1) // like.width, num_stages=1):
+            own = _load_part(like, lhs.rows, lhs.exist, part)
+            other = _load_part(like, rhs.rows, rhs.exist, part)
+            sums = tl.dot(own, tl.trans(other.to(own.dtype)), sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
+def store(base: tl.tensor, sizes: tl.tuple, place: tl.tuple, sums: tl.tensor, SIZE: tl.constexpr) -> None:
+    length, heads = sizes
+    batch, row, head, part = place
+    rows = row + tl.arange(0, sums.shape[0])[:, None]
+    columns = part * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    pointers = base + ((batch.to(tl.int64) * length + rows) * heads + head) * SIZE + columns
+    tl.store(pointers, sums.to(base.dtype.element_ty), (rows < length) & (columns < SIZE))

@@ -1,0 +1,121 @@
+"""The pass before any backward kernel, which gathers three numbers for each query."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention.score import LOG2E
+from jax_hopper.kernels.common.strided import divide
+from jax_hopper.spec.attention.params import Cotangents, Saved
+from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.target import Target
+
+PADDING = tl.constexpr(64)
+CONTROL_WORDS = 2
+
+
+class Statistics(NamedTuple):
+    """Flat arrays by batch, head and query, with each head's queries padded to a multiple of `PADDING`.
+
+    A weight is `exp2((score - shift) * unit_log2 - offset)`, and a logit's gradient is its weight times the
+    excess of the weight's gradient over `delta`.
+    """
+
+    offsets: Any
+    shifts: Any
+    deltas: Any
+    heads: int
+    padded_length: int
+
+
+class Preprocessed(NamedTuple):
+    statistics: Statistics
+    control: jax.Array  # A zero for a schedule to count in, whether any shift is not zero, and more zeros.
+    zeros: jax.Array  # `zero_columns` for each padded query, written here while memory is being swept anyway.
+
+
+def preprocess(
+    target: Target,
+    saved: Saved,
+    cotangents: Cotangents,
+    batch: tuple[int, ...],
+    zero_columns: int = 0,
+    control_words: int = CONTROL_WORDS,
+) -> Preprocessed:
+    def whole(array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
+
+    length, heads, size = saved.output.shape[-3:]
+    padded_length = triton.cdiv(length, PADDING.value) * PADDING.value
+    places = math.prod(batch) * heads * padded_length
+    per_query = jax.ShapeDtypeStruct((places,), jnp.float32)
+    zeros = jax.ShapeDtypeStruct((places, zero_columns) if zero_columns else (1,), jnp.float32)
+    results = launch.launch(
+        attention_backward_preprocess,
+        target,
+        ctas=places // PADDING.value,
+        saved=jax.tree.map(whole, saved),
+        cotangents=jax.tree.map(whole, cotangents),
+        sizes=(length, heads, padded_length),
+        control=jnp.zeros(control_words, jnp.int32),
+        outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "zeros": zeros},
+        updates=("control",),
+        warps=8,
+        SIZE=size,
+        WIDTH=min(triton.next_power_of_2(size), 128),
+        ZERO_COLUMNS=zero_columns,
+    )
+    statistics = Statistics(results["offsets"], results["shifts"], results["deltas"], heads, padded_length)
+    return Preprocessed(statistics, results["control"], results["zeros"])
+
+
+@triton.jit
+def attention_backward_preprocess(
+    saved: Saved,
+    cotangents: Cotangents,
+    sizes: tl.tuple,
+    control: tl.tensor,
+    offsets: tl.tensor,
+    shifts: tl.tensor,
+    deltas: tl.tensor,
+    zeros: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ZERO_COLUMNS: tl.constexpr,
+) -> None:
+    length, heads, padded_length = sizes
+    # Neighbours take neighbouring heads, which lie side by side in memory. Going backwards leaves the first in L2.
+    rest, head = divide(tl.num_programs(0) - 1 - tl.program_id(0), heads)
+    batch, block = divide(rest, padded_length // PADDING)
+    first = block * PADDING
+    place = ((batch * heads + head).to(tl.int64) * (padded_length // PADDING) + block) * PADDING
+    rows = tl.arange(0, PADDING)
+    exists = first + rows < length
+    by_query = (batch.to(tl.int64) * length + first + rows) * heads + head
+    by_head = (batch * heads + head).to(tl.int64) * length + first + rows
+    log_sum = tl.load(saved.log_sums + by_head, exists, float("-inf"))
+    shift = tl.load(saved.shifts + by_head, exists, 0.0)
+    delta = tl.zeros([PADDING], tl.float32)
+    for column in tl.static_range(0, SIZE, WIDTH):
+        columns = column + tl.arange(0, WIDTH)[None, :]
+        at, inside = by_query[:, None] * SIZE + columns, exists[:, None] & (columns < SIZE)
+        output = tl.load(saved.output + at, inside, 0.0).to(tl.float32)
+        if saved.remainder is not None:
+            output += tl.load(saved.remainder + at, inside, 0.0).to(tl.float32)
+        output_grad = tl.load(cotangents.output + at, inside, 0.0).to(tl.float32)
+        # Past a length the output is zero, and its gradient may be NaN.
+        delta += tl.sum(tl.where(output == 0, 0.0, output * output_grad), 1)
+    if cotangents.residual is not None:
+        delta -= tl.load(cotangents.residual + by_query, exists, 0.0)
+    # An infinite offset gives no weight to a query that sees nothing, or that is only padding.
+    sees_nothing = log_sum == float("-inf")
+    tl.store(offsets + place + rows, tl.where(sees_nothing, float("inf"), log_sum * LOG2E))
+    tl.store(deltas + place + rows, tl.where(sees_nothing, 0.0, delta))
+    tl.store(shifts + place + rows, shift)
+    tl.store(control + 1 + 0 * rows, 1, shift != 0)
+    for column in tl.static_range(0, ZERO_COLUMNS, 32):
+        tl.store(zeros + place * ZERO_COLUMNS + column * PADDING + tl.arange(0, PADDING * 32), 0.0)

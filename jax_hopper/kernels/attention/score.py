@@ -1,0 +1,161 @@
+"""The score function: how a product of query and key becomes a score, and which weights dropout keeps."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jax_hopper.kernels.attention.lookups import look_up, per_head, per_position
+from jax_hopper.kernels.common import intrinsics
+from jax_hopper.kernels.common.strided import Strided, address, strided
+from jax_hopper.spec.attention import params
+from jax_hopper.spec.attention.params import Inputs, Options, lengths, unit
+
+LOG2E = tl.constexpr(math.log2(math.e))
+LN2 = tl.constexpr(math.log(2))
+_FIRST_MIX, _SECOND_MIX = map(tl.constexpr, params.DROPOUT_MIX)
+
+
+class Softcap(NamedTuple):
+    bound: float
+    inverse: float
+    quick: tl.constexpr  # The GPU's own tanh is good enough for 16-bit inputs.
+
+
+class Bias(NamedTuple):
+    array: Strided
+    last_query: int
+    keys: int  # In units of its alignment.
+
+
+class Dropout(NamedTuple):
+    query_noise: Strided
+    key_noise: Strided
+    threshold: int  # Less 2**31, so that it fits int32.
+    gain: float
+
+
+class ScoreFunction(NamedTuple):
+    unit_log2: float  # The unit times log2(e).
+    fixed_scale: float | None
+    traced_scale: Strided | None
+    is_product: tl.constexpr  # The score is the product itself, and the scale is the unit.
+    softcap: Softcap | None
+    bias: Bias | None
+    sinks: Strided | None  # As scores.
+    dropout: Dropout | None
+    key_scale: Strided | None
+    value_scale: Strided | None
+
+
+def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> ScoreFunction:
+    queries, keys = lengths(options, inputs)
+    softcap = bias = dropout = sinks = None
+    if options.softcap is not None:
+        quick = intrinsics.IS_AVAILABLE.value and inputs.query.dtype != jnp.float32
+        softcap = Softcap(options.softcap, 1 / options.softcap, tl.constexpr(quick))
+    if inputs.bias is not None:
+        readable = inputs.bias.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
+        values = strided(inputs.bias if readable else inputs.bias.astype(jnp.float32), batch)
+        bias = Bias(values, queries - 1, keys // values.alignment.value)
+    query_noise, key_noise = (
+        per_position(inputs.query_noise, queries, batch),
+        per_position(inputs.key_noise, keys, batch),
+    )
+    if query_noise is not None and key_noise is not None:
+        rate = options.dropout_rate
+        dropout = Dropout(query_noise, key_noise, params.dropout_threshold(rate) - 2**31, params.dropout_gain(rate))
+    if inputs.sinks is not None:
+        sinks = per_head(inputs.sinks.astype(jnp.float32) / unit(options, inputs), batch)
+    scale = None if inputs.scale is None else per_head(inputs.scale.astype(jnp.float32), batch)
+    is_product = tl.constexpr(params.score_is_product(options, inputs))
+    unit_log2, scales = unit(options, inputs) * LOG2E.value, (inputs.key_scale, inputs.value_scale)
+    return ScoreFunction(
+        *(unit_log2, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout),
+        *(per_head(x, batch) for x in scales),
+    )
+
+
+@triton.jit
+def scale_of(fn: ScoreFunction, batch: tl.tensor) -> tl.tensor:
+    if fn.traced_scale is not None:
+        scale = look_up(fn.traced_scale, batch)
+    else:
+        scale = fn.fixed_scale
+    return scale
+
+
+@triton.jit
+def key_scale_of(fn: ScoreFunction, batch: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+    scale = 1.0
+    if fn.key_scale is not None:
+        scale = look_up(fn.key_scale, batch, key_head)
+    return scale
+
+
+@triton.jit
+def output_gain(fn: ScoreFunction, batch: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+    gain = 1.0
+    if fn.dropout is not None:
+        gain = fn.dropout.gain
+    if fn.value_scale is not None:
+        gain *= look_up(fn.value_scale, batch, key_head)
+    return gain
+
+
+@triton.jit
+def load_bias(fn: ScoreFunction, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Apart from `apply`, so that the load can run beside the product."""
+    values = 0.0
+    if fn.bias is not None:
+        pointers = address(fn.bias.array, batch, head, tl.minimum(queries, fn.bias.last_query), keys)
+        if fn.bias.array.has_columns:
+            values = tl.load(pointers, keys < fn.bias.keys * fn.bias.array.alignment, 0.0)
+        else:
+            values = tl.load(pointers)
+    return values
+
+
+@triton.jit
+def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+    if QUICK:
+        result = intrinsics.quick_tanh(x)
+    else:
+        # Near zero the quotient cancels, and the Taylor series is as exact as float32.
+        square = x * x
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+        result = tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2E)) + 1.0))
+        result = tl.where(x == x, result, x)
+    return result
+
+
+@triton.jit
+def apply(fn: ScoreFunction, batch: tl.tensor, products: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the slope of the softcap at them.
+
+    Each is a single rounded operation, which no compiler can fuse with what follows in one kernel and not another.
+    """
+    slope = 1.0
+    if fn.softcap is not None:
+        products = _tanh(products * (scale_of(fn, batch) * fn.softcap.inverse), fn.softcap.quick)
+        slope = 1.0 - products * products
+        if fn.bias is not None:
+            products = _multiply_add(products, fn.softcap.bound, bias)
+    elif not fn.is_product:
+        products = _multiply_add(products, scale_of(fn, batch), bias)
+    return products, slope
+
+
+@triton.jit
+def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    return tl.fma(x, tl.broadcast(x, tl.cast(factor, tl.float32))[1], tl.broadcast(x, term.to(tl.float32))[1])
+
+
+@triton.jit
+def is_kept(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    words = (
+        look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)
+    ) * _FIRST_MIX
+    return (words ^ words >> 16) * _SECOND_MIX >= tl.cast(dropout.threshold ^ -(2**31), tl.uint32)

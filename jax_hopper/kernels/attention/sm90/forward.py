@@ -1,0 +1,299 @@
+"""The forward kernel. One producer warp loads, and each consumer warpgroup attends for 64 queries of a tile.
+
+A step multiplies the queries by one block of keys, and the previous step's weights by their values. Steps run on
+across tiles, so a tile's last product and its output overlap the next tile's first scores.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from jax_hopper.kernels.attention import block_mask, score
+from jax_hopper.kernels.attention.block_mask import BlockMask
+from jax_hopper.kernels.attention.lookups import look_up
+from jax_hopper.kernels.attention.score import ScoreFunction
+from jax_hopper.kernels.attention.sm90 import promotion
+from jax_hopper.kernels.attention.sm90.forward_epilogue import Epilogue, WorkTile
+from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand, tile_bytes
+from jax_hopper.kernels.attention.sm90.scores import apply_mask, start_product
+from jax_hopper.kernels.attention.sm90.softmax import Softmax
+from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
+from jax_hopper.kernels.common.strided import divide
+from jax_hopper.kernels.sm90 import fragments, ptx, row_sums
+from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.kernels.sm90.ping_pong import PingPong
+from jax_hopper.kernels.sm90.pipeline import Pipeline, allocate_tiles
+from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
+
+
+@aggregate
+class ForwardPipelines:
+    queries: Pipeline  # A stage for each consumer. Metadata: a `WorkTile`, and the bits of its sink.
+    keys: Pipeline  # Metadata: the block's first key, and whether the block is partial.
+    values: Pipeline  # One step behind the keys.
+    consumers: gl.constexpr
+    size: gl.constexpr  # Of a query or key, which may not fill its tile.
+
+
+@gluon.jit
+def _load(pipeline: Pipeline, index: gl.tensor, source: Head, row: gl.tensor, metadata: gl.tuple = ()) -> None:
+    pipeline.producer_acquire(index, metadata)
+    source.load(row, pipeline.producer_expect_tx(index, tile_bytes(source.operand)), pipeline.tile(index))
+
+
+@gluon.jit
+def _load_values(pipeline: Pipeline, index: gl.tensor, source: Head, rows: PaddedRows) -> None:
+    pipeline.producer_acquire(index)
+    barrier = pipeline.producer_expect_tx(index, tile_bytes(source.operand), rows.are_mixed())
+    source.load(rows.first, barrier, pipeline.tile(index))
+
+
+@gluon.jit
+def _skip(pipeline: Pipeline, index: gl.tensor, metadata: gl.tuple = ()) -> None:
+    """Commits a stage as it is, for a product whose result is not used."""
+    pipeline.producer_acquire(index, metadata)
+    pipeline.producer_commit(index)
+
+
+@gluon.jit
+def _padded_in_front(mask: BlockMask, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr) -> tuple[BlockMask, gl.tensor]:
+    """Moves consumers that have no queries from the last tile to the first, which causality makes the shortest.
+
+    Also gives their number of rows. Lists are made for unmoved tiles, and square tiles would gain a partial block.
+    """
+    if mask.lists is None and BLOCK_M != BLOCK_N:
+        spare = (BLOCK_M - 1 - (mask.rows - 1) % BLOCK_M) // fragments.ROWS * fragments.ROWS
+        window = (mask.rows + spare, mask.columns, mask.left + spare, mask.right - spare)
+        return BlockMask(*window, None, None, None, None, None), spare
+    else:
+        return mask, 0
+
+
+@gluon.jit
+def _producer(
+    pipelines: ForwardPipelines,
+    query: TmaOperand,
+    key: TmaOperand,
+    value: TmaOperand,
+    mask: BlockMask,
+    score_fn: ScoreFunction,
+    scheduler: TileScheduler,
+) -> None:
+    BLOCK_M: gl.constexpr = pipelines.consumers * fragments.ROWS
+    BLOCK_N: gl.constexpr = key.rows
+    step, work = gl.to_tensor(0), gl.to_tensor(0)
+    values, rows = Head(value, step, step, step), PaddedRows(step, step, value.padding is not None)
+    padded, spare = _padded_in_front(mask, BLOCK_M, BLOCK_N)
+    tile_index = scheduler.first()
+    while scheduler.is_valid(tile_index):
+        batch_head, rank = scheduler.locate(tile_index)
+        batch, head = divide(batch_head, query.descriptor.shape[1])
+        tile = scheduler.tiles_per_head - 1 - rank
+        cursor, steps = block_mask.block_range(padded, batch, head, tile, BLOCK_M, BLOCK_N)
+        queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
+        sink = () if score_fn.sinks is None else (look_up(score_fn.sinks, batch, head).to(gl.int32, bitcast=True),)
+        for done in range(steps):
+            # Nearest keys first: they tend to score highest, which spares later rescaling.
+            column, is_partial = block_mask.block_at(padded, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
+            _load(pipelines.keys, step, keys, column, (column, is_partial))
+            if step == 0:
+                _skip(pipelines.values, step)
+            else:
+                _load_values(pipelines.values, step, values, rows)
+            next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
+            rows.fill(pipelines.values, step, 1)
+            if done == 0:
+                for consumer in gl.static_range(pipelines.consumers):
+                    row = tile * BLOCK_M + consumer * fragments.ROWS - spare
+                    row = gl.where(row < 0, mask.rows, row)  # Past the end, nothing is read or written.
+                    _load(pipelines.queries, work + consumer, queries, row, (batch, head, row, steps) + sink)
+            values, rows = next_values, next_rows
+            step += 1
+        work += pipelines.consumers
+        tile_index = scheduler.next()
+    # One more step carries the last tile's last product.
+    _skip(pipelines.keys, step, (0, 0))
+    _load_values(pipelines.values, step, values, rows)
+    rows.fill(pipelines.values, step, 1)
+    for consumer in gl.static_range(pipelines.consumers):
+        _skip(pipelines.queries, work + consumer, (0, 0, 0, 0))
+
+
+@aggregate
+class Consumer:
+    pipelines: ForwardPipelines
+    ping_pong: PingPong
+    mask: gl.tuple
+    score_fn: gl.tuple
+    for_remainder: gl.tuple  # The constants of `row_sums` and the totals of `promotion`, or nothing.
+
+    @gluon.jit
+    def step(
+        self, tile: WorkTile, work: gl.tensor, step: gl.tensor, place: gl.tuple, state: gl.tuple, FIRST: gl.constexpr
+    ) -> tuple[Softmax, gl.tensor, gl.tuple]:
+        """`state` is the softmax, the weights that wait for their values, and the accumulators without those.
+
+        The accumulators hold the output and, for its remainder, the `row_sums` of the weights.
+        """
+        pipelines = self.pipelines
+        has_begun, is_last = place
+        softmax, weights, acc = state
+        keys, values = pipelines.keys.tile(step), pipelines.values.tile(step)
+        pipelines.keys.consumer_wait(step)
+        column, is_partial = pipelines.keys.metadata(step, 0), pipelines.keys.metadata(step, 1)
+        bias = 0.0
+        if self.score_fn.bias is not None or self.score_fn.dropout is not None:
+            rows, columns = fragments.coordinates(tile.row, column, keys.shape[0])
+            bias = score.load_bias(self.score_fn, tile.batch, tile.head, rows, columns)
+
+        self.ping_pong.wait()
+        products = start_product(pipelines.queries.resident_tile(work, step), keys, pipelines.size)
+        pipelines.values.consumer_wait(step)
+        if len(self.for_remainder) == 0:
+            lhs = fragments.as_lhs(weights, values)
+            started = (warpgroup_mma(lhs, values, acc[0], use_acc=has_begun, is_async=True),)
+        else:
+            lhs = weights
+            started = row_sums.start_product(lhs, values, self.for_remainder[0], acc[0], acc[1], has_begun)
+        self.ping_pong.arrive()
+
+        products = warpgroup_mma_wait(1, deps=[products])
+        pipelines.keys.consumer_release(step)
+        pipelines.queries.consumer_release(work, is_last)
+        scores = score.apply(self.score_fn, tile.batch, products, bias)[0]
+        if is_partial:
+            scores = apply_mask(self.mask, tile.batch, tile.head, tile.row, column, scores)
+        softmax, next_weights, needs_rescale, rescale = softmax.update(scores, FIRST)
+        if self.score_fn.dropout is not None:
+            is_kept = score.is_kept(self.score_fn.dropout, tile.batch, tile.head, rows, columns)
+            softmax, next_weights = softmax.drop(next_weights, is_kept)
+
+        acc = warpgroup_mma_wait(0, deps=started + (lhs,))[:-1]
+        pipelines.values.consumer_release(step)
+        weights = fragments.pack(next_weights, values.dtype)
+        if not FIRST:
+            if needs_rescale:
+                acc = [part * fragments.along_rows(rescale, part) for part in acc]
+        return softmax, weights, acc
+
+    @gluon.jit
+    def run(
+        self, tile: WorkTile, work: gl.tensor, first_step: gl.tensor, start: gl.tensor, stop: gl.tensor, state: gl.tuple
+    ) -> gl.tuple:
+        """Takes the tile's steps from `start` to `stop`, and begins the accumulators afresh."""
+        softmax, weights, acc = state
+        for done in range(start, stop):
+            place = (done > start, done == tile.steps - 1)
+            softmax, weights, acc = self.step(tile, work, first_step + done, place, (softmax, weights, acc), False)
+        return softmax, weights, acc
+
+    @gluon.jit
+    def run_with_promotion(self, tile: WorkTile, work: gl.tensor, first_step: gl.tensor, state: gl.tuple) -> gl.tuple:
+        STEPS: gl.constexpr = promotion.KEYS // self.pipelines.keys.buffers[0].shape[1]
+        softmax, weights, acc = state
+        for start in range(1, tile.steps, STEPS):
+            row_max, stop = softmax.row_max, gl.minimum(start + STEPS, tile.steps)
+            softmax, weights, acc = self.run(tile, work, first_step, start, stop, (softmax, weights, acc))
+            warpgroup = gl.program_id(0) * self.ping_pong.consumers + self.ping_pong.consumer + ptx.opaque_zero(start)
+            if start > 1:
+                acc = promotion.with_totals(self.for_remainder[1], warpgroup, acc, softmax.rescale_since(row_max))
+            if stop < tile.steps:
+                promotion.store(self.for_remainder[1], warpgroup, acc)
+        return softmax, weights, acc
+
+
+@gluon.jit
+def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
+    queries, ping_pong = consumer.pipelines.queries, consumer.ping_pong
+    VALUES: gl.constexpr = consumer.pipelines.values.buffers[0].shape
+    step, work = gl.to_tensor(0), gl.to_tensor(ping_pong.consumer)
+    tile = WorkTile(step, step, step, step)
+    normaliser = gl.zeros([fragments.ROWS], gl.float32, fragments.PER_ROW)
+    unmultiplied = normaliser
+    HAS_DROPOUT: gl.constexpr = consumer.score_fn.dropout is not None
+    HAS_SINKS: gl.constexpr = consumer.score_fn.sinks is not None
+    gain = consumer.score_fn.dropout.gain if HAS_DROPOUT else 1.0
+    weights = fragments.pack(fragments.zeros(VALUES[1]), epilogue.staging.dtype)
+    acc: gl.tuple = (fragments.zeros(VALUES[2]),)
+    if len(consumer.for_remainder) > 0:
+        acc += (fragments.zeros(row_sums.COLUMNS),)
+    ping_pong.start()
+    while (step == 0) | (tile.steps > 0):
+        finished = tile
+        queries.consumer_wait(work)
+        tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3)])
+        sink = queries.metadata(work, 4).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
+        state = (Softmax.start(consumer.score_fn.unit_log2, sink), weights, acc)
+        softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
+        if step > 0:
+            epilogue.write_output(finished, ping_pong.consumer, acc, normaliser, unmultiplied, gain)
+        if len(consumer.for_remainder) == 0:
+            softmax, weights, acc = consumer.run(tile, work, step, 1, tile.steps, (softmax, weights, acc))
+        else:
+            softmax, weights, acc = consumer.run_with_promotion(tile, work, step, (softmax, weights, acc))
+        step += gl.maximum(tile.steps, 1)
+        normaliser, log_sum = softmax.finish()
+        if HAS_DROPOUT or HAS_SINKS:
+            unmultiplied = gl.sum(softmax.unmultiplied, 1)
+        epilogue.write_statistics(tile, log_sum, softmax.shift())
+        work += ping_pong.consumers
+    ping_pong.finish()
+    tma.store_wait(0)
+
+
+@gluon.jit
+def hopper_attention_forward(
+    query: TmaOperand,
+    key: TmaOperand,
+    value: TmaOperand,
+    mask: BlockMask,
+    score_fn: ScoreFunction,
+    schedule: gl.tuple,
+    log_sums: gl.tensor,
+    shifts: gl.tensor,
+    totals: gl.tensor,
+    output: tma.tensor_descriptor,
+    remainder: tma.tensor_descriptor,
+    CONFIG: gl.constexpr,
+) -> None:
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    DTYPE: gl.constexpr = output.dtype
+    pipelines = ForwardPipelines(
+        Pipeline.over((allocate_tiles(DTYPE, CONSUMERS * CONFIG.q_stages, fragments.ROWS, CONFIG.key_width),), 4),
+        Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.key_width),), 4 * CONSUMERS),
+        Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.value_width),), 4 * CONSUMERS),
+        CONSUMERS,
+        query.size,
+    )
+    arrays: gl.tuple = (output,)
+    for_remainder: gl.tuple = ()
+    if remainder is not None:
+        arrays = (output, remainder)
+        for_remainder = (row_sums.allocate_constants(DTYPE, CONFIG.value_width), totals)
+    staging = allocate_tiles(DTYPE, CONSUMERS, fragments.ROWS, output.block_shape[3])
+    epilogue = Epilogue(arrays, staging, log_sums, shifts)
+    first = (Consumer(pipelines, PingPong(0, CONSUMERS), mask, score_fn, for_remainder), epilogue)
+    second = (Consumer(pipelines, PingPong(1, CONSUMERS), mask, score_fn, for_remainder), epilogue)
+    scheduler = TileScheduler(*schedule)
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (_consumer, first),
+                (_consumer, second),
+                (_producer, (pipelines, query, key, value, mask, score_fn, scheduler)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        third = (Consumer(pipelines, PingPong(2, CONSUMERS), mask, score_fn, for_remainder), epilogue)
+        gl.warp_specialize(
+            [
+                (_consumer, first),
+                (_consumer, second),
+                (_consumer, third),
+                (_producer, (pipelines, query, key, value, mask, score_fn, scheduler)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

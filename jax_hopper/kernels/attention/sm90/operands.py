@@ -1,0 +1,149 @@
+"""Arrays of shape [*batch, length, heads, size], as the host describes them and as a kernel addresses them."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from jax_hopper.kernels.attention.lookups import look_up
+from jax_hopper.kernels.attention.sm90 import zero_fill
+from jax_hopper.kernels.common.strided import BatchMap, Strided, batch_map, divide, own_batch, strided
+from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.toolchain.launch import TensorDescriptor
+
+_ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
+_WIDEST_BOX = 64  # The 128 bytes of a swizzled row.
+
+
+class TmaPages(NamedTuple):
+    table: Strided  # -1 puts a box before the array, where it reads zeros.
+    size: gl.constexpr
+
+
+class TmaOperand(NamedTuple):
+    descriptor: TensorDescriptor
+    batch: BatchMap
+    group_size: int
+    rows: gl.constexpr  # Of a tile.
+    size: gl.constexpr
+    padding: jax.Array | None  # From `zero_fill.row_bits`.
+    pages: TmaPages | None
+
+
+def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int) -> TensorDescriptor:
+    """With an axis each for batch, head and position, a tile that overhangs reads zeros and never its neighbour."""
+    length, heads, size = array.shape[-3:]
+    shape = (math.prod(array.shape[:-3]), heads, length, size)
+    strides = (length * heads * size, size, heads * size, 1)
+    block = (1, 1, rows, columns)
+    return TensorDescriptor(
+        array, shape, strides, block, gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[array.dtype.name])
+    )
+
+
+def tma_operand(
+    array: jax.Array,
+    batch: tuple[int, ...],
+    heads: int,
+    tile: tuple[int, int],
+    live: jax.Array | None = None,
+    paging: tuple[jax.Array, int] | None = None,
+) -> TmaOperand:
+    """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows not `live` are padding.
+
+    `paging` is a live table and the size of its pages.
+    """
+    length, own_heads, size = array.shape[-3:]
+    rows, columns = tile[0], min(tile[1], _WIDEST_BOX)
+    paged = None
+    if paging is not None:
+        table, page_size = paging
+        length, rows = table.shape[-1] * page_size, math.gcd(rows, page_size)
+        # A tile may overhang the table, or lie just past it.
+        table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, tile[0] // page_size + 1)], constant_values=-1)
+        paged = TmaPages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
+    place = batch_map(array.shape[:-3], batch), heads // own_heads
+    padding = zero_fill.row_bits(live, length, batch, tile[0])
+    return TmaOperand(
+        descriptor(array, rows, columns), *place, gl.constexpr(tile[0]), gl.constexpr(size), padding, paged
+    )
+
+
+@aggregate
+class Head:
+    """One head of one sequence."""
+
+    operand: gl.tuple
+    batch: gl.tensor
+    own_batch: gl.tensor
+    own_head: gl.tensor
+
+    @gluon.jit
+    def of(operand: TmaOperand, batch: gl.tensor, head: gl.tensor) -> "Head":
+        return Head(operand, batch, own_batch(operand.batch, batch), divide(head, operand.group_size)[0])
+
+    @gluon.jit
+    def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: gl.shared_memory_descriptor) -> None:
+        source = self.operand.descriptor
+        if self.operand.pages is None:
+            _load(source, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
+        else:
+            RUN: gl.constexpr = source.block_shape[2]
+            SIZE: gl.constexpr = self.operand.pages.size
+            # All look-ups go first, so that their latencies overlap.
+            slots: gl.tuple = ()
+            for first in gl.static_range(0, self.operand.rows, RUN):
+                entry, within = divide(row + first, gl.to_tensor(SIZE))
+                slots += (look_up(self.operand.pages.table, self.batch, 0, entry) * SIZE + within,)
+            for run in gl.static_range(len(slots)):
+                place = (self.own_batch, self.own_head, slots[run])
+                _load(source, place, barrier, tile.slice(run * RUN, RUN, 0), self.operand.size)
+
+
+@gluon.jit
+def _load(
+    source: tma.tensor_descriptor,
+    place: gl.tuple,
+    barrier: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+    SIZE: gl.constexpr,
+) -> None:
+    """Boxes wholly past the head are left as they are. They reach only columns of results that are never stored."""
+    BOX: gl.constexpr = source.block_shape[3]
+    for column in gl.static_range(0, SIZE, BOX):
+        tma.async_load(source, place + (column,), barrier, tile.slice(column, BOX, 1))
+
+
+@gluon.jit
+def tile_bytes(operand: TmaOperand) -> gl.constexpr:
+    BOX: gl.constexpr = operand.descriptor.block_shape[3]
+    return 2 * operand.rows * BOX * ((operand.size + BOX - 1) // BOX)
+
+
+@aggregate
+class Dense:
+    """An array that is written through pointers, with 64-bit offsets."""
+
+    base: gl.tensor
+    length: gl.tensor
+    heads: gl.tensor
+    size: gl.constexpr
+
+    @gluon.jit
+    def store(self, batch: gl.tensor, row: gl.tensor, head: gl.tensor, COLUMN: gl.constexpr, tile: gl.tensor) -> None:
+        tile = fragments.for_wide_stores(tile.to(self.base.dtype.element_ty))
+        rows = row + gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))[:, None]
+        columns = COLUMN + gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+        inside = rows < self.length
+        if COLUMN + tile.shape[1] > self.size:
+            inside &= columns < self.size
+        gl.store(
+            self.base + ((batch.to(gl.int64) * self.length + rows) * self.heads + head) * self.size + columns,
+            tile,
+            inside,
+        )

@@ -1,0 +1,97 @@
+"""The online softmax of a warpgroup's 64 rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jax_hopper.kernels.attention.score import LN2
+from jax_hopper.kernels.sm90 import fragments, ptx
+from jax_hopper.kernels.sm90.aggregate import aggregate
+
+# `row_max` lags the true row max until a weight would pass 2**8, which spares most rescaling of the output.
+_HEADROOM = gl.constexpr(8.0)
+
+# Beyond this exponent, rounding `row_max * unit_log2` would show in the weights, and in the end overflow them.
+_HUGE = gl.constexpr(1024.0)
+
+
+@aggregate
+class Softmax:
+    """A weight is `exp2((score - shift) * unit_log2 - offset)`, where `unit_log2` is positive.
+
+    Normally the shift is zero, and one fused multiply-add gives the exponent. Rows with huge scores take their
+    `row_max` as the shift instead, which is exact at any magnitude.
+    """
+
+    unit_log2: gl.tensor
+    row_max: gl.tensor
+    offset: gl.tensor
+    limit: gl.tensor  # A score above it needs the slow path.
+    row_sum: gl.tensor  # Each thread's share of it.
+    unmultiplied: gl.tensor  # The part of that which meets no value: the sink's weight, and those that are dropped.
+
+    @gluon.jit
+    def start(unit_log2: gl.tensor, sink: gl.tensor) -> "Softmax":
+        """The sink is the first score, of weight one. At -inf, the first step rescales that weight to zero."""
+        row_max = gl.full([fragments.ROWS], sink, gl.float32, fragments.PER_ROW)
+        row_sum = gl.full([fragments.ROWS, 4], 0.25, gl.float32, fragments.QUADS)
+        return Softmax(unit_log2, row_max, gl.zeros_like(row_max), row_max, row_sum, row_sum)
+
+    @gluon.jit
+    def shift(self) -> gl.tensor:
+        return _split(self.row_max, self.unit_log2)[0]
+
+    @gluon.jit
+    def rescale_since(self, row_max: gl.tensor) -> gl.tensor:
+        return gl.exp2((row_max - _finite(self.row_max)) * self.unit_log2)
+
+    @gluon.jit
+    def _raised_to(self, thread_maxes: gl.tensor, scores: gl.tensor) -> tuple["Softmax", gl.tensor, gl.tensor]:
+        row_max = gl.maximum(self.row_max, gl.max(thread_maxes, 1))
+        shift, offset = _split(row_max, self.unit_log2)
+        rescale = gl.exp2((self.row_max - _finite(row_max)) * self.unit_log2)
+        limit = gl.where(shift == 0, row_max + gl.fdiv(_HEADROOM, self.unit_log2), float("-inf"))
+        scores -= fragments.along_rows(shift, scores)
+        row_sum, unmultiplied = self.row_sum * rescale[:, None], self.unmultiplied * rescale[:, None]
+        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied), scores, rescale
+
+    @gluon.jit
+    def update(self, scores: gl.tensor, FIRST: gl.constexpr) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
+        """Returns the new state, the weights, whether this warp must rescale its earlier weights, and by what.
+
+        Quicker ways to a row max, such as comparing integers or retrying on overflow, lose on some kinds of data.
+        """
+        thread_maxes = fragments.thread_max(scores)
+        state = self
+        rescale = gl.full_like(self.offset, 1.0)
+        needs_rescale = True if FIRST else ptx.any_in_warp(thread_maxes > self.limit[:, None])
+        if needs_rescale:
+            state, scores, rescale = self._raised_to(thread_maxes, scores)
+        weights = gl.exp2(gl.fma(scores, self.unit_log2, -fragments.along_rows(state.offset, scores)))
+        row_sum = state.row_sum + fragments.thread_sum(weights)
+        state = Softmax(self.unit_log2, state.row_max, state.offset, state.limit, row_sum, state.unmultiplied)
+        return state, weights, needs_rescale, rescale
+
+    @gluon.jit
+    def drop(self, weights: gl.tensor, is_kept: gl.tensor) -> tuple["Softmax", gl.tensor]:
+        unmultiplied = self.unmultiplied + fragments.thread_sum(gl.where(is_kept, 0.0, weights))
+        state = Softmax(self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied)
+        return state, gl.where(is_kept, weights, 0.0)
+
+    @gluon.jit
+    def finish(self) -> tuple[gl.tensor, gl.tensor]:
+        """What normalises the output, and the natural log-sum-exp of the shifted scores: 0 and -inf if no key."""
+        whole_sum = gl.sum(self.row_sum, 1)
+        return gl.where(whole_sum == 0, 0.0, gl.fdiv(1.0, whole_sum)), (self.offset + ptx.log2(whole_sum)) * LN2
+
+
+@gluon.jit
+def _finite(row_max: gl.tensor) -> gl.tensor:
+    return gl.where(row_max == float("-inf"), 0.0, row_max)
+
+
+@gluon.jit
+def _split(row_max: gl.tensor, unit_log2: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The shift and the offset."""
+    row_max = _finite(row_max)
+    huge = gl.abs(row_max * unit_log2) > _HUGE
+    return gl.where(huge, row_max, 0.0), gl.where(huge, 0.0, row_max * unit_log2)

@@ -1,0 +1,1 @@
+"""Device functions that plain Triton and Gluon kernels share."""

@@ -1,0 +1,84 @@
+"""What the Hopper kernel takes, and how it is launched."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from triton import cdiv
+
+from jax_hopper.kernels.matmul import epilogue, tile_scheduler
+from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics
+from jax_hopper.kernels.matmul.sm90.kernel import hopper_matmul
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
+from jax_hopper.toolchain.launch import launch
+from jax_hopper.toolchain.target import Target
+
+_ROW_ALIGNMENT = 16
+
+
+def why_not_for(_: Target, spec: MatmulSpec) -> str | None:
+    lhs, rhs = spec.inputs[:2]
+    if lhs.dtype not in HALF_TYPES + FLOAT8_TYPES:
+        return f"takes bfloat16, float16 and float8, got {lhs.dtype}"
+    lengths = (spec.k,) if lhs.dtype in FLOAT8_TYPES else (lhs.shape[-1], rhs.shape[-1])
+    for length, dtype in (*((length, lhs.dtype) for length in lengths), (spec.shape[-1], spec.dtype)):
+        if length * dtype.itemsize % _ROW_ALIGNMENT:
+            return f"takes and makes rows of a multiple of {_ROW_ALIGNMENT} bytes, got one of {length} in {dtype}"
+    if spec.ragged and (rows := math.prod(lhs.shape[:-1])) > descriptors.MOST_ROWS:
+        return f"takes up to {descriptors.MOST_ROWS} ragged rows, got {rows}"
+    return tile_scheduler.why_too_large(spec)
+
+
+def multiply(target: Target, spec: MatmulSpec) -> dict[str, jax.Array]:
+    if spec.inputs.lhs.dtype in FLOAT8_TYPES:
+        spec = _k_major(spec)
+    config, splits = heuristics.choose(spec, target)
+    return epilogue.with_split_k(spec, splits, lambda spec: _launch(target, spec, config))
+
+
+def _k_major(spec: MatmulSpec) -> MatmulSpec:
+    """`wgmma` transposes only 16-bit operands."""
+    lhs, rhs, up = spec.inputs[:3]
+    if spec.lhs_transposed:
+        lhs = lhs.mT
+    if not spec.rhs_transposed:
+        rhs, up = jax.tree.map(jnp.matrix_transpose, (rhs, up))
+    inputs = spec.inputs._replace(lhs=lhs, rhs=rhs, up=up)
+    return dataclasses.replace(spec, inputs=inputs, lhs_transposed=False, rhs_transposed=True)
+
+
+def _fewest_for_as_many_waves(tiles: int, blocks: int) -> int:
+    """More would not end sooner, but would draw more power at once, and cut across the swizzle groups that share L2."""
+    return cdiv(tiles, cdiv(tiles, blocks))
+
+
+def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
+    (lhs, rhs, up), batch = spec.inputs[:3], spec.batch
+    schedule = tile_scheduler.make_schedule(
+        spec,
+        config.block_m,
+        config.block_n if up is None else config.block_n // 2,
+        descriptors.BOX_ROW_BYTES.value // lhs.dtype.itemsize,
+    )
+    result, most = jax.ShapeDtypeStruct(spec.shape, spec.dtype), target.multiprocessors // config.cluster
+    written = launch(
+        hopper_matmul,
+        target,
+        ctas=min(schedule.tiles, most) if spec.ragged else _fewest_for_as_many_waves(schedule.tiles, most),
+        cluster=config.cluster,
+        rhs=descriptors.descriptor(rhs, spec.ragged == "k"),
+        up=None if up is None else descriptors.descriptor(up),
+        lhs=descriptors.descriptor(lhs, spec.ragged == "k"),
+        stacks=tuple(descriptors.stack(x, batch) for x in (lhs, rhs, result)),
+        schedule=schedule,
+        # Ragged tiles differ in length or are idle, so each goes to whichever CTA is free.
+        counter=jnp.zeros(1, jnp.int32) if spec.ragged else None,
+        epilogue_params=epilogue.make_epilogue(spec),
+        **spec.unwritten,
+        outputs=dict.fromkeys(spec.written, descriptors.descriptor(result, spec.ragged == "rows")),
+        updates=("counter",) if spec.ragged else (),
+        TRANSPOSED=(spec.lhs_transposed, spec.rhs_transposed),
+        CONFIG=config,
+    )
+    return {name: written[name] for name in spec.written}

@@ -1,0 +1,108 @@
+"""The main loop of a consumer warpgroup, which multiplies out 64 rows of each tile."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
+
+from jax_hopper.kernels.matmul.sm90.stages import OutputTile, Stages
+from jax_hopper.kernels.matmul.sm90.stores import Stores
+from jax_hopper.kernels.sm90 import cluster, fragments
+
+# For each warpgroup, the step at which it writes the rest of the last tile. By then the first half has left.
+_PAUSES = gl.constexpr((3, 9))
+
+
+@gluon.jit
+def consumer(stages: Stages, stores: Stores, CONSUMER: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    if CONFIG.cluster > 1:
+        cluster.join()
+    if stages.pipeline.buffers[0].dtype.is_fp8():
+        _sum_in_registers(stages, stores, CONSUMER)
+    else:
+        _sum_in_tensor_cores(stages, stores, CONSUMER)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _sum_in_tensor_cores(stages: Stages, stores: Stores, CONSUMER: gl.constexpr) -> None:
+    """Half of a tile is written at once, and half in a pause of the next, while the other warpgroup multiplies.
+
+    That hides its arithmetic and spreads the writing, since all CTAs end their tiles at about the same time.
+    """
+    step = gl.to_tensor(0)
+    out = stages.receive_tile(step, CONSUMER)
+    # Not `out` itself: Triton would then take `finished = out` for no change, and not carry it round the loop.
+    finished = OutputTile(step, step, step, step, (step, step))
+    late, acc = fragments.zeros(stores.columns), fragments.zeros(2 * stores.columns)
+    while out.steps > 0:
+        stop = step + out.steps
+        pause = gl.minimum(step + _PAUSES[CONSUMER], stop)
+        operands = stores.load_operands(finished, 1)
+        running = _multiply(stages, CONSUMER, step, (step, pause), warpgroup_mma_init(acc))
+        if step > 0:
+            stores.write(finished, 1, late, operands)
+        operands = stores.load_operands(out, 0)
+        acc = warpgroup_mma_wait(0, deps=[_multiply(stages, CONSUMER, step, (pause, stop), running)])
+        stages.pipeline.consumer_release(stop - 1)
+        early, late = fragments.halves(acc)
+        stores.write(out, 0, early, operands)
+        finished, step = out, stop
+        out = stages.receive_tile(step, CONSUMER)
+    if step > 0:
+        stores.write(finished, 1, late, stores.load_operands(finished, 1))
+
+
+@gluon.jit
+def _multiply(stages: Stages, CONSUMER: gl.constexpr, first: gl.tensor, span: gl.tuple, acc: gl.tensor) -> gl.tensor:
+    """Some steps of the tile that begins at `first`. Leaves the last one's product running, and its stage held."""
+    for step in range(span[0], span[1]):
+        stages.pipeline.consumer_wait(step)
+        rhs = stages.rhs(step, 0, acc.type.tensor_type.shape[1])
+        acc = warpgroup_mma(stages.lhs(step, CONSUMER), rhs, acc, use_acc=step > first, is_async=True)
+        warpgroup_mma_wait(1, deps=[acc])
+        stages.pipeline.consumer_release(step - 1, step > first)
+    return acc
+
+
+@gluon.jit
+def _sum_in_registers(stages: Stages, stores: Stores, CONSUMER: gl.constexpr) -> None:
+    """The tensor cores keep too few bits of a float8 sum, so each step's is added to the rest outside them."""
+    step = gl.to_tensor(0)
+    out = stages.receive_tile(step, CONSUMER)
+    while out.steps > 0:
+        early, late = fragments.zeros(stores.columns), fragments.zeros(stores.columns)
+        operands = stores.load_operands(out, 0), stores.load_operands(out, 1)
+        for _ in range(out.steps):
+            early = _add(early, _awaited(_start_float8(stages, CONSUMER, step, 0, stores.columns)))
+            running = _start_float8(stages, CONSUMER, step, stores.columns, stores.columns)
+            # Beside a product, where its latency is hidden. There is always a next step, if only to mark the end.
+            stages.pipeline.consumer_wait(step + 1)
+            part = _awaited(running)
+            stages.pipeline.consumer_release(step)
+            late = _add(late, part)
+            step += 1
+        stores.write(out, 0, early, operands[0])
+        stores.write(out, 1, late, operands[1])
+        out = stages.receive_tile(step, CONSUMER)
+
+
+@gluon.jit
+def _start_float8(
+    stages: Stages, CONSUMER: gl.constexpr, step: gl.tensor, COLUMN: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.tensor:
+    blank = gl.zeros([fragments.ROWS, COLUMNS], gl.float32, fragments.layout(COLUMNS, 32))
+    return warpgroup_mma(
+        stages.lhs(step, CONSUMER), stages.rhs(step, COLUMN, COLUMNS), blank, use_acc=False, is_async=True
+    )
+
+
+@gluon.jit
+def _awaited(running: gl.tensor) -> gl.tensor:
+    part = warpgroup_mma_wait(0, deps=[running])
+    return gl.convert_layout(part, fragments.layout(part.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
+def _add(acc: gl.tensor, part: gl.tensor) -> gl.tensor:
+    """Unlike `+`, it cannot sink below the next product, which needs the registers of `part`."""
+    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [acc, part], gl.float32, is_pure=False, pack=1)

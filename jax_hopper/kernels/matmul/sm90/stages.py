@@ -1,0 +1,62 @@
+"""The pipeline from the producer to the consumers, and the metadata that tells them of each tile."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROWS
+from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.kernels.sm90.pipeline import Pipeline, allocate_tiles
+
+
+@aggregate
+class OutputTile:
+    """Where a consumer writes. No steps means no more tiles."""
+
+    steps: gl.tensor
+    batch: gl.tensor
+    row: gl.tensor
+    column: gl.tensor
+    origin: gl.tuple
+
+
+@aggregate
+class Stages:
+    """A stage holds one step: a tile of `rhs`, then a box of `lhs` for each consumer."""
+
+    pipeline: Pipeline
+    lhs_transposed: gl.constexpr
+    rhs_transposed: gl.constexpr
+
+    @gluon.jit
+    def allocate(
+        DTYPES: gl.constexpr, TRANSPOSED: gl.constexpr, BLOCK_K: gl.constexpr, CONFIG: gl.constexpr
+    ) -> "Stages":
+        if TRANSPOSED[1]:
+            buffers: gl.tuple = (allocate_tiles(DTYPES[1], CONFIG.stages, CONFIG.block_n, BLOCK_K),)
+        else:
+            buffers = (allocate_tiles(DTYPES[1], CONFIG.stages, BLOCK_K, CONFIG.block_n),)
+        for _ in gl.static_range(CONFIG.consumers):
+            buffers += (allocate_tiles(DTYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
+        return Stages(Pipeline.over(buffers, 4 * CONFIG.consumers, CTAS=CONFIG.cluster), TRANSPOSED[0], TRANSPOSED[1])
+
+    @gluon.jit
+    def send_tile(self, step: gl.tensor, tile: OutputTile) -> None:
+        """On the tile's first step."""
+        self.pipeline.producer_acquire(step, (tile.steps, tile.batch, tile.row, tile.column) + tile.origin)
+
+    @gluon.jit
+    def receive_tile(self, step: gl.tensor, CONSUMER: gl.constexpr) -> OutputTile:
+        self.pipeline.consumer_wait(step)
+        row = self.pipeline.metadata(step, 2) + CONSUMER * BOX_ROWS
+        matrix, shift, steps, batch, column = [self.pipeline.metadata(step, word) for word in (4, 5, 0, 1, 3)]
+        return OutputTile(steps, batch, row, column, (matrix, shift))
+
+    @gluon.jit
+    def lhs(self, step: gl.tensor, CONSUMER: gl.constexpr) -> gl.shared_memory_descriptor:
+        tile = self.pipeline.tile(step, 1 + CONSUMER)
+        return tile.permute((1, 0)) if self.lhs_transposed else tile
+
+    @gluon.jit
+    def rhs(self, step: gl.tensor, COLUMN: gl.constexpr, COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
+        tile = self.pipeline.tile(step).slice(COLUMN, COLUMNS, 0 if self.rhs_transposed else 1)
+        return tile.permute((1, 0)) if self.rhs_transposed else tile

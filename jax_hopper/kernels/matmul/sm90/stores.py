@@ -1,0 +1,66 @@
+"""A consumer's epilogue for half of a tile, and its stores."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from jax_hopper.kernels.matmul import epilogue
+from jax_hopper.kernels.matmul.sm90 import descriptors
+from jax_hopper.kernels.matmul.sm90.stages import OutputTile
+from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90.aggregate import aggregate
+
+
+@aggregate
+class Stores:
+    targets: gl.tuple  # Of the result, and of whatever is kept for the gradient.
+    staging: gl.shared_memory_descriptor
+    epilogue_params: gl.tuple
+    columns: gl.constexpr  # Of sums in a half.
+    is_gated: gl.constexpr
+
+    @gluon.jit
+    def load_operands(self, out: OutputTile, HALF: gl.constexpr) -> gl.tuple:
+        """Each thread loads one column's, since all of its own would not fit in registers while it waits."""
+        columns = out.column + HALF * self.columns + gl.arange(0, self.columns, gl.BlockedLayout([1], [32], [4], [0]))
+        return epilogue.load_operands(self.epilogue_params, out.batch, out.row + fragments.rows(), columns)
+
+    @gluon.jit
+    def write(self, out: OutputTile, HALF: gl.constexpr, sums: gl.tensor, operands: gl.tuple) -> None:
+        if self.is_gated:
+            preactivation, up_sums = fragments.halves(sums)
+            tiles: gl.tuple = (epilogue.activate(self.epilogue_params, preactivation) * up_sums, preactivation, up_sums)
+        else:
+            preactivation = epilogue.scale_and_add(self.epilogue_params, sums, self._spread(operands, sums))
+            tiles = (epilogue.activate(self.epilogue_params, preactivation), preactivation)
+        for index in gl.static_range(len(self.targets)):
+            self._store(self.targets[index], out, HALF * preactivation.shape[1], tiles[index])
+
+    @gluon.jit
+    def _spread(self, operands: gl.tuple, sums: gl.tensor) -> gl.tuple:
+        spread: gl.tuple = ()
+        for index in gl.static_range(len(operands)):
+            value = operands[index].to(gl.float32)
+            if len(value.shape) == 0:
+                spread += (value,)
+            elif self.epilogue_params.operands[index].axis == 0:
+                spread += (fragments.along_rows(value, sums),)
+            else:
+                spread += (gl.convert_layout(value, gl.SliceLayout(0, sums.type.layout))[None, :],)
+        return spread
+
+    @gluon.jit
+    def _store(self, target: tma.tensor_descriptor, out: OutputTile, COLUMN: gl.constexpr, tile: gl.tensor) -> None:
+        if tile.shape[1] > self.staging.shape[1]:
+            left, right = fragments.halves(tile)
+            self._store(target, out, COLUMN, left)
+            self._store(target, out, COLUMN + left.shape[1], right)
+        else:
+            BOX: gl.constexpr = target.block_shape[-1]
+            staging, rounded = self.staging.slice(0, tile.shape[1], 1), tile.to(self.staging.dtype)
+            tma.store_wait(0)
+            staging.store(rounded)
+            fence_async_shared()
+            for box in gl.static_range(0, tile.shape[1], BOX):
+                at = descriptors.coordinates(target, out.origin, out.row, out.column + COLUMN + box)
+                tma.async_store(target, at, staging.slice(box, BOX, 1))

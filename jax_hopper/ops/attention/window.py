@@ -1,0 +1,101 @@
+"""Causality, windows, offsets and ranges: the arguments that give each query a first and a last key."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_hopper.ops import checks, narrowing
+from jax_hopper.ops.attention.sizes import Sizes
+
+# Of a window: None if it is open, and an array if it is traced.
+type Side = int | jax.Array | None
+
+
+def in_order(length: int) -> jax.Array:
+    return jnp.arange(length, dtype=jnp.int32)
+
+
+def fields(
+    sizes: Sizes, positions: Callable[[int], jax.Array], is_causal: Any, window: Any, offset: Any, ranges: Any
+) -> dict[str, Any]:
+    """Bounds that are known while tracing become the window's sides, and the others a range for each query."""
+    left, right = _window(window)
+    sides = [("window_left", left), ("window_right", right)]
+    if checks.flag("is_causal", is_causal):
+        # A traced side may be negative, and so tighter.
+        sides = [*(sides if isinstance(right, jax.Array) else sides[:1]), ("window_right", 0)]
+    shift = _offset(sizes, offset)
+    found: dict[str, Any] = {"window_left": None, "window_right": None}
+    starts: list[jax.Array] = []
+    stops: list[jax.Array] = []
+    for name, side in sides:
+        if isinstance(side, int) and isinstance(shift, int):
+            found[name] = checks.near(side - shift if name == "window_left" else side + shift)
+        elif side is not None:
+            bound = _moved(sizes, offset, shift, -side if name == "window_left" else side + 1)
+            (starts if name == "window_left" else stops).append(bound + sizes.shared(positions(sizes.queries)))
+    if ranges is not None:
+        for bounds, given in zip((starts, stops), checks.pair("key_ranges", ranges, "(start, stop)"), strict=True):
+            bounds.append(sizes.broadcastable("key_ranges", checks.positions("key_ranges", given), "T"))
+    for name, bounds, tighter in (("key_start", starts, jnp.maximum), ("key_stop", stops, jnp.minimum)):
+        if bounds:
+            found[name] = functools.reduce(tighter, bounds)
+    return found
+
+
+def refuse_unplaced_query(queries: int, keys: int, is_causal: Any, window: Any) -> None:
+    """For a whole sequence with no `query_offset`. A lone query is nearly always the newest token, not the first."""
+    if queries == 1 and keys not in (0, 1) and (is_causal or any(side is not None for side in _window(window))):
+        raise ValueError(
+            f"With {'is_causal' if is_causal else 'local_window_size'}, one query over {keys} keys needs a "
+            "query_offset. Pass query_offset=S - 1 if it is the last token, lengths - 1 in a cache that is partly "
+            "filled, or 0 to place it at the first key, as jax.nn does. For a Flax module, bind options with "
+            "jax_hopper.flax.attention_fn, which places the query by the module's mask."
+        )
+
+
+def _moved(sizes: Sizes, offset: Any, shift: int | jax.Array, distance: int | jax.Array) -> int | jax.Array:
+    """`shift` is the `offset` once clipped. A far window may undo a far offset, so known ones are added first."""
+    if isinstance(distance, int) and (known := narrowing.host_integers(offset)) is not None:
+        return _offset(sizes, known.astype(object) + distance)
+    return sum(checks.near(x) if isinstance(x, int) else x for x in (shift, distance))
+
+
+def _offset(sizes: Sizes, given: Any) -> int | jax.Array:
+    if given is None:
+        return 0
+    if checks.is_static(given):
+        return checks.whole_number("query_offset", given)
+    return sizes.broadcastable("query_offset", checks.positions("query_offset", given))[..., None]
+
+
+def _window(window: Any) -> tuple[Side, Side]:
+    if isinstance(window, jax.Array | np.ndarray) and window.shape == (2,):
+        # Under `jit`, JAX would trace the entries of an array that is known.
+        window = list(window if isinstance(window, jax.core.Tracer) else np.asarray(window))
+    is_pair = isinstance(window, tuple | list)
+    left, right = map(_side, checks.pair("local_window_size", window, "(left, right)") if is_pair else [window] * 2)
+    return left, right
+
+
+def _side(given: Any) -> Side:
+    """`jax.nn` only compares a side with distances, so it may be a float, and infinite."""
+    if given is None:
+        return None
+    if isinstance(given, jax.core.Tracer):
+        side = checks.single("local_window_size", given)
+        if jnp.issubdtype(side.dtype, jnp.floating):
+            # No distance is within NaN.
+            side = jnp.nan_to_num(jnp.floor(side.astype(jnp.float32)), nan=-checks.FARTHEST)
+            side = jnp.clip(side, -checks.FARTHEST, checks.FARTHEST).astype(jnp.int32)
+        return checks.positions("local_window_size", side)
+    size = checks.single("local_window_size", np.asarray(given)).item()
+    if isinstance(size, bool) or not isinstance(size, int | float):
+        raise TypeError(f"local_window_size must be a number or a pair of them, got {given!r}.")
+    if not size >= 0:
+        raise ValueError(f"local_window_size must not be negative or NaN, got {size}. None leaves a side open.")
+    return None if size == np.inf else int(size)

@@ -1,0 +1,1 @@
+"""The rules for `vmap`, derivatives and meshes, written once for every op."""

@@ -1,0 +1,185 @@
+"""A pure JAX primitive whose implementation is chosen when it is lowered. Its transform rules serve every op.
+
+Kernels called straight from traced code would break under remat, on Explicit meshes and under `check_vma`, and would
+tie a jitted function to one backend.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src import config, dispatch
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import Mesh, NamedSharding
+
+from jax_hopper.ops.transforms.meshes import auto, typed
+from jax_hopper.ops.transforms.meshes.layout import Layout, Names, Split, count
+from jax_hopper.ops.transforms.meshes.shard import Shard
+from jax_hopper.ops.transforms.platform import Platform
+
+type Arrays = Mapping[str, jax.Array]
+type Types = Mapping[str, jax.ShapeDtypeStruct]
+# Computes the results of the given types on one device.
+type Leaf = Callable[[Arrays, Types], Arrays]
+# The same for any options, and on any backend.
+type Compute = Callable[[Any, Arrays, Types], Arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Names each array's last axes. Those before are batch axes, equally many for all, and independent.
+
+    An operand of size 1 along an axis is shared along it. The other fields are as in `Layout`.
+    """
+
+    names: Mapping[str, Names]
+    independent: Names
+    positional: Names = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    options: Hashable
+    operands: Names
+    results: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
+    with_gradient: Compute | None = dataclasses.field(repr=False)
+
+
+def add_up_shards(compute: Compute, shard: Shard, options: Any, operands: Arrays, results: Types) -> Arrays:
+    return {name: shard.completed(name, x) for name, x in compute(options, operands, results).items()}
+
+
+class Operation:
+    """Arrays pass by name. `axes` and `choose` are given the call's options first.
+
+    `on_shard` makes a device's results, where there is more to that than adding up what the shards compute.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        axes: Callable[[Any], Axes],
+        choose: Callable[[Any, Platform, Mapping[str, Any]], Leaf],
+        on_shard: Callable[[Compute, Shard, Any, Arrays, Types], Arrays] = add_up_shards,
+    ) -> None:
+        self._axes, self._choose, self._on_shard = axes, choose, on_shard
+        self._primitive = primitive = Primitive(name)
+        primitive.multiple_results = True
+        primitive.def_abstract_eval(self._result_types)
+        primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
+        # As for `custom_partitioning` itself, which the lowering may call.
+        dispatch.prim_requires_devices_during_lowering.add(primitive)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = _differentiate
+        mlir.register_lowering(primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
+
+    def __call__(
+        self, options: Hashable, operands: Arrays, results: Types, with_gradient: Compute | None = None
+    ) -> dict[str, jax.Array]:
+        """`with_gradient` computes the same inside a `custom_vjp`, and takes this call's place once differentiated.
+
+        So it sees the axes that `vmap` has added by then, and can sum a shared operand's gradient inside a kernel.
+        """
+        call = _Call(options, tuple(operands), tuple(results.items()), with_gradient)
+        return dict(zip(results, self._primitive.bind(*operands.values(), call=call), strict=True))
+
+    def _layout(self, call: _Call, operands: Sequence[Any]) -> Layout:
+        axes = self._axes(call.options)
+        batch = tuple(f"batch{axis}" for axis in range(operands[0].ndim - len(axes.names[call.operands[0]])))
+        ins, outs = (
+            {name: tuple(zip(batch + axes.names[name], x.shape, strict=True)) for name, x in side}
+            for side in (zip(call.operands, operands, strict=True), call.results)
+        )
+        return Layout(ins, outs, batch + axes.independent, axes.positional)
+
+    def _result_types(self, *operands: Any, call: _Call) -> list[jax.core.ShapedArray]:
+        layout, mesh = self._layout(call, operands), typed.mesh_of(operands)
+        split = layout.split([operand.sharding.spec for operand in operands], mesh)
+        return [
+            jax.core.ShapedArray(
+                result.shape,
+                result.dtype,
+                sharding=NamedSharding(mesh, split.spec(layout.results[name])),
+                manual_axis_type=operands[0].manual_axis_type,
+            )
+            for name, result in call.results
+        ]
+
+    def _batch(self, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call) -> Any:
+        pairs = list(zip(operands, axes, strict=True))
+        size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        results = tuple((name, jax.ShapeDtypeStruct((size, *x.shape), x.dtype)) for name, x in call.results)
+        # With `spmd_axis_name`, the mapped operands have come to vary along one more axis.
+        leading = typed.vary_alike([x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs])
+        return self._primitive.bind(*leading, call=dataclasses.replace(call, results=results)), [0] * len(results)
+
+    def _lower(self, is_cuda: bool, ctx: mlir.LoweringRuleContext, *operands: Any, call: _Call) -> Any:
+        context: Any = ctx.module_context.axis_context
+        platform = "cuda" if is_cuda else (ctx.platforms or ctx.module_context.platforms)[0]
+        run = self._program(call, Platform(platform, _devices(context)), ctx.avals_in, context)
+        sides: tuple[Any, Any] = ctx.avals_in, ctx.avals_out
+        # Leaves know nothing of the manual axes along which a value varies.
+        ins, outs = ([jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in side] for side in sides)
+        with config._check_vma(False):
+            return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=ins, avals_out=outs), *operands)
+
+    def _program(self, call: _Call, platform: Platform, types: Sequence[Any], context: Any) -> auto.Program:
+        layout, mesh = self._layout(call, types), typed.mesh_of(types)
+
+        def under(compute: Compute, split: Split) -> auto.Program:
+            def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+                shard = Shard(layout, split)
+                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                    operands = shard.operands(dict(zip(call.operands, arrays, strict=True)))
+                    wanted = {name: jax.ShapeDtypeStruct(shard.result_shape(name), x.dtype) for name, x in call.results}
+                    results = self._on_shard(compute, shard, call.options, operands, wanted)
+                return tuple(results[name] for name in wanted)
+
+            return run
+
+        def by_leaf(options: Any, operands: Arrays, results: Types) -> Arrays:
+            computed = self._choose(options, platform, dict(zip(call.operands, types, strict=True)))(operands, results)
+            return {name: computed[name] for name in results}
+
+        if mesh.explicit_axes:
+            # Each shard calls the operation again, which then meets any Auto axes.
+            split = layout.split([operand.sharding.spec for operand in types], mesh)
+            return typed.mapped(under(self, split), layout, split, platform.devices)
+        sizes = _auto_sizes(context)
+        if max(sizes, default=1) == 1:
+            return under(by_leaf, Split(mesh, {}, {}))
+        is_isolated = hasattr(context, "manual_axes") and count(context.manual_axes, context.mesh) > 1
+        fingerprint = platform.fingerprint((self._primitive.name, call))
+        return auto.partitioned(functools.partial(under, by_leaf), layout, sizes, is_isolated, fingerprint)
+
+
+def _devices(context: Any) -> Sequence[Any] | None:
+    mesh = getattr(context, "mesh", None)
+    return tuple(mesh.devices.flat) if isinstance(mesh, Mesh) else getattr(context, "device_assignment", None)
+
+
+def _auto_sizes(context: Any) -> Sequence[int]:
+    """Of the mesh axes that XLA is left to partition. It can call back only where the devices are known."""
+    if _devices(context) is None:
+        return ()
+    if hasattr(context, "manual_axes"):
+        return [size for name, size in context.mesh.shape.items() if name not in context.manual_axes]
+    return context.abstract_mesh.axis_sizes if context.abstract_mesh else [context.num_devices]
+
+
+def _differentiate(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> Any:
+    if (with_gradient := call.with_gradient) is None:
+        raise TypeError('jax_hopper has first reverse-mode derivatives only. For any other, pass implementation="xla".')
+    operands = dict(zip(call.operands, primals, strict=True))
+    moving = {name: x for name, x in zip(call.operands, tangents, strict=True) if not isinstance(x, ad.Zero)}
+
+    def results(moved: Arrays) -> list[jax.Array]:
+        computed = with_gradient(call.options, {**operands, **moved}, dict(call.results))
+        return [computed[name] for name, _ in call.results]
+
+    return jax.jvp(results, ({name: operands[name] for name in moving},), (moving,))

@@ -1,0 +1,1 @@
+"""What each op is given, and its definition in plain JAX. Nothing here needs Triton."""

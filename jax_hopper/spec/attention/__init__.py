@@ -1,0 +1,1 @@
+"""Attention's parameters and its definition."""

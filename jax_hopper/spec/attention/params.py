@@ -1,0 +1,209 @@
+"""What every implementation of attention is given, once the public arguments have been checked."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """All that is known while tracing."""
+
+    # Query i sees key j only if -window_left <= j - i <= window_right. None leaves that side open.
+    window_left: int | None
+    window_right: int | None
+    fixed_scale: float | None  # None if the scale is among the inputs.
+    softcap: float | None
+    dropout_rate: float
+    precision: Any
+    reproducible: bool
+    implementation: str | None
+    # These keys are only some of a softmax's. The backward pass is then given the results over all of them.
+    is_part: bool = False
+    page_size: int | None = None
+
+
+class Inputs(NamedTuple):
+    """The arrays. All have the same number of batch axes, then those in `AXES`. An axis of size 1 is broadcast."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    bias: jax.Array | None = None
+    sinks: jax.Array | None = None
+    scale: jax.Array | None = None
+    mask: jax.Array | None = None
+    key_start: jax.Array | None = None
+    key_stop: jax.Array | None = None
+    query_length: jax.Array | None = None
+    key_length: jax.Array | None = None
+    query_segments: jax.Array | None = None
+    key_segments: jax.Array | None = None
+    # Random words, from which `DROPOUT_MIX` makes one for each pair.
+    query_noise: jax.Array | None = None
+    key_noise: jax.Array | None = None
+    # For a paged cache, whose key and value hold the slots of all pages in a row, and may be narrower than the query.
+    page_table: jax.Array | None = None
+    key_scale: jax.Array | None = None
+    value_scale: jax.Array | None = None
+
+    def given(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(x.shape[: x.ndim - len(AXES[name])] for name, x in self.given().items()))
+
+
+AXES = {
+    "query": ("queries", "heads", "size"),
+    "key": ("keys", "heads", "size"),
+    "value": ("keys", "heads", "value_size"),
+    "bias": ("heads", "queries", "keys"),
+    "sinks": ("heads",),
+    "scale": (),
+    "mask": ("heads", "queries", "keys"),
+    "key_start": ("queries",),
+    "key_stop": ("queries",),
+    "query_length": (),
+    "key_length": (),
+    "query_segments": ("queries",),
+    "key_segments": ("keys",),
+    "query_noise": ("heads", "queries"),
+    "key_noise": ("keys",),
+    "page_table": ("pages",),
+    "key_scale": ("heads",),
+    "value_scale": ("heads",),
+}
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+
+# A pair's word is `x = (query_noise ^ key_noise) * first; (x ^ x >> 16) * second`. Every implementation drops the same.
+DROPOUT_MIX = (0x7FEB352D, 0x846CA68B)
+
+
+def lengths(options: Options, inputs: Inputs) -> tuple[int, int]:
+    """How many queries and keys a sequence has room for."""
+    if inputs.page_table is None or options.page_size is None:
+        return inputs.query.shape[-3], inputs.key.shape[-3]
+    return inputs.query.shape[-3], inputs.page_table.shape[-1] * options.page_size
+
+
+def is_decoding(queries: int, keys: int) -> bool:
+    return queries <= 16 and queries < keys
+
+
+def dropout_threshold(rate: float) -> int:
+    """Pairs whose word is below it are dropped."""
+    return min(round(rate * 2**32), 2**32 - 1)
+
+
+def dropout_gain(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def score_is_product(options: Options, inputs: Inputs) -> bool:
+    return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
+
+
+def unit(options: Options, inputs: Inputs) -> float:
+    """A score is a logit divided by this, which the softmax folds into a multiplication that it makes anyway."""
+    if options.fixed_scale is not None and score_is_product(options, inputs):
+        return options.fixed_scale
+    return options.softcap if options.softcap is not None and inputs.bias is None else 1.0
+
+
+def wide_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def has_remainder(inputs: Inputs) -> bool:
+    """Whether the backward pass needs more of the output than its dtype holds.
+
+    It takes each query's `delta` from the output, and the query's gradient multiplies any error in that by whatever
+    the keys have in common. So a forward pass that is differentiated also gives what is left of the weighted mean of
+    the values once the output is taken away. That mean divides by the sum of the very weights that were multiplied,
+    rounding and all, which keeps what the values have in common exact.
+    """
+    return inputs.query.dtype.itemsize == 2
+
+
+# Float16 lacks the range.
+REMAINDER_TYPE = jnp.bfloat16
+
+
+def split(mean: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The output and its remainder. XLA would drop a cast to `dtype` and back."""
+    info = jnp.finfo(dtype)
+    output = jax.lax.reduce_precision(mean, info.nexp, info.nmant)
+    if dtype == jnp.float16:
+        # That flushes subnormal numbers, which are not small in float16.
+        step = float(info.smallest_subnormal)
+        output = jnp.where(jnp.abs(mean) < float(info.smallest_normal), jnp.round(mean / step) * step, output)
+    return output.astype(dtype), (mean - output).astype(REMAINDER_TYPE)
+
+
+class Outputs(NamedTuple):
+    output: jax.Array
+    residual: jax.Array
+    # `log_sums` is not the LSE, which is `log_sums + shifts * unit`. Two parts, each [*batch, N, T], suit huge scores.
+    log_sums: jax.Array
+    shifts: jax.Array
+    remainder: jax.Array | None = None
+
+
+class Saved(NamedTuple):
+    """What the backward pass keeps of the outputs."""
+
+    output: jax.Array
+    log_sums: jax.Array
+    shifts: jax.Array
+    remainder: jax.Array | None = None
+
+    def mean(self) -> jax.Array:
+        """The output, as exactly as it is known."""
+        wide = self.output.astype(self.log_sums.dtype)
+        return wide if self.remainder is None else wide + self.remainder.astype(wide.dtype)
+
+
+def with_nan_where(inputs: Inputs, is_invalid: jax.Array) -> Inputs:
+    """Makes every result NaN for some sequences and heads, [*batch, N].
+
+    A sink of NaN spoils a whole softmax. It costs no pass over the results, and layers can share it.
+    """
+    sinks = jnp.full((1,) * is_invalid.ndim, -jnp.inf, jnp.float32) if inputs.sinks is None else inputs.sinks
+    return inputs._replace(sinks=jnp.where(is_invalid, jnp.nan, sinks))
+
+
+def may_be_negative(mask: jax.Array | None) -> bool:
+    return (
+        mask is not None
+        and jnp.issubdtype(mask.dtype, jnp.number)
+        and not jnp.issubdtype(mask.dtype, jnp.unsignedinteger)
+    )
+
+
+def with_mask_checked(inputs: Inputs) -> Inputs:
+    """A mask with a negative entry was meant as a bias. Too late to raise, it gives NaN."""
+    if inputs.mask is None or not may_be_negative(inputs.mask):
+        return inputs
+    return with_nan_where(inputs, ~(inputs.mask >= 0).all((-2, -1)))
+
+
+class Cotangents(NamedTuple):
+    output: jax.Array
+    residual: jax.Array | None
+
+
+# The type of each gradient that is asked for. One that lacks an axis, or has size 1 in it, is summed over that axis.
+type Wanted = Mapping[str, jax.ShapeDtypeStruct]
+# If this is wanted too, the query's gradient is not yet: a later call, for other keys, goes on adding to it.
+DQ_ACCUM = "dq_accum"
+
+
+def sum_to(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size != array.shape[axis])
+    return (array.sum(axes, keepdims=True) if axes else array).astype(like.dtype)

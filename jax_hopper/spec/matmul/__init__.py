@@ -1,0 +1,1 @@
+"""A matrix product's parameters and its definition."""

@@ -1,0 +1,110 @@
+"""What every implementation of a matrix product is given, and what it is to make of the sums."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+HALF_TYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+FLOAT8_TYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
+WRITTEN_TYPES = (*HALF_TYPES, jnp.dtype(jnp.float32))
+
+
+class Inputs(NamedTuple):
+    """The result is `activation(lhs_scale * (lhs @ rhs) * rhs_scale + bias) * (lhs @ up)`."""
+
+    lhs: jax.Array
+    rhs: jax.Array
+    up: jax.Array | None = None
+    lhs_scale: jax.Array | None = None
+    rhs_scale: jax.Array | None = None
+    bias: jax.Array | None = None
+    group_sizes: jax.Array | None = None
+
+    def given(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self._asdict().items() if array is not None}
+
+    def operands(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self.given().items() if name in ("lhs", "rhs", "up")}
+
+
+# The inputs that meet the sums element by element.
+EPILOGUE_OPERANDS = ("lhs_scale", "rhs_scale", "bias")
+_RESULTS = ("result", "preactivation", "up_sums")
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulSpec:
+    """Each array is [*batch, groups, rows, columns], but for `group_sizes`, which is [*batch, groups].
+
+    Batch axes of size 1 are broadcast, as is any axis of an epilogue operand. Only ragged products have several groups.
+    """
+
+    inputs: Inputs
+    shape: tuple[int, ...]  # Of the result.
+    dtype: Any  # One of `WRITTEN_TYPES`.
+    precision: Any
+    lhs_transposed: bool = False
+    rhs_transposed: bool = False
+    # Groups divide the rows, each with an `rhs` of its own, or K, each with a result of its own.
+    ragged: Literal["rows", "k"] | None = None
+    activation: str | None = None
+    # Whether to write what the gradient needs: the pre-activation, and `lhs @ up`.
+    saves_preactivation: bool = False
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.shape[:-3]
+
+    @property
+    def k(self) -> int:
+        return self.inputs.lhs.shape[-2 if self.lhs_transposed else -1]
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        return written(self.inputs, self.saves_preactivation)
+
+    @property
+    def unwritten(self) -> dict[str, Any]:
+        return dict.fromkeys(_RESULTS[len(self.written) :])
+
+    @property
+    def can_split_k(self) -> bool:
+        """Among CTAs."""
+        return self.inputs.up is None and self.ragged is None
+
+
+def written(inputs: Inputs, saves_preactivation: bool) -> tuple[str, ...]:
+    return _RESULTS[: 1 + saves_preactivation * (1 + (inputs.up is not None))]
+
+
+def finish(inputs: Inputs, activation: str | None, sums: jax.Array, up_sums: Any = None) -> dict[str, jax.Array]:
+    """The epilogue in plain JAX, in the type of the sums. The operands must broadcast against them."""
+    for scale in (inputs.lhs_scale, inputs.rhs_scale):
+        if scale is not None:
+            sums *= scale.astype(sums.dtype)
+    if inputs.bias is not None:
+        sums += inputs.bias.astype(sums.dtype)
+    return {"result": activate(activation, sums, up_sums), "preactivation": sums, "up_sums": up_sums}
+
+
+def activate(activation: str | None, preactivation: jax.Array, up_sums: jax.Array | None = None) -> jax.Array:
+    activated = preactivation if activation is None else ACTIVATIONS[activation](preactivation)
+    return activated if up_sums is None else activated * up_sums
+
+
+def group_bounds(sizes: jax.Array, length: int | jax.Array) -> jax.Array:
+    """Zero, then where each group stops. Whatever the sizes, these never fall and never pass `length`."""
+    sizes = jnp.pad(jnp.clip(sizes, 0, length), [(0, 0)] * (sizes.ndim - 1) + [(1, 0)])
+    # The sum passes `length` before it can wrap, and the maximum remembers that.
+    stops = jnp.minimum(jnp.cumsum(sizes, -1, jnp.uint32), jnp.asarray(length, jnp.uint32))
+    return jax.lax.cummax(stops, sizes.ndim - 1).astype(jnp.int32)
