@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jax_hopper.ops.attention.api import attention as attention
     from jax_hopper.ops.attention.merge import merge_attention as merge_attention
     from jax_hopper.ops.attention.paged import paged_attention as paged_attention
+    from jax_hopper.ops.explain import explain as explain
     from jax_hopper.ops.matmul.api import dot_general as dot_general
     from jax_hopper.ops.matmul.api import gated_matmul as gated_matmul
     from jax_hopper.ops.matmul.api import matmul as matmul
@@ -30,6 +31,7 @@ _HOMES = {
     "ring_attention": "ops.ring.api",
     **dict.fromkeys(("from_zigzag", "to_zigzag"), "ops.ring.layouts"),
     **dict.fromkeys(("dot_general", "gated_matmul", "matmul", "ragged_dot"), "ops.matmul.api"),
+    "explain": "ops.explain",
     "triton_call": "toolchain.api",
     "checkpoint_policies": "checkpoint_policies",
     "flax": "flax",

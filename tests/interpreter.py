@@ -23,13 +23,14 @@ _NARROW = {tl.bfloat16: jnp.bfloat16, tl.float8e4nv: jnp.float8_e4m3fn, tl.float
 
 def install():
     launch.launch = _launch
-    choose = dispatch.choose
+    run = dispatch.run
 
-    def as_if_on_gpu(op, implementation, backend, *problem, **options):
-        backend = Platform("cuda", None) if implementation == "portable" else backend
-        return choose(op, implementation, backend, *problem, **options)
+    def as_if_on_gpu(op, request, spec, platform, inputs):
+        return run(
+            op, request, spec, Platform("cuda", None) if request.implementation == "portable" else platform, inputs
+        )
 
-    dispatch.choose = as_if_on_gpu
+    dispatch.run = as_if_on_gpu
     # So few multiprocessors that small cases both do and do not split their sums.
     target.resolve = lambda devices=None: target.Target(89, multiprocessors=4)
     _teach_bfloat16()

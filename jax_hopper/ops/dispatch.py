@@ -1,81 +1,110 @@
-"""Which kernel, if any, serves a call on the backend that it is being lowered for."""
+"""The one place that chooses what computes a call: a kernel, or XLA.
+
+Most calls are settled by `run`, once the platform and the shard's shapes are known. One that no kernel could ever take
+is settled while tracing, by `for_plain_jax`, and so keeps every derivative that JAX has.
+"""
 
 import functools
-import importlib
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 
+from jax_hopper.kernels.backend import Backend
+from jax_hopper.ops import records, tuning
+from jax_hopper.ops.backends import Op
 from jax_hopper.ops.transforms.platform import Platform
-from jax_hopper.toolchain import stack, target
+from jax_hopper.spec.request import Request
+from jax_hopper.toolchain import driver, stack, target
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
 
-# For each value of `implementation`, the kernels to try, best first.
-_KERNELS: dict[str | None, tuple[str, ...]] = {
-    None: ("hopper", "portable"),
-    "triton": ("hopper", "portable"),
-    "hopper": ("hopper",),
-    "portable": ("portable",),
+# For each value of `implementation`, the back ends that it admits.
+_ADMITTED: dict[str | None, tuple[str, ...]] = {
+    None: ("decode", "hopper", "portable", "xla"),
+    "triton": ("decode", "hopper", "portable"),
+    "hopper": ("decode", "hopper"),
+    "portable": ("decode", "portable"),
     "xla": (),
 }
-_NEEDS = {
-    "hopper": (Feature.WGMMA, "a Hopper GPU (sm_90a), and this one"),
-    "portable": (Feature.MMA, "sm_80 or later, and this GPU"),
-}
+_GPUS = {Feature.WGMMA: "a Hopper GPU (sm_90a), and this one", Feature.MMA: "sm_80 or later, and this GPU"}
 
 
-class Kernel(NamedTuple):
-    name: str
-    calls: Any  # The module that launches it.
-    target: target.Target
+class _UnsuitableError(Exception):
+    """The arguments are the cause, and not the machine."""
 
 
-def check(implementation: Any) -> None:
-    if not isinstance(implementation, str | None) or implementation not in _KERNELS:
-        raise ValueError(f"implementation must be one of {list(_KERNELS)}, got {implementation!r}.")
+def request(function: str, implementation: Any) -> Request:
+    if not isinstance(implementation, str | None) or implementation not in _ADMITTED:
+        raise ValueError(f"implementation must be one of {list(_ADMITTED)}, got {implementation!r}.")
+    return Request(function, implementation, tuning.OVERRIDES.get())
 
 
-def choose(
-    op: str,
-    implementation: str | None,
-    platform: Platform,
-    *problem: Any,
-    self_test: Callable[[Kernel], None] = lambda _: None,
-) -> Kernel | None:
-    """The first kernel in the package `op` that serves `problem`. None means XLA.
+def run[Spec](op: Op[Spec], request: Request, spec: Spec, platform: Platform, inputs: Any) -> Mapping[str, jax.Array]:
+    if any(x.size == 0 for x in jax.tree.leaves(inputs)):
+        return op.fallback(spec)
+    chosen, refusals = _choose(op, request, spec, platform)
+    if chosen is None:
+        _fall_back(request, refusals[-1], platform.name in ("cuda", "rocm"))
+        records.noted(inputs, request, "xla", refusals)
+        return op.fallback(spec)
+    backend, gpu, config = chosen
+    records.noted(inputs, request, backend.name, refusals, config)
+    return backend.run(spec, gpu, config)
 
-    `self_test` raises `ToolchainError` for a kernel that gives wrong results.
-    """
-    refusal: Exception
-    try:
-        _check_machine(platform)
-    except ToolchainError as error:
-        refusal = error
-    else:
-        # A target that is unknown or contradicted is a mistake to be mended, so it raises whatever was asked for.
-        gpu = target.resolve(platform.devices)
-        for name in _KERNELS[implementation]:
-            try:
-                self_test(kernel := _kernel(op, name, gpu, problem))
-            except (ToolchainError, _UnsuitableError) as error:
-                refusal = error
-            else:
-                return kernel
-    _fall_back(op, implementation, refusal, platform.name in ("cuda", "rocm"))
+
+def _choose[Spec](
+    op: Op[Spec], request: Request, spec: Spec, platform: Platform
+) -> tuple[tuple[Backend[Spec, Any], target.Target, Any] | None, list[Exception]]:
+    """The first back end that takes the call, with its target and config; and why each one before it did not."""
+    if platform.name != "cuda":
+        remedy = "Leave implementation unset to run anywhere. python -m jax_hopper doctor says why JAX uses no GPU."
+        return None, [ToolchainError(f"the kernels need an NVIDIA GPU, and this call is for {platform.name}.", remedy)]
+    if cause := stack.why_unavailable():
+        return None, [ToolchainError(cause, stack.REMEDY)]
+    # A target that is unknown or contradicted is a mistake to be mended, so it raises whatever was asked for.
+    gpu, refusals = target.resolve(platform.devices), list[Exception]()
+    for backend in op.backends():
+        try:
+            if backend.name in _ADMITTED[request.implementation] and backend.applies(spec, gpu):
+                return (backend, gpu, _config(op, backend, request, spec, gpu)), refusals
+        except (ToolchainError, _UnsuitableError) as refusal:
+            refusals.append(refusal)
+    return None, refusals
+
+
+def _config[Spec](op: Op[Spec], backend: Backend[Spec, Any], request: Request, spec: Spec, gpu: target.Target) -> Any:
+    """Raises if the back end cannot take the call."""
+    from jax_hopper.toolchain import assembler
+
+    if not gpu.has(backend.needs):
+        cause = f"the {backend.name} kernel needs {_GPUS[backend.needs]} is {gpu.name}."
+        raise ToolchainError(cause, "XLA runs on any GPU.")
+    assembler.check(gpu)
+    if reason := backend.why_not(spec, gpu):
+        raise _UnsuitableError(f"the {backend.name} kernel {reason}.")
+    config = tuning.overridden(backend.config(spec, gpu), f"{op.name}.{backend.name}", request.overrides)
+    if fault := backend.self_test(spec, gpu, config):
+        error = ToolchainError(f"the {backend.name} kernel failed its self-test: {fault}", driver.UPGRADE)
+        if request.implementation != backend.name:
+            warnings.warn(f"jax_hopper.{request.function} is taking a slower route: {error}", RuntimeWarning, 2)
+        raise error
+    return config
+
+
+def for_plain_jax[Inputs](request: Request, inputs: Inputs, reason: str | None = None) -> Inputs | None:
+    """The inputs to go on with in plain JAX, or None if a kernel may take the call. `reason` says why none can."""
+    if request.implementation == "xla":
+        return records.noted(inputs, request, "xla", [])
+    if reason := reason or why_types_suit_no_kernel(inputs):
+        _fall_back(request, _UnsuitableError(reason), jax.default_backend() == "gpu")
+        return records.noted(inputs, request, "xla", [reason])
     return None
 
 
-def rule_out_kernels(op: str, implementation: str | None, reason: str) -> None:
-    """For a call that is known while tracing to need XLA."""
-    if implementation != "xla":
-        _fall_back(op, implementation, _UnsuitableError(reason), jax.default_backend() == "gpu")
-
-
-def why_types_suit_no_kernel(arrays: Iterable[jax.Array]) -> str | None:
-    for array in map(jax.typeof, arrays):
+def why_types_suit_no_kernel(inputs: Any) -> str | None:
+    for array in map(jax.typeof, jax.tree.leaves(inputs)):
         if any(map(jax.export.is_symbolic_dim, array.shape)):
             return "the kernels need every size to be known, and some are symbolic."
         if array.sharding.spec.reduced or array.sharding.spec.unreduced:
@@ -83,47 +112,18 @@ def why_types_suit_no_kernel(arrays: Iterable[jax.Array]) -> str | None:
     return None
 
 
-class _UnsuitableError(Exception):
-    """The arguments are the cause, and not the machine."""
-
-
-def _fall_back(op: str, implementation: str | None, refusal: Exception, is_on_gpu: bool) -> None:
-    if implementation is not None:
-        opening = f"implementation={implementation!r} cannot run:"
+def _fall_back(request: Request, refusal: Exception, is_on_gpu: bool) -> None:
+    if request.implementation is not None:
+        opening = f"implementation={request.implementation!r} cannot run:"
         if isinstance(refusal, ToolchainError):
             raise ToolchainError(f"{opening} {refusal.cause}", refusal.remedy) from None
         raise ValueError(f"{opening} {refusal}") from None
-    if is_on_gpu:
-        warn_of_fallback(op, str(refusal))
+    if is_on_gpu and not records.IS_EXPLAINING.get():
+        warn_of_fallback(request.function, str(refusal))
 
 
 @functools.cache
-def warn_of_fallback(op: str, reason: str) -> None:
-    cost = ", which is slower and needs memory for all scores" if op == "attention" else ""
-    warnings.warn(
-        f'jax_hopper.{op} is running through XLA{cost}: {reason} Pass implementation="xla" to accept this silently.',
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
-def _check_machine(platform: Platform) -> None:
-    if platform.name != "cuda":
-        raise ToolchainError(
-            f"the kernels need an NVIDIA GPU, and this call is for {platform.name}.",
-            "Leave implementation unset to run anywhere. python -m jax_hopper doctor says why JAX uses no GPU.",
-        )
-    stack.check()
-
-
-def _kernel(op: str, name: str, gpu: target.Target, problem: tuple[Any, ...]) -> Kernel:
-    from jax_hopper.toolchain import assembler
-
-    feature, needed = _NEEDS[name]
-    if not gpu.has(feature):
-        raise ToolchainError(f"the {name} kernel needs {needed} is {gpu.name}.", "XLA runs on any GPU.")
-    assembler.check(gpu)
-    calls = importlib.import_module(f"jax_hopper.kernels.{op}.{name.replace('hopper', 'sm90')}.backend")
-    if reason := calls.why_not_for(gpu, *problem):
-        raise _UnsuitableError(f"the {name} kernel {reason}.")
-    return Kernel(name, calls, gpu)
+def warn_of_fallback(function: str, reason: str) -> None:
+    cost = ", which is slower and needs memory for all scores" if function.endswith("attention") else ""
+    remedy = 'Pass implementation="xla" to accept this silently.'
+    warnings.warn(f"jax_hopper.{function} is running through XLA{cost}: {reason} {remedy}", RuntimeWarning, 2)

@@ -123,11 +123,13 @@ class _Builds:
     def __init__(self, target: targets.Target, extras: Extras, scalar_kinds: Mapping[signature.Path, str]) -> None:
         self.target, self.extras, self.scalar_kinds = target, extras, scalar_kinds
         self.binaries: list[compiler.Binary] = []
+        self.grid: Sequence[int] = ()  # Of the config that is asked for next.
 
     def get(self, key: tuple[Any, ...]) -> tuple[Any, list[dict[str, Any]]]:
         kernel, passed_kinds, _, parameters, _, options = key
         if unknown := [name for name, _ in parameters if name not in kernel.arg_names]:
             raise TypeError(f"Kernel {kernel.__name__} has no parameter {unknown[0]}. It has {kernel.arg_names}.")
+        limits.check_grid(kernel.__name__, self.grid, self.extras.cluster * dict(options)["num_ctas"])
         kinds = dict(passed_kinds)
         if missing := [name for name in kernel.arg_names if name not in kinds]:
             raise TypeError(f"Kernel {kernel.__name__} was given no value for {missing[0]}.")
@@ -173,18 +175,15 @@ def _lower(
     target = extras.target or targets.resolve(devices, params["compute_capability"])
     assembler.check(target)
     alignment.install()
-    builds, grids = _Builds(target, extras, {path: x.scalar.kind for path, x in numbers}), []
+    builds = _Builds(target, extras, {path: x.scalar.kind for path, x in numbers})
 
     def noted_grid(constants: Any) -> Any:
-        grids.append(triton_lib.normalize_grid(grid, constants))
-        limits.check_grid(innermost(fn).__name__, grids[-1], 1)
-        return grids[-1]
+        builds.grid = triton_lib.normalize_grid(grid, constants)
+        return builds.grid
 
     results = triton_lib.triton_kernel_call_lowering(
         lambda *_: compiler.gpu(target), ctx, *arrays, fn=_with_builds(fn, builds), grid=noted_grid, **params
     )
-    for binary, blocks in zip(builds.binaries, grids, strict=True):
-        limits.check_grid(binary.name, blocks, extras.cluster * binary.blocks_per_cluster)
     # A call with no results is known only as the last operation so far.
     operation = results[0].owner if results else mlir.ir.InsertionPoint.current.block.operations[-1]
     # Every result, and not only those updated in place: jaxlib 0.11 tunes before the program starts, when a result's

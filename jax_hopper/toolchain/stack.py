@@ -7,13 +7,13 @@ from typing import Any
 
 from jax_hopper.toolchain.errors import ToolchainError
 
-_REMEDY = 'On Linux, run: pip install "jax[cuda13]" "triton==3.9.*" "jax-triton==0.4.1"'
+REMEDY = 'On Linux, run: pip install "jax[cuda13]" "triton==3.9.*" "jax-triton==0.4.1"'
 
 
 def check() -> None:
     """If it does not raise, kernels can be built and the rest of the toolchain may be imported."""
     if cause := why_unavailable():
-        raise ToolchainError(cause, _REMEDY)
+        raise ToolchainError(cause, REMEDY)
 
 
 @functools.cache

@@ -16,16 +16,15 @@ from tests.attention.cases import CASES, coin, documents
 @pytest.mark.parametrize(("swizzle", "last_swizzle"), [(1, 1), (4, 7), (11, 44)])
 def test_any_swizzle_groups_give_right_results(name, swizzle, last_swizzle, monkeypatch):
     """Only arrays too large to judge would have several groups by themselves."""
-    from jax_hopper.kernels.attention.sm90 import schedule as sm90_schedule
+    from jax_hopper.kernels.attention.sm90 import schedule
 
-    batch_heads, schedule = [], sm90_schedule.schedule
+    batch_heads = []
 
-    def regrouped(*arguments):
-        counter, count, length, *_ = schedule(*arguments)
+    def regrouped(_, count, tiles, *__):
         batch_heads.append(count)
-        return counter, count, length, swizzle, last_swizzle
+        return count, tiles, swizzle, last_swizzle
 
-    monkeypatch.setattr(sm90_schedule, "schedule", regrouped)
+    monkeypatch.setattr(schedule, "order", regrouped)
     judge.check(CASES[name](), "hopper")
     assert len(batch_heads) >= 2 and min(batch_heads) > last_swizzle
 

@@ -1,6 +1,7 @@
 """The guard against the assembler that a CUDA 12 driver needs."""
 
 import dataclasses
+import functools
 import types
 
 import jax
@@ -8,11 +9,18 @@ import jax.numpy as jnp
 import pytest
 
 from jax_hopper import ToolchainError
-from jax_hopper.ops.attention import self_test
 from jax_hopper.spec.attention import xla
-from jax_hopper.toolchain import target
+from jax_hopper.spec.attention.params import Inputs
+from jax_hopper.toolchain import stack, target
 from tests.attention import cases, judge
 from tests.machine import lower_for_cuda
+
+if reason := stack.why_unavailable():
+    pytest.skip(reason, allow_module_level=True)
+
+from jax_hopper.kernels.attention.portable import backend as portable
+from jax_hopper.kernels.attention.sm90 import backend as hopper
+from jax_hopper.kernels.attention.sm90 import backward_launch, forward_launch, self_test
 
 
 @pytest.fixture
@@ -21,38 +29,35 @@ def old_driver(monkeypatch):
     resolve, errors, found = target.resolve, self_test._errors, []
     monkeypatch.setattr(target, "resolve", lambda *given: dataclasses.replace(resolve(*given), cuda=(12, 8)))
     monkeypatch.setattr(self_test, "_errors", lambda *given: found.append(errors(*given)) or found[-1])
-    self_test._fault.cache_clear()
+    self_test._errors_once.cache_clear()
     yield found
-    self_test._fault.cache_clear()
+    self_test._errors_once.cache_clear()
 
 
 @pytest.fixture
 def stand_in(offline, old_driver, monkeypatch):
-    """Puts XLA in the place of both kernels. The Hopper one spoils eight rows of whichever result is named."""
-    from jax_hopper.kernels.attention.portable import backend as portable
-    from jax_hopper.kernels.attention.sm90 import backend as hopper
+    """Puts XLA in the place of every kernel. In a self-test, it spoils eight rows of whichever result is named."""
+    state = types.SimpleNamespace(spoilt=None, found=old_driver, used=[], tested=[])
 
-    state = types.SimpleNamespace(spoilt=None, found=old_driver, portable_calls=0)
-
-    def spoil(results):
+    def tested(run, spec, _, config):
+        state.tested.append(config)
         return {
-            name: x.at[..., 16:24, 0, :].multiply(1.1) if name == state.spoilt else x for name, x in results.items()
+            name: x.at[..., 16:24, 0, :].multiply(1.1) if name == state.spoilt else x for name, x in run(spec).items()
         }
 
-    def forward(_, options, inputs, with_remainder):
-        return xla.forward(options, inputs, with_remainder=with_remainder)
+    def used(run, name, spec, *_):
+        state.used.append(name)
+        return run(spec)
 
-    def hopper_forward(*given, **named):
-        return xla.Outputs(**spoil(forward(*given, **named)._asdict()))
-
-    def portable_forward(*given):
-        state.portable_calls += 1
-        return forward(*given)
-
-    monkeypatch.setattr(hopper, "forward", hopper_forward)
-    monkeypatch.setattr(hopper, "backward", lambda _, *given: spoil(xla.backward(*given)))
-    monkeypatch.setattr(portable, "forward", portable_forward)
-    monkeypatch.setattr(portable, "backward", lambda _, *given: xla.backward(*given))
+    for direction, launch, run in (
+        ("FORWARD", forward_launch, xla.run_forward),
+        ("BACKWARD", backward_launch, xla.backward),
+    ):
+        monkeypatch.setattr(launch, "run", functools.partial(tested, run))
+        for module in (hopper, portable):
+            backend = getattr(module, direction)
+            changed = dataclasses.replace(backend, run=functools.partial(used, run, backend.name))
+            monkeypatch.setattr(module, direction, changed)
     return state
 
 
@@ -61,44 +66,42 @@ def lower(implementation, call=None):
     return lower_for_cuda(results, *arguments)
 
 
-def test_sound_kernel_is_tested_once_for_both_directions_and_any_batch(stand_in):
+def test_sound_kernel_is_tested_once_in_each_direction_for_any_batch(stand_in):
     lower("hopper")
     lower("hopper", judge.random_call((3, 5), T=40, D=16))
-    assert len(stand_in.found) == 1 and len(stand_in.found[0]) == 5
+    assert list(map(len, stand_in.found)) == [1, 3] and stand_in.used == ["hopper"] * 4
 
 
-@pytest.mark.parametrize("spoilt", ["output", "value"])
-def test_miscompiled_kernel_is_never_used(spoilt, stand_in):
+@pytest.mark.parametrize(("spoilt", "used"), [("output", ["portable", "hopper"]), ("value", ["hopper", "portable"])])
+def test_miscompiled_kernel_is_never_used(spoilt, used, stand_in):
     stand_in.spoilt = spoilt
     message = f"failed its self-test: the {spoilt}.* is off by .* ptxas 1[23].*Upgrade the NVIDIA driver"
     with pytest.warns(RuntimeWarning, match=message):
         lower(None)
-    assert stand_in.portable_calls == 1
+    assert stand_in.used == used
     with pytest.raises(ToolchainError, match=message):
         lower("hopper")
 
 
-@pytest.mark.parametrize(("cuda", "fuses_dq"), [((13, 0), True), ((12, 8), False)])
-def test_form_that_the_sample_cannot_reach_needs_a_sound_assembler(cuda, fuses_dq, launched, monkeypatch):
-    resolve = target.resolve
-    monkeypatch.setattr(target, "resolve", lambda *given: dataclasses.replace(resolve(*given), cuda=cuda))
-    monkeypatch.setattr(self_test, "_errors", lambda *_: {})
+def test_sample_is_run_with_the_config_of_the_whole_call(stand_in):
+    """Its own few tiles would not fuse dQ."""
     lower("hopper", cases.CASES["many_tiles"]())
-    self_test._fault.cache_clear()
-    assert [x["CONFIG"].fuses_dq for x in launched if x["name"] == "hopper_attention_backward"] == [fuses_dq]
+    assert stand_in.tested[1].fuses_dq
 
 
 def test_sample_keeps_what_a_kernel_is_compiled_for():
     whole = {"query": (9, 4, 10001, 32, 72), "key": (1, 4, 70, 8, 72), "bias": (9, 1, 32, 1, 70), "scale": (1, 1)}
     like = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in whole.items()}
-    small = [self_test._shrunk(name, x, like).shape for name, x in like.items()]
+    small = [self_test._shrunk(name, Inputs(**like, value=None)).shape for name in like]
     assert small == [(1, 2304 + 10001 % 64, 2, 72), (1, 70, 1, 72), (1, 2, 1, 70), (1,)]
 
 
 @pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])
-@pytest.mark.parametrize("name", ["size128_causal", "size256", "long_narrow_causal", "sizes192_128", "everything64"])
+@pytest.mark.parametrize(
+    "name", ["size128_causal", "size256", "many_tiles", "long_narrow_causal", "sizes192_128", "everything64"]
+)
 def test_kernels_from_the_older_assembler_are_right(name, implementation, old_driver):
     judge.check(cases.CASES[name](), implementation)
-    assert len(old_driver) == (implementation == "hopper")
+    assert len(old_driver) == 2 * (implementation == "hopper")
     assert all(max(errors.values()) < self_test._MOST_ERROR / 2 for errors in old_driver), old_driver

@@ -64,10 +64,7 @@ CASES = {
 @pytest.mark.parametrize("implementation", [thorough(None), *KERNELS])
 @pytest.mark.parametrize("name", CASES)
 def test_results_meet_the_accuracy_rule(name, implementation):
-    call = CASES[name]()
-    if implementation == "hopper" and not call.suits_hopper:
-        implementation = "triton"
-    contiguous(call).check(implementation)
+    contiguous(CASES[name]()).check(implementation)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)

@@ -57,7 +57,6 @@ CASES = {
     "prefill, odd pages": lambda: paged(20, (64,), T=17, D=24),
 }
 _NOT_FOR_HOPPER = {
-    "float32 queries": "takes bfloat16 and float16",
     "prefill in float8": "only with pages of the query's dtype",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
 }

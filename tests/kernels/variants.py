@@ -22,8 +22,8 @@ class Variant(NamedTuple):
     architecture: str = "sm_90a"
 
     def lower(self):
-        """`JAX_HOPPER_TARGET` must name its architecture."""
-        return jax.jit(self.function).trace(self.arrays).lower(lowering_platforms=("cuda",))
+        """`JAX_HOPPER_TARGET` must name its architecture. The function is new each time, so that JAX reuses nothing."""
+        return jax.jit(lambda arrays: self.function(arrays)).trace(self.arrays).lower(lowering_platforms=("cuda",))
 
 
 def like(*shape, dtype=BF16):

@@ -1,5 +1,6 @@
 """What can be told of the kernels with no GPU."""
 
+import dataclasses
 import functools
 import re
 import warnings
@@ -83,11 +84,11 @@ def launches(offline, monkeypatch):
 
     specs = []
 
-    def multiply(_, spec):
+    def run(spec, *_):
         specs.append(spec)
         return {name: jnp.zeros(spec.shape, spec.dtype) for name in spec.written}
 
-    monkeypatch.setattr(backend, "multiply", multiply)
+    monkeypatch.setattr(backend, "MATMUL", dataclasses.replace(backend.MATMUL, run=run))
     return lambda function, *arguments: (specs, lower_for_cuda(function, *arguments).as_text())
 
 
@@ -117,15 +118,11 @@ def test_gated_product_writes_only_its_result_unless_differentiated(launches):
     assert [spec.written for spec in specs] == [("result",), ("result", "preactivation", "up_sums")]
 
 
-def test_small_results_split_k_and_large_ones_share_loads(launches):
-    from jax_hopper.kernels.matmul.sm90 import heuristics
-    from jax_hopper.toolchain.target import Target
-
-    for shapes in (((16, 8192), (8192, 1024)), ((768, 32768), (32768, 768)), ((8192, 4096), (4096, 8192))):
-        specs, _ = launches(jax_hopper.matmul, *like(*shapes))
-    few_rows, weight_grad, large = (heuristics.choose(spec, Target(90)) for spec in specs)
-    assert few_rows[0].consumers == 1 and few_rows[1] > 4 and weight_grad[1] > 1
-    assert (large[0].cluster, large[1]) == (2, 1)
+def test_small_results_split_k_and_large_ones_share_loads(offline):
+    shapes = ((16, 8192), (8192, 1024)), ((768, 32768), (32768, 768)), ((8192, 4096), (4096, 8192))
+    few_rows, weight_grad, large = (jax_hopper.explain(jax_hopper.matmul, *like(*x))[0].config for x in shapes)
+    assert few_rows.consumers == 1 and few_rows.split_k > 4 and weight_grad.split_k > 1
+    assert (large.cluster, large.split_k) == (2, 1)
 
 
 @pytest.mark.parametrize("name", ["float32", "columns7"])

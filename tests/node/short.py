@@ -11,7 +11,7 @@ _PORTABLE = (
 )
 # Each of these is slow, and much like a test that stays.
 _LEFT_OUT = (
-    r"older_assembler_are_right\[(?!size128)",
+    r"older_assembler_are_right\[(?!size128|many_tiles-hopper)",
     r"one_gpu_plays\[(?!causal).*-contiguous",
     r"serves_several_heads.*\[(together|documents|one mask)",
     r"any_swizzle_groups_give_right_results\[(?!4-7)",

@@ -39,7 +39,7 @@ def innermost(monkeypatch):
         monkeypatch.setattr(module, name, noted)
 
     spy(attention_xla, "forward", lambda options, inputs, *_: inputs)
-    spy(matmul_xla, "multiply", lambda problem: problem.inputs)
+    spy(matmul_xla, "compute", lambda _, inputs, *__: inputs)
     return seen
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -125,8 +126,9 @@ def test_cache_hits_only_for_the_same_options(implementation, cache_hits):
 
 
 def test_cache_misses_after_any_change_to_the_package(cache_hits, monkeypatch, tmp_path_factory):
+    assert Path(jax_hopper.__file__).parent == platform.PACKAGE
     package, arrays = tmp_path_factory.mktemp("package"), on_auto_mesh()
-    monkeypatch.setattr(platform, "_PACKAGE", package)
+    monkeypatch.setattr(platform, "PACKAGE", package)
     monkeypatch.setattr(platform, "_source", platform._source.__wrapped__)
     for source, is_hit in (("one", False), ("one", True), ("another", False)):
         (package / "kernel.py").write_text(source)
@@ -134,7 +136,7 @@ def test_cache_misses_after_any_change_to_the_package(cache_hits, monkeypatch, t
 
 
 def test_program_on_an_auto_mesh_shows_which_gpu_it_is_for(offline, monkeypatch):
-    monkeypatch.setattr(jax_hopper.ops.dispatch, "choose", lambda *_, **__: None)
+    monkeypatch.setattr(jax_hopper.ops.dispatch, "run", lambda op, _, spec, *__: op.fallback(spec))
 
     def fingerprints(architecture):
         offline(architecture)

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from jax_hopper.kernels.attention import block_sparsity, dense_mask
+from jax_hopper.kernels.attention.dense_mask import Packed
 from jax_hopper.kernels.attention.lookups import look_up, per_position
 from jax_hopper.kernels.common.strided import Strided, address, strided
 from jax_hopper.spec.attention.params import Inputs, Options, lengths
-from jax_hopper.toolchain.target import Target
 
 
 class BlockMask(NamedTuple):
@@ -34,7 +34,7 @@ class BlockMask(NamedTuple):
     transposed: tl.constexpr = tl.constexpr(False)
 
 
-def elementwise(target: Target, options: Options, inputs: Inputs, batch: tuple[int, ...]) -> BlockMask:
+def elementwise(packed: Packed | None, options: Options, inputs: Inputs, batch: tuple[int, ...]) -> BlockMask:
     """Enough to mask a block, but not to list a tile's blocks."""
     queries, keys = lengths(options, inputs)
     return BlockMask(
@@ -45,33 +45,31 @@ def elementwise(target: Target, options: Options, inputs: Inputs, batch: tuple[i
         per_position(block_sparsity.key_stops(options, inputs), queries, batch),
         per_position(inputs.query_segments, queries, batch),
         per_position(inputs.key_segments, keys, batch),
-        None if inputs.mask is None else strided(dense_mask.pack(target, inputs.mask).by_query, batch),
+        None if packed is None else strided(packed.by_query, batch),
     )
 
 
 def for_tiles(
-    target: Target, options: Options, inputs: Inputs, batch: tuple[int, ...], tile: tuple[int, int], transposed: bool
+    packed: Packed | None,
+    options: Options,
+    inputs: Inputs,
+    batch: tuple[int, ...],
+    tile: tuple[int, int],
+    transposed: bool,
 ) -> BlockMask:
     """`tile` is queries by keys, whichever are the rows."""
-    mask = elementwise(target, options, inputs, batch)
-    if any(field is not None for field in (mask.key_start, mask.key_stop, mask.query_segments, mask.dense)):
-        kinds = block_sparsity.classify(target, options, inputs, tile)
+    mask = elementwise(packed, options, inputs, batch)
+    if block_sparsity.is_traced(inputs):
+        kinds = block_sparsity.classify(packed, options, inputs, tile)
         lists, counts = block_sparsity.block_lists(kinds.swapaxes(-1, -2) if transposed else kinds)
         # Spare rows and columns, so that short sequences need no cubin of their own.
         spare = [(0, 0)] * (lists.ndim - 2) + [(0, 1), (0, 1 + lists.shape[-1] % 2)]
-        counts = jnp.maximum(counts, 1)
-        mask = mask._replace(
-            lists=strided(jnp.pad(lists, spare), batch), counts=per_position(counts, counts.shape[-1], batch)
-        )
+        least_one = per_position(jnp.maximum(counts, 1), counts.shape[-1], batch)
+        mask = mask._replace(lists=strided(jnp.pad(lists, spare), batch), counts=least_one)
     if transposed:
-        dense = None if inputs.mask is None else strided(dense_mask.pack(target, inputs.mask).by_key, batch)
+        dense = None if packed is None else strided(packed.by_key, batch)
         mask = mask._replace(rows=mask.columns, columns=mask.rows, left=mask.right, right=mask.left, dense=dense)
     return mask._replace(transposed=tl.constexpr(transposed))
-
-
-def is_even(mask: BlockMask) -> bool:
-    """Whether every tile visits every block."""
-    return mask.lists is None and mask.left >= mask.rows and mask.right >= mask.columns
 
 
 @triton.jit

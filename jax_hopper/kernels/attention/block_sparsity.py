@@ -9,7 +9,6 @@ from triton import cdiv
 
 from jax_hopper.kernels.attention import dense_mask
 from jax_hopper.spec.attention.params import Inputs, Options, lengths
-from jax_hopper.toolchain.target import Target
 
 _EMPTY, _PARTIAL, _FULL = dense_mask.EMPTY.value, dense_mask.PARTIAL.value, dense_mask.FULL.value
 _UNVISITED = 2**30
@@ -20,6 +19,12 @@ def window(options: Options, queries: int, keys: int) -> tuple[int, int]:
     left = queries if options.window_left is None else max(-keys, min(options.window_left, queries))
     right = keys if options.window_right is None else max(-queries, min(options.window_right, keys))
     return left, right
+
+
+def is_traced(inputs: Inputs) -> bool:
+    """Whether any restriction is known only at run time."""
+    bounds = inputs.key_start, inputs.key_stop, inputs.query_length, inputs.key_length
+    return any(x is not None for x in (*bounds, inputs.query_segments, inputs.mask))
 
 
 def key_stops(options: Options, inputs: Inputs) -> jax.Array | None:
@@ -33,7 +38,7 @@ def key_stops(options: Options, inputs: Inputs) -> jax.Array | None:
     return functools.reduce(jnp.minimum, stops) if stops else None
 
 
-def classify(target: Target, options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
+def classify(packed: dense_mask.Packed | None, options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
     """The kind of each tile of queries by keys: [*batch, heads, query blocks, key blocks], broadcastable.
 
     A block may be called partial needlessly. One that overhangs the last key is never full.
@@ -41,8 +46,8 @@ def classify(target: Target, options: Options, inputs: Inputs, tile: tuple[int, 
     kinds = [_by_ranges(options, inputs, tile)[..., None, :, :]]
     if inputs.query_segments is not None and inputs.key_segments is not None:
         kinds.append(_by_segments(inputs.query_segments, inputs.key_segments, tile)[..., None, :, :])
-    if inputs.mask is not None:
-        kinds.append(_by_mask(dense_mask.pack(target, inputs.mask).kinds, tile, kinds[0].shape[-2:]))
+    if packed is not None:
+        kinds.append(_by_mask(packed.kinds, tile, kinds[0].shape[-2:]))
     return functools.reduce(jnp.minimum, kinds)
 
 

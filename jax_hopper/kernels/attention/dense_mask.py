@@ -37,7 +37,9 @@ def readable(mask: jax.Array) -> jax.Array:
     return mask if mask.dtype in _READABLE else jnp.where(mask >= 0, (mask != 0).astype(jnp.int8), -1)
 
 
-def pack(target: Target, mask: jax.Array) -> Packed:
+def pack(target: Target, mask: jax.Array | None) -> Packed | None:
+    if mask is None:
+        return None
     *leading, queries, keys = mask.shape
     # In pairs, since a tile of 128 reads two blocks.
     query_blocks, key_blocks = (1 if size == 1 else 2 * triton.cdiv(size, 2 * BLOCK.value) for size in (queries, keys))
@@ -61,11 +63,11 @@ def pack(target: Target, mask: jax.Array) -> Packed:
     return Packed(by_query, by_key, results["kinds"], results["is_invalid"])
 
 
-def with_mask_checked(target: Target, inputs: Inputs) -> Inputs:
+def with_mask_checked(packed: Packed | None, inputs: Inputs) -> Inputs:
     """As `params.with_mask_checked`, without another pass over the mask."""
-    if inputs.mask is None or not may_be_negative(inputs.mask):
+    if packed is None or not may_be_negative(inputs.mask):
         return inputs
-    return with_nan_where(inputs, pack(target, inputs.mask).is_invalid.any((-2, -1)))
+    return with_nan_where(inputs, packed.is_invalid.any((-2, -1)))
 
 
 @triton.jit

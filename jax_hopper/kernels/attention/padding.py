@@ -8,14 +8,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.kernels.attention import block_sparsity, dense_mask
+from jax_hopper.kernels.attention import block_sparsity
+from jax_hopper.kernels.attention.dense_mask import Packed
 from jax_hopper.spec.attention.params import Inputs, Options, is_decoding, lengths
-from jax_hopper.toolchain.target import Target
 
 
-def live_queries(target: Target, options: Options, inputs: Inputs) -> jax.Array | None:
+def live_queries(packed: Packed | None, options: Options, inputs: Inputs) -> jax.Array | None:
     """[*batch, T] bools, or None if all are known to be live."""
-    (queries, keys), (own, others) = lengths(options, inputs), _shown(target, options, inputs)
+    (queries, keys), (own, others) = lengths(options, inputs), _shown(packed, options, inputs)
     left, right = block_sparsity.window(options, queries, keys)
     if not (_has_traced_ranges(options, inputs) or right < 0 or queries > keys + left):
         return own
@@ -27,9 +27,9 @@ def live_queries(target: Target, options: Options, inputs: Inputs) -> jax.Array 
     return jnp.take_along_axis(before, start, -1, mode="clip") < jnp.take_along_axis(before, stop, -1, mode="clip")
 
 
-def live_keys(target: Target, options: Options, inputs: Inputs) -> jax.Array | None:
+def live_keys(packed: Packed | None, options: Options, inputs: Inputs) -> jax.Array | None:
     """[*batch, S] bools, or None if all are known to be live."""
-    (queries, keys), (others, own) = lengths(options, inputs), _shown(target, options, inputs)
+    (queries, keys), (others, own) = lengths(options, inputs), _shown(packed, options, inputs)
     left, right = block_sparsity.window(options, queries, keys)
     if not (_has_traced_ranges(options, inputs) or left < 0 or keys > queries + right):
         return own
@@ -44,15 +44,14 @@ def may_have_gaps(options: Options, inputs: Inputs) -> bool:
     return inputs.mask is not None or inputs.key_segments is not None or _ranges_may_leave_gaps(options, inputs)
 
 
-def _shown(target: Target, options: Options, inputs: Inputs) -> tuple[jax.Array | None, ...]:
+def _shown(packed: Packed | None, options: Options, inputs: Inputs) -> tuple[jax.Array | None, ...]:
     """The queries, and the keys, that neither a negative id nor the mask hides outright."""
     queries, keys = lengths(options, inputs)
     by_mask: list[jax.Array | None] = [None, None]
-    if inputs.mask is not None and is_decoding(queries, keys):
-        by_mask = [(inputs.mask != 0).any((-3, axis)) for axis in (-1, -2)]
-    elif inputs.mask is not None:
-        packed = dense_mask.pack(target, inputs.mask)
+    if packed is not None:
         by_mask = [packed.by_query[..., :queries].any((-3, -2)), packed.by_key[..., :keys].any((-3, -2))]
+    elif inputs.mask is not None:
+        by_mask = [(inputs.mask != 0).any((-3, axis)) for axis in (-1, -2)]
     by_id = (None if ids is None else ids >= 0 for ids in (inputs.query_segments, inputs.key_segments))
     return tuple(map(_both, by_mask, by_id))
 

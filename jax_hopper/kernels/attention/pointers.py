@@ -13,11 +13,14 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention.lookups import per_position
 from jax_hopper.kernels.common.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
-from jax_hopper.spec.attention.params import Inputs, Options
+from jax_hopper.spec.attention.params import Inputs, Options, Spec
+from jax_hopper.toolchain.architectures import Feature
+from jax_hopper.toolchain.target import Target
 
+DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 _WIDEST_ROW_BYTES = 512
 # Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
-PRECISIONS = {
+_PRECISIONS = {
     jax.lax.Precision.DEFAULT: "bf16x3",
     jax.lax.Precision.HIGH: "bf16x3",
     jax.lax.Precision.HIGHEST: "tf32x3",
@@ -51,8 +54,23 @@ class LoadedTile(NamedTuple):
     exist: tl.tensor
 
 
-def precision(options: Options, inputs: Inputs) -> str | None:
-    return PRECISIONS[options.precision] if inputs.query.dtype == jnp.float32 else None
+def why_not(spec: Spec, target: Target) -> str | None:
+    """For any kernel that reads its operands so."""
+    if (dtype := spec.inputs.query.dtype) not in DTYPES:
+        return f"takes bfloat16, float16 and float32, got {dtype}"
+    if spec.options.precision not in _PRECISIONS:
+        return f"takes a precision of default, high or highest, got {spec.options.precision}"
+    if jnp.float8_e4m3fn in (spec.inputs.key.dtype, spec.inputs.value.dtype) and not target.has(Feature.FLOAT8):
+        return f"cannot read float8_e4m3fn on {target.name}"
+    return None
+
+
+def precision(spec: Spec) -> str | None:
+    return _PRECISIONS[spec.options.precision] if spec.inputs.query.dtype == jnp.float32 else None
+
+
+def width(array: jax.Array, query: jax.Array) -> int:
+    return min(max(16, int(triton.next_power_of_2(array.shape[-1]))), _WIDEST_ROW_BYTES // query.dtype.itemsize)
 
 
 def parts(operand: PointerOperand) -> int:
@@ -65,13 +83,12 @@ def operand_of(
     """An operand that serves `batch` and the query's heads, of which it may have fewer, in the query's dtype."""
     length, heads, size = array.shape[-3:]
     rows = per_position(live, pages.capacity if pages else length, batch)
-    width = min(max(16, int(triton.next_power_of_2(size))), _WIDEST_ROW_BYTES // query.dtype.itemsize)
     place = batch_map(array.shape[:-3], batch), length, heads, query.shape[-2] // heads
-    return PointerOperand(array, *place, rows, pages, tl.constexpr(size), tl.constexpr(width))
+    return PointerOperand(array, *place, rows, pages, tl.constexpr(size), tl.constexpr(width(array, query)))
 
 
 def qkv(
-    options: Options, inputs: Inputs, batch: tuple[int, ...], live: tuple[jax.Array | None, ...] = (None, None, None)
+    options: Options, inputs: Inputs, batch: tuple[int, ...], live: tuple[jax.Array | None, ...]
 ) -> tuple[PointerOperand, PointerOperand, PointerOperand]:
     """The query, the key and the value, whose rows are `live`."""
     pages = None

@@ -1,4 +1,4 @@
-"""The pass before any backward kernel, which gathers three numbers for each query."""
+"""The backward pass's preprocess kernel, which gathers three numbers for each query."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention.score import LOG2E
 from jax_hopper.kernels.common.strided import divide
-from jax_hopper.spec.attention.params import Cotangents, Saved
+from jax_hopper.spec.attention.params import BackwardSpec, Cotangents, Saved
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
@@ -39,13 +39,10 @@ class Preprocessed(NamedTuple):
 
 
 def preprocess(
-    target: Target,
-    saved: Saved,
-    cotangents: Cotangents,
-    batch: tuple[int, ...],
-    zero_columns: int = 0,
-    control_words: int = CONTROL_WORDS,
+    spec: BackwardSpec, target: Target, zero_columns: int = 0, control_words: int = CONTROL_WORDS
 ) -> Preprocessed:
+    saved, cotangents, batch = spec.saved, spec.cotangents, spec.batch
+
     def whole(array: jax.Array) -> jax.Array:
         return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
 
@@ -106,11 +103,11 @@ def attention_backward_preprocess(
         output = tl.load(saved.output + at, inside, 0.0).to(tl.float32)
         if saved.remainder is not None:
             output += tl.load(saved.remainder + at, inside, 0.0).to(tl.float32)
-        output_grad = tl.load(cotangents.output + at, inside, 0.0).to(tl.float32)
+        output_grad = tl.load(cotangents.output_grad + at, inside, 0.0).to(tl.float32)
         # Past a length the output is zero, and its gradient may be NaN.
         delta += tl.sum(tl.where(output == 0, 0.0, output * output_grad), 1)
-    if cotangents.residual is not None:
-        delta -= tl.load(cotangents.residual + by_query, exists, 0.0)
+    if cotangents.residual_grad is not None:
+        delta -= tl.load(cotangents.residual_grad + by_query, exists, 0.0)
     # An infinite offset gives no weight to a query that sees nothing, or that is only padding.
     sees_nothing = log_sum == float("-inf")
     tl.store(offsets + place + rows, tl.where(sees_nothing, float("inf"), log_sum * LOG2E))

@@ -79,6 +79,11 @@ def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Sco
 
 
 @triton.jit
+def reads_memory(fn: ScoreFunction) -> tl.constexpr:
+    return fn.traced_scale is not None or fn.bias is not None or fn.dropout is not None
+
+
+@triton.jit
 def scale_of(fn: ScoreFunction, batch: tl.tensor) -> tl.tensor:
     if fn.traced_scale is not None:
         scale = look_up(fn.traced_scale, batch)

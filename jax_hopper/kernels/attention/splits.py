@@ -3,44 +3,40 @@
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.attention.params import Wanted
+from jax_hopper.spec.attention.params import BackwardSpec
 from jax_hopper.toolchain.target import Target
 
 
 def enough_tiles(target: Target) -> int:
-    """So many tiles of unequal length even out, if the longest go first."""
+    """So many tiles of unequal length even out, in LPT order."""
     return 3 * target.multiprocessors
 
 
-def splits(target: Target, tiles: int, terms: int) -> int:
+def fewest(target: Target, tiles: int, terms: int) -> int:
     """The fewest equal splits of `terms` that give enough work, or as many as are worth adding up."""
     divisors = [count for count in range(1, min(terms, 64) + 1) if terms % count == 0]
     return next((count for count in divisors if count * tiles >= enough_tiles(target)), divisors[-1])
 
 
-class KeyValueSplits:
-    """The gradients of key and value, which sum over each key head's query heads."""
+def head_splits(spec: BackwardSpec, target: Target, tiles_per_head: int) -> int:
+    """Of each GQA group, over which dK and dV are summed."""
+    return fewest(target, tiles_per_head * spec.wanted["key"].shape[-2], spec.group_size)
 
-    def __init__(
-        self, target: Target, query_heads: int, tiles_per_head: int, wanted: Wanted, fewest_splits: int = 1
-    ) -> None:
-        self._wanted = {name: wanted[name] for name in ("key", "value")}
-        key_heads = wanted["key"].shape[-2]
-        self._splits = max(fewest_splits, splits(target, tiles_per_head * key_heads, query_heads // key_heads))
-        self.heads = key_heads * self._splits
 
-    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            f"{name}_grad": jax.ShapeDtypeStruct(
-                (*x.shape[:-2], self.heads, x.shape[-1]), x.dtype if self._splits == 1 else jnp.float32
-            )
-            for name, x in self._wanted.items()
-        }
+def key_grad_types(spec: BackwardSpec, splits: int) -> dict[str, jax.ShapeDtypeStruct]:
+    def split(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return (
+            x if splits == 1 else jax.ShapeDtypeStruct((*x.shape[:-2], x.shape[-2] * splits, x.shape[-1]), jnp.float32)
+        )
 
-    def summed(self, grads: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        if self._splits == 1:
-            return {name: grads[f"{name}_grad"] for name in self._wanted}
-        return {
-            name: grads[f"{name}_grad"].reshape(*x.shape[:-1], self._splits, -1).sum(-2)
-            for name, x in self._wanted.items()
-        }
+    return {f"{name}_grad": split(spec.wanted[name]) for name in ("key", "value")}
+
+
+def summed(written: dict[str, jax.Array], splits: int) -> dict[str, jax.Array]:
+    """dK and dV, from those of `key_grad_types`."""
+    grads = {name: written[f"{name}_grad"] for name in ("key", "value")}
+    return (
+        grads
+        if splits == 1
+        else {name: x.reshape(*x.shape[:-2], -1, splits, x.shape[-1]).sum(-2) for name, x in grads.items()}
+    )

@@ -10,16 +10,19 @@ from jax_hopper.kernels.sm90.aggregate import aggregate
 class PingPong:
     consumer: gl.constexpr
     consumers: gl.constexpr
+    is_on: gl.constexpr
 
     # Named barriers are counted down from 15, since Triton numbers its own up from 0.
 
     @gluon.jit
     def wait(self) -> None:
-        gl.inline_asm(f"bar.sync {15 - self.consumer}, 256;")
+        if self.is_on:
+            gl.inline_asm(f"bar.sync {15 - self.consumer}, 256;")
 
     @gluon.jit
     def arrive(self) -> None:
-        gl.inline_asm(f"bar.arrive {15 - (self.consumer + 1) % self.consumers}, 256;")
+        if self.is_on:
+            gl.inline_asm(f"bar.arrive {15 - (self.consumer + 1) % self.consumers}, 256;")
 
     @gluon.jit
     def start(self) -> None:

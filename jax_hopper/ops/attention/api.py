@@ -13,6 +13,8 @@ from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.attention import arguments, fused
 from jax_hopper.spec.attention import xla
 
+_HOOKS_NEED_XLA = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
+
 
 def attention(
     query: ArrayLike,
@@ -65,8 +67,8 @@ def attention(
         key_value_seq_lengths: Likewise, for keys and values.
         return_residual: Also return the natural log-sum-exp, `[*batch, T, N]`, float32 and differentiable.
         implementation: None for a kernel wherever one can run, else XLA. `"triton"` for the best kernel or an error.
-            `"hopper"` or `"portable"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode
-            and second derivatives.
+            `"hopper"` or `"portable"` for that kernel or an error, but a few queries take the decode kernel. `"xla"`
+            for plain JAX, which alone has forward-mode and second derivatives.
         query_offset: The first query's position among the keys: an integer, or `[*batch]` integers. None is 0, but
             raises for one query over several keys with `is_causal` or a window.
         segment_ids: `[*batch, T]` integers, or a pair for queries and keys. Equal ids attend; negative is padding.
@@ -92,20 +94,16 @@ def attention(
         ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
         ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
     """
-    options, inputs = arguments.checked(SimpleNamespace(**locals()))
+    options, inputs = arguments.checked("attention", SimpleNamespace(**locals()))
     inputs = arguments.with_int32_ids(inputs)
     with_residual = checks.flag("return_residual", return_residual)
     einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
-    reason = dispatch.why_types_suit_no_kernel(inputs.given().values())
-    if einsums != xla.Einsums():
-        reason = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
-    if reason:
-        dispatch.rule_out_kernels("attention", implementation, reason)
+    reason = None if einsums == xla.Einsums() else _HOOKS_NEED_XLA
     if module is not None:
         sown_type = jnp.float32 if checks.flag("force_fp32_for_softmax", force_fp32_for_softmax) else inputs.query.dtype
         _sow(module, xla.softmax(options, inputs, einsums)[0].astype(sown_type))
-    if reason or implementation == "xla":
-        output, residual, *_ = xla.forward(options, inputs, einsums)
+    if plain := dispatch.for_plain_jax(options.request, inputs, reason):
+        output, residual, *_ = xla.forward(options, plain, einsums)
         return (output, residual) if with_residual else output
     results = fused.attend(options, with_residual, inputs)
     return results if with_residual else results[0]

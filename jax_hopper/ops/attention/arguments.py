@@ -21,13 +21,13 @@ DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.floa
 
 
 def checked(
-    given: SimpleNamespace, positions: Callable[[int], jax.Array] = window.in_order, devices: int = 1
+    function: str, given: SimpleNamespace, positions: Callable[[int], jax.Array] | None = None, devices: int = 1
 ) -> tuple[Options, Inputs]:
     """`given` has every argument of `attention`, for a sequence of which each of `devices` holds a slice.
 
-    `positions` places so many queries in the whole of it.
+    `positions` places so many queries in the whole of it, if they are not simply the first.
     """
-    dispatch.check(given.implementation)
+    request = dispatch.request(function, given.implementation)
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
     fields |= window.fields(
         sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges
@@ -43,7 +43,7 @@ def checked(
         sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
     )
     fields["precision"] = precision.settled(given.precision, fields["query"].dtype)
-    fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "implementation": given.implementation}
+    fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "request": request}
     return separated(fields)
 
 

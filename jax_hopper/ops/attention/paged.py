@@ -48,7 +48,7 @@ def paged_attention(
 
     The other arguments, the results and the errors are those of `attention`.
     """
-    dispatch.check(implementation)
+    request = dispatch.request("paged_attention", implementation)
     with_residual = checks.flag("return_residual", return_residual)
     query, key, value = _operands(query, key_pages, value_pages)
     (batch, queries, heads, size), (_, page_size, key_heads, _) = query.shape, key.shape
@@ -63,17 +63,15 @@ def paged_attention(
         **{"page_table": table, "page_size": page_size, "key_length": lengths},
         "key_scale": _scale("key", key_scale, key.dtype, key_heads),
         "value_scale": _scale("value", value_scale, value.dtype, key_heads),
-        **window.fields(sizes, window.in_order, True, local_window_size, lengths - queries, None),
+        **window.fields(sizes, None, True, local_window_size, lengths - queries, None),
         **arguments.scores(sizes, query.dtype, scale, softcap, None, sinks),
-        **{"precision": precision.settled(None, query.dtype), "implementation": implementation},
+        **{"precision": precision.settled(None, query.dtype), "request": request},
     }
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
-    if reason := dispatch.why_types_suit_no_kernel(inputs.given().values()):
-        dispatch.rule_out_kernels("attention", implementation, reason)
     is_broken = pages.lacks_a_page(options, inputs)
-    if reason or implementation == "xla" or not sizes.keys:
+    if plain := dispatch.for_plain_jax(request, inputs) if sizes.keys else inputs:
         # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
-        output, residual, *_ = xla.forward(options, inputs._replace(key_length=jnp.where(is_broken, 0, lengths)))
+        output, residual, *_ = xla.forward(options, plain._replace(key_length=jnp.where(is_broken, 0, lengths)))
         results: Any = _with_nan(is_broken, output), _with_nan(is_broken, residual)
     else:
         results = fused.attend(options, with_residual, with_nan_where(inputs, is_broken[:, None]))

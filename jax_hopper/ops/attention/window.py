@@ -15,14 +15,13 @@ from jax_hopper.ops.attention.sizes import Sizes
 type Side = int | jax.Array | None
 
 
-def in_order(length: int) -> jax.Array:
-    return jnp.arange(length, dtype=jnp.int32)
-
-
 def fields(
-    sizes: Sizes, positions: Callable[[int], jax.Array], is_causal: Any, window: Any, offset: Any, ranges: Any
+    sizes: Sizes, positions: Callable[[int], jax.Array] | None, is_causal: Any, window: Any, offset: Any, ranges: Any
 ) -> dict[str, Any]:
-    """Bounds that are known while tracing become the window's sides, and the others a range for each query."""
+    """Bounds that are known while tracing become the window's sides, and the others a range for each query.
+
+    With `positions`, as in a ring, all become ranges too: devices differ in where they fall, and run one program.
+    """
     left, right = _window(window)
     sides = [("window_left", left), ("window_right", right)]
     if checks.flag("is_causal", is_causal):
@@ -33,11 +32,14 @@ def fields(
     starts: list[jax.Array] = []
     stops: list[jax.Array] = []
     for name, side in sides:
-        if isinstance(side, int) and isinstance(shift, int):
-            found[name] = checks.near(side - shift if name == "window_left" else side + shift)
-        elif side is not None:
-            bound = _moved(sizes, offset, shift, -side if name == "window_left" else side + 1)
-            (starts if name == "window_left" else stops).append(bound + sizes.shared(positions(sizes.queries)))
+        if side is not None:
+            is_left = name == "window_left"
+            bound = _moved(sizes, offset, shift, -side if is_left else side + 1)
+            if isinstance(bound, int):
+                found[name] = -bound if is_left else bound - 1
+            if positions or not isinstance(bound, int):
+                places = positions(sizes.queries) if positions else jnp.arange(sizes.queries, dtype=jnp.int32)
+                (starts if is_left else stops).append(bound + sizes.shared(places))
     if ranges is not None:
         for bounds, given in zip((starts, stops), checks.pair("key_ranges", ranges, "(start, stop)"), strict=True):
             bounds.append(sizes.broadcastable("key_ranges", checks.positions("key_ranges", given), "T"))
@@ -60,6 +62,8 @@ def refuse_unplaced_query(queries: int, keys: int, is_causal: Any, window: Any) 
 
 def _moved(sizes: Sizes, offset: Any, shift: int | jax.Array, distance: int | jax.Array) -> int | jax.Array:
     """`shift` is the `offset` once clipped. A far window may undo a far offset, so known ones are added first."""
+    if isinstance(distance, int) and isinstance(shift, int):
+        return checks.near(shift + distance)
     if isinstance(distance, int) and (known := narrowing.host_integers(offset)) is not None:
         return _offset(sizes, known.astype(object) + distance)
     return sum(checks.near(x) if isinstance(x, int) else x for x in (shift, distance))

@@ -14,6 +14,7 @@ from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
 from jax_hopper.spec.matmul import xla
 from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, FLOAT8_TYPES, WRITTEN_TYPES, Inputs
 from jax_hopper.spec.precision import Settled, is_algorithm, settled
+from jax_hopper.spec.request import Request
 
 
 def matmul(
@@ -71,7 +72,7 @@ def matmul(
         _matmul_axes(a, b, transposed),
         inputs,
         jax.ShapeDtypeStruct(batch + rows + columns, dtype),
-        (precision, out_sharding, implementation),
+        (precision, out_sharding, dispatch.request("matmul", implementation)),
         arguments.activation(activation, optional=True),
     )
 
@@ -98,7 +99,7 @@ def gated_matmul(
         _matmul_axes(x, w_gate, False),
         Inputs(x, w_gate, checks.shaped("w_up", w_up, w_gate.shape, "of w_gate")),
         jax.ShapeDtypeStruct(batch + rows + columns, dtype),
-        (precision, out_sharding, implementation),
+        (precision, out_sharding, dispatch.request("gated_matmul", implementation)),
         arguments.activation(activation, optional=False),
     )
 
@@ -130,7 +131,7 @@ def ragged_dot(
         ((RAGGED, "k"), (GROUPS, "k", "columns"), (RAGGED, "columns")),
         Inputs(lhs, rhs, group_sizes=sizes),
         jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), dtype),
-        (precision, out_sharding, implementation),
+        (precision, out_sharding, dispatch.request("ragged_dot", implementation)),
         reduction_order=reduction_order,
     )
 
@@ -157,7 +158,7 @@ def dot_general(
         tuple(axes),
         Inputs(lhs, rhs),
         jax.ShapeDtypeStruct(shape, dtype),
-        (precision, out_sharding, implementation),
+        (precision, out_sharding, dispatch.request("dot_general", implementation)),
         reduction_order=reduction_order,
     )
 
@@ -179,13 +180,12 @@ def _evaluate(
     axes: tuple[Names, ...],
     inputs: Inputs,
     result: jax.ShapeDtypeStruct,
-    options: tuple[Any, Any, str | None],
+    options: tuple[Any, Any, Request],
     activation: str | None = None,
     reduction_order: Any = None,
 ) -> jax.Array:
     """`product` is JAX's own, and `axes` name those of `lhs`, `rhs` and the result."""
-    precision, out_sharding, implementation = options
-    dispatch.check(implementation)
+    precision, out_sharding, request = options
     is_fused = activation is not None or any(name in EPILOGUE_OPERANDS for name in inputs.given())
     operands = inputs.operands()
     if is_fused:
@@ -208,12 +208,14 @@ def _evaluate(
             inputs = inputs._replace(lhs=inputs.lhs.astype(jnp.float32))
         return xla.compute(product, inputs, activation, result.dtype, precision, _has_vector(axes, inputs))["result"]
 
-    if reason := unusual or _why_no_kernel(inputs, out_sharding):
-        dispatch.rule_out_kernels("matmul", implementation, reason)
+    is_unreduced = getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None)
+    reason = unusual or ("the kernels make no unreduced results." if is_unreduced else None)
+    if plain_inputs := dispatch.for_plain_jax(request, inputs, reason):
+        return plain(plain_inputs)
     # JAX cannot compile a `shard_map` of nothing but empty arrays.
-    if reason or implementation == "xla" or 0 in inputs.lhs.shape + inputs.rhs.shape:
+    if 0 in inputs.lhs.shape + inputs.rhs.shape:
         return plain(inputs)
-    contraction = Contraction(axes[0], axes[1], axes[2], precision, implementation, activation)
+    contraction = Contraction(axes[0], axes[1], axes[2], precision, request, activation)
     written = result if result.dtype in WRITTEN_TYPES else result.update(dtype=jnp.float32)
     output = fused.contract(contraction, inputs, written).astype(result.dtype)
     if out_sharding is None and not jax.typeof(output).sharding.mesh.explicit_axes:
@@ -248,9 +250,3 @@ def _why_only_jax(inputs: Inputs, result: Any, precision: Settled, reduction_ord
     if len({x.dtype for x in operands}) > 1 and not dtypes.are_float8(*operands):
         return f"the kernels make no {result} from operands of unlike dtypes."
     return None
-
-
-def _why_no_kernel(inputs: Inputs, out_sharding: Any) -> str | None:
-    if getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None):
-        return "the kernels make no unreduced results."
-    return dispatch.why_types_suit_no_kernel(inputs.given().values())

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, Inputs, MatmulSpec
+from jax_hopper.spec.request import Request
 
 type Names = tuple[str, ...]
 
@@ -32,7 +33,7 @@ class Contraction:
     rhs: Names
     result: Names
     precision: Any
-    implementation: str | None
+    request: Request
     activation: str | None = None
 
     def axes_of(self, array: str) -> Names:

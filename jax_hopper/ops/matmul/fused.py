@@ -12,15 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.ops import dispatch
+from jax_hopper.ops import backends, dispatch
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.meshes.shard import Shard
-from jax_hopper.ops.transforms.operation import Arrays, Axes, Compute, Leaf, Operation, Types, add_up_shards
+from jax_hopper.ops.transforms.operation import Arrays, Axes, Compute, Operation, Types, add_up_shards
 from jax_hopper.ops.transforms.platform import Platform
-from jax_hopper.spec.matmul import xla
-from jax_hopper.spec.matmul.params import Inputs, MatmulSpec, activate, finish, group_bounds, written
-from jax_hopper.toolchain.architectures import Feature
+from jax_hopper.spec.matmul.params import Inputs, activate, finish, group_bounds, written
 
 _SCALES = ("lhs_scale", "rhs_scale")
 
@@ -30,60 +28,42 @@ def _axes(contraction: Contraction) -> Axes:
     return Axes(names, tuple({*contraction.result, *contraction.lhs} - {GROUPS}), (RAGGED,))
 
 
-def _choose(contraction: Contraction, platform: Platform, _: Mapping[str, Any]) -> Leaf:
-    """The choice waits for the shard's shapes, since they decide whether TMA can address its rows."""
-    implementation = contraction.implementation
-
-    def leaf(arrays: Arrays, results: Types) -> Arrays:
-        spec, restore = arrange(contraction, Inputs(**arrays), results["result"], "preactivation" in results)
-        is_empty = 0 in spec.shape or any(x.size == 0 for x in arrays.values())
-        kernel = None if is_empty else dispatch.choose("matmul", implementation, platform, spec)
-        if kernel is None or (implementation is None and _is_slower_than_xla(kernel, spec)):
-            computed = xla.multiply(spec)
-        else:
-            computed = kernel.calls.multiply(kernel.target, spec)
-        return {name: restore(x) for name, x in computed.items()}
-
-    return leaf
+def _multiply(platform: Platform, contraction: Contraction, inputs: Inputs, results: Types) -> Arrays:
+    spec, restore = arrange(contraction, inputs, results["result"], "preactivation" in results)
+    computed = dispatch.run(backends.MATMUL, contraction.request, spec, platform, inputs)
+    return {name: restore(x) for name, x in computed.items()}
 
 
-def _is_slower_than_xla(kernel: dispatch.Kernel, spec: MatmulSpec) -> bool:
-    """As measured, which is on Hopper only: see docs/benchmarks.md. XLA has no "high", and would run "highest"."""
-    is_matched = spec.ragged is None and spec.precision != jax.lax.Precision.HIGH
-    return kernel.name == "portable" and kernel.target.has(Feature.WGMMA) and is_matched
-
-
-def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, arrays: Arrays, results: Types) -> Arrays:
-    inputs = Inputs(**arrays)
+def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, inputs: Inputs, results: Types) -> Arrays:
     if inputs.group_sizes is not None and RAGGED in shard.split.along:
         start, stop = shard.span(RAGGED)
         inputs = inputs._replace(group_sizes=jnp.diff(jnp.maximum(group_bounds(inputs.group_sizes, stop), start)))
     if not shard.is_partial("result") or (contraction.activation is None and inputs.bias is None):
-        return add_up_shards(compute, shard, contraction, inputs.given(), results)
+        return add_up_shards(compute, shard, contraction, inputs, results)
     # A bias or an activation must wait for all of K.
     bare, like = contraction.between("lhs", "rhs", "result"), results["result"]
     wide = {"result": like.update(dtype=jnp.float32)}
     rhs_arrays = (rhs for rhs in (inputs.rhs, inputs.up) if rhs is not None)
-    sums = (add_up_shards(compute, shard, bare, {"lhs": inputs.lhs, "rhs": x}, wide)["result"] for x in rhs_arrays)
+    sums = (add_up_shards(compute, shard, bare, Inputs(inputs.lhs, x), wide)["result"] for x in rhs_arrays)
     finished = finish(inputs, contraction.activation, *sums)
     return {name: finished[name].astype(like.dtype) for name in results}
 
 
-_operation = Operation("jax_hopper_matmul", _axes, _choose, _on_shard)
+_operation = Operation("jax_hopper_matmul", _axes, _multiply, _on_shard)
 
 
 def _run(
     contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, saves_preactivation: bool = False
 ) -> dict[str, jax.Array]:
-    return _operation(contraction, inputs.given(), dict.fromkeys(written(inputs, saves_preactivation), result))
+    return _operation(contraction, inputs, dict.fromkeys(written(inputs, saves_preactivation), result))
 
 
 def contract(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:
-    return _operation(contraction, typed.vary_alike(inputs).given(), {"result": result}, _with_gradient)["result"]
+    return _operation(contraction, typed.vary_alike(inputs), {"result": result}, _with_gradient)["result"]
 
 
-def _with_gradient(contraction: Contraction, arrays: Arrays, results: Types) -> Arrays:
-    return {"result": _contract(contraction, results["result"], Inputs(**arrays))}
+def _with_gradient(contraction: Contraction, inputs: Inputs, results: Types) -> Arrays:
+    return {"result": _contract(contraction, results["result"], inputs)}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -111,6 +91,7 @@ def _contract_and_save(
 
 
 def _gradients(contraction: Contraction, result: jax.ShapeDtypeStruct, saved: _Saved, cotangent: Any) -> tuple[Inputs]:
+    contraction = dataclasses.replace(contraction, request=contraction.request._replace(is_backward=True))
     inputs, grads = saved.inputs.given(), {}
     if not isinstance(cotangent, SymbolicZero):
         # The gradients of the sums with `rhs` and with `up`.
@@ -190,9 +171,9 @@ def _gradient(contraction: Contraction, factors: Inputs, primal: jax.Array) -> j
 
 def _in_tf32(contraction: Contraction, factors: Inputs, shape: tuple[int, ...]) -> jax.Array:
     """TF32 has float16's precision and float32's range. No scaling to float16 would serve every cotangent."""
-    if contraction.implementation == "hopper":
+    if contraction.request.implementation == "hopper":
         # That kernel takes no float32.
-        contraction = dataclasses.replace(contraction, implementation="triton")
+        contraction = dataclasses.replace(contraction, request=contraction.request._replace(implementation="triton"))
     # Tensor cores would truncate.
     rounded = {
         name: jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10) if x.dtype == jnp.float32 else _widened(x)

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks, dispatch
@@ -19,7 +18,6 @@ from jax_hopper.ops.ring.layouts import Layout
 from jax_hopper.ops.ring.schedule import RingSchedule
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec.attention import xla
-from jax_hopper.spec.attention.params import Inputs, Options
 
 _SIGNATURE = inspect.signature(attention)
 # Each needs something for every pair of a query and a key.
@@ -56,15 +54,18 @@ def ring_attention(
         raise ValueError(f"axis_name must name an axis of an enclosing jax.shard_map, got {axis_name!r}.") from None
     if given.dropout_rng is not None:
         given.dropout_rng = jax.random.fold_in(checks.prng_key("dropout_rng", given.dropout_rng), device)
-    options, inputs = arguments.checked(given, functools.partial(order.positions, device), order.devices)
+    options, inputs = arguments.checked(
+        "ring_attention", given, functools.partial(order.positions, device), order.devices
+    )
     with_residual = checks.flag("return_residual", given.return_residual)
-    if reason := dispatch.why_types_suit_no_kernel(inputs.given().values()):
+    if reason := dispatch.why_types_suit_no_kernel(inputs):
         raise ValueError(f"ring_attention cannot run: {reason}")
     schedule = RingSchedule.plan(axis_name, order, options, inputs)
-    inputs, device = typed.vary_alike((_with_window_as_ranges(options, inputs, order, device), device))
+    own_length = order.count_before(inputs.query_length, device, inputs.query.shape[-3])
+    inputs, device = typed.vary_alike((inputs._replace(query_length=own_length), device))
     options = dataclasses.replace(options, window_left=None, window_right=None, is_part=True)
-    if options.implementation == "xla":
-        wide = inputs._replace(query=merge.widened(inputs.query))
+    if plain := dispatch.for_plain_jax(options.request, inputs):
+        wide = plain._replace(query=merge.widened(plain.query))
         results: Any = passes.forward(xla.forward, schedule, options, wide, device)[:2]
     else:
         results = fused.like_query(passes.attend(schedule, options, with_residual, inputs, device), inputs.query)
@@ -88,21 +89,3 @@ def _bound(query: ArrayLike, key: ArrayLike, value: ArrayLike, options: dict[str
     bound = _SIGNATURE.bind(query, key, value, **options)
     bound.apply_defaults()
     return SimpleNamespace(**bound.arguments)
-
-
-def _with_window_as_ranges(options: Options, inputs: Inputs, layout: Layout, device: jax.Array) -> Inputs:
-    """Where the window crosses a block differs from device to device, and all run one program."""
-    length, start, stop = inputs.query.shape[-3], inputs.key_start, inputs.key_stop
-    positions = layout.positions(device, length).reshape(*[1] * len(inputs.batch), length)
-    if options.window_left is not None:
-        start = (
-            positions - options.window_left if start is None else jnp.maximum(start, positions - options.window_left)
-        )
-    if options.window_right is not None:
-        stop = (
-            positions + options.window_right + 1
-            if stop is None
-            else jnp.minimum(stop, positions + options.window_right + 1)
-        )
-    own_length = layout.count_before(inputs.query_length, device, length)
-    return inputs._replace(key_start=start, key_stop=stop, query_length=own_length)

@@ -94,7 +94,7 @@ def _gradients(schedule: RingSchedule, options: Options, _: bool, kept: Any, giv
 
     with schedule.bound():
         grads, (query_grad, following) = schedule.run(inputs, device, visit, _summed)
-        grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual)
+        grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual_grad)
         grads = rounded(grads) | schedule.send(following, -schedule.distances[-1])
     return fused.placed(grads, inputs), None
 

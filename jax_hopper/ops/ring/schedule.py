@@ -111,8 +111,10 @@ class RingSchedule:
         start = 0 if inputs.key_start is None else inputs.key_start
         stop = inputs.key.shape[-3] if inputs.key_stop is None else inputs.key_stop
 
+        traced_once = jax.jit(work, inline=True)
+
         def rest() -> Tree:
             # Only for its types, sharding and all. XLA drops the work itself.
-            return nothing(jax.tree.map(jnp.zeros_like, work()))
+            return nothing(jax.tree.map(jnp.zeros_like, traced_once()))
 
-        return jax.lax.cond(jnp.any(start < stop), work, rest)
+        return jax.lax.cond(jnp.any(start < stop), traced_once, rest)

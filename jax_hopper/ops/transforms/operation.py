@@ -1,7 +1,7 @@
 """A pure JAX primitive whose implementation is chosen when it is lowered. Its transform rules serve every op.
 
 Kernels called straight from traced code would break under remat, on Explicit meshes and under `check_vma`, and would
-tie a jitted function to one backend.
+tie a jitted function to one platform.
 """
 
 import dataclasses
@@ -23,10 +23,8 @@ from jax_hopper.ops.transforms.platform import Platform
 
 type Arrays = Mapping[str, jax.Array]
 type Types = Mapping[str, jax.ShapeDtypeStruct]
-# Computes the results of the given types on one device.
-type Leaf = Callable[[Arrays, Types], Arrays]
-# The same for any options, and on any backend.
-type Compute = Callable[[Any, Arrays, Types], Arrays]
+# From a call's options and operands, computes results of the given types.
+type Compute = Callable[[Any, Any, Types], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,17 +42,18 @@ class Axes:
 @dataclasses.dataclass(frozen=True)
 class _Call:
     options: Hashable
-    operands: Names
+    tree: Any  # Of the operands.
+    names: Names
     results: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
     with_gradient: Compute | None = dataclasses.field(repr=False)
 
 
-def add_up_shards(compute: Compute, shard: Shard, options: Any, operands: Arrays, results: Types) -> Arrays:
+def add_up_shards(compute: Compute, shard: Shard, options: Any, operands: Any, results: Types) -> Arrays:
     return {name: shard.completed(name, x) for name, x in compute(options, operands, results).items()}
 
 
 class Operation:
-    """Arrays pass by name. `axes` and `choose` are given the call's options first.
+    """Operands are a pytree, in which each array is known by its own field's name. `compute` gets the same tree.
 
     `on_shard` makes a device's results, where there is more to that than adding up what the shards compute.
     """
@@ -63,11 +62,12 @@ class Operation:
         self,
         name: str,
         axes: Callable[[Any], Axes],
-        choose: Callable[[Any, Platform, Mapping[str, Any]], Leaf],
-        on_shard: Callable[[Compute, Shard, Any, Arrays, Types], Arrays] = add_up_shards,
+        compute: Callable[[Platform, Any, Any, Types], Arrays],
+        on_shard: Callable[[Compute, Shard, Any, Any, Types], Arrays] = add_up_shards,
     ) -> None:
-        self._axes, self._choose, self._on_shard = axes, choose, on_shard
+        self._axes, self._compute, self._on_shard = axes, compute, on_shard
         self._primitive = primitive = Primitive(name)
+        _OPERATIONS[primitive] = self
         primitive.multiple_results = True
         primitive.def_abstract_eval(self._result_types)
         primitive.def_impl(functools.partial(dispatch.apply_primitive, primitive))
@@ -79,21 +79,23 @@ class Operation:
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
     def __call__(
-        self, options: Hashable, operands: Arrays, results: Types, with_gradient: Compute | None = None
+        self, options: Hashable, operands: Any, results: Types, with_gradient: Compute | None = None
     ) -> dict[str, jax.Array]:
         """`with_gradient` computes the same inside a `custom_vjp`, and takes this call's place once differentiated.
 
         So it sees the axes that `vmap` has added by then, and can sum a shared operand's gradient inside a kernel.
         """
-        call = _Call(options, tuple(operands), tuple(results.items()), with_gradient)
-        return dict(zip(results, self._primitive.bind(*operands.values(), call=call), strict=True))
+        leaves, tree = jax.tree.flatten_with_path(operands)
+        names = tuple(jax.tree_util.keystr(path[-1:], simple=True) for path, _ in leaves)
+        call = _Call(options, tree, names, tuple(results.items()), with_gradient)
+        return dict(zip(results, self._primitive.bind(*(x for _, x in leaves), call=call), strict=True))
 
     def _layout(self, call: _Call, operands: Sequence[Any]) -> Layout:
         axes = self._axes(call.options)
-        batch = tuple(f"batch{axis}" for axis in range(operands[0].ndim - len(axes.names[call.operands[0]])))
+        batch = tuple(f"batch{axis}" for axis in range(operands[0].ndim - len(axes.names[call.names[0]])))
         ins, outs = (
             {name: tuple(zip(batch + axes.names[name], x.shape, strict=True)) for name, x in side}
-            for side in (zip(call.operands, operands, strict=True), call.results)
+            for side in (zip(call.names, operands, strict=True), call.results)
         )
         return Layout(ins, outs, batch + axes.independent, axes.positional)
 
@@ -122,11 +124,9 @@ class Operation:
         context: Any = ctx.module_context.axis_context
         platform = "cuda" if is_cuda else (ctx.platforms or ctx.module_context.platforms)[0]
         run = self._program(call, Platform(platform, _devices(context)), ctx.avals_in, context)
-        sides: tuple[Any, Any] = ctx.avals_in, ctx.avals_out
-        # Leaves know nothing of the manual axes along which a value varies.
-        ins, outs = ([jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in side] for side in sides)
+        ctx = ctx.replace(avals_in=_unvarying(ctx.avals_in), avals_out=_unvarying(ctx.avals_out))
         with config._check_vma(False):
-            return mlir.lower_fun(run, multiple_results=True)(ctx.replace(avals_in=ins, avals_out=outs), *operands)
+            return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
     def _program(self, call: _Call, platform: Platform, types: Sequence[Any], context: Any) -> auto.Program:
         layout, mesh = self._layout(call, types), typed.mesh_of(types)
@@ -135,15 +135,15 @@ class Operation:
             def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
                 shard = Shard(layout, split)
                 with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                    operands = shard.operands(dict(zip(call.operands, arrays, strict=True)))
+                    operands = call.tree.unflatten(shard.operands(arrays))
                     wanted = {name: jax.ShapeDtypeStruct(shard.result_shape(name), x.dtype) for name, x in call.results}
                     results = self._on_shard(compute, shard, call.options, operands, wanted)
                 return tuple(results[name] for name in wanted)
 
             return run
 
-        def by_leaf(options: Any, operands: Arrays, results: Types) -> Arrays:
-            computed = self._choose(options, platform, dict(zip(call.operands, types, strict=True)))(operands, results)
+        def on_device(options: Any, operands: Any, results: Types) -> Arrays:
+            computed = self._compute(platform, options, operands, results)
             return {name: computed[name] for name in results}
 
         if mesh.explicit_axes:
@@ -152,10 +152,28 @@ class Operation:
             return typed.mapped(under(self, split), layout, split, platform.devices)
         sizes = _auto_sizes(context)
         if max(sizes, default=1) == 1:
-            return under(by_leaf, Split(mesh, {}, {}))
+            return under(on_device, Split(mesh, {}, {}))
         is_isolated = hasattr(context, "manual_axes") and count(context.manual_axes, context.mesh) > 1
         fingerprint = platform.fingerprint((self._primitive.name, call))
-        return auto.partitioned(functools.partial(under, by_leaf), layout, sizes, is_isolated, fingerprint)
+        return auto.partitioned(functools.partial(under, on_device), layout, sizes, is_isolated, fingerprint)
+
+
+_OPERATIONS: dict[Primitive, Operation] = {}
+
+
+def as_lowered(equation: Any, platform: Platform) -> Any:
+    """The jaxpr that an operation's equation is lowered as, with Auto axes whole. None for any other equation."""
+    if equation.primitive not in _OPERATIONS:
+        return None
+    types = [x.aval for x in equation.invars]
+    with equation.ctx.manager, config._check_vma(False):
+        program = _OPERATIONS[equation.primitive]._program(equation.params["call"], platform, types, None)
+        return jax.make_jaxpr(program)(*_unvarying(types)).jaxpr
+
+
+def _unvarying(types: Sequence[Any]) -> list[jax.core.ShapedArray]:
+    """Kernels know nothing of the manual axes along which a value varies."""
+    return [jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in types]
 
 
 def _devices(context: Any) -> Sequence[Any] | None:
@@ -175,11 +193,11 @@ def _auto_sizes(context: Any) -> Sequence[int]:
 def _differentiate(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> Any:
     if (with_gradient := call.with_gradient) is None:
         raise TypeError('jax_hopper has first reverse-mode derivatives only. For any other, pass implementation="xla".')
-    operands = dict(zip(call.operands, primals, strict=True))
-    moving = {name: x for name, x in zip(call.operands, tangents, strict=True) if not isinstance(x, ad.Zero)}
+    moving = {at: x for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
 
-    def results(moved: Arrays) -> list[jax.Array]:
-        computed = with_gradient(call.options, {**operands, **moved}, dict(call.results))
+    def results(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        operands = call.tree.unflatten([moved.get(at, x) for at, x in enumerate(primals)])
+        computed = with_gradient(call.options, operands, dict(call.results))
         return [computed[name] for name, _ in call.results]
 
-    return jax.jvp(results, ({name: operands[name] for name in moving},), (moving,))
+    return jax.jvp(results, ({at: primals[at] for at in moving},), (moving,))

@@ -10,7 +10,7 @@ from typing import Any
 from jax_hopper.toolchain import stack, target
 from jax_hopper.toolchain.errors import ToolchainError
 
-_PACKAGE = Path(__file__).parent.parent
+PACKAGE = Path(__file__).parents[2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,4 +37,4 @@ class Platform:
 @functools.cache
 def _source() -> str:
     """A version number would not tell two commits apart."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))).hexdigest()

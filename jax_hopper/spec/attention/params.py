@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_hopper.spec.request import Request
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -21,7 +23,7 @@ class Options:
     dropout_rate: float
     precision: Any
     reproducible: bool
-    implementation: str | None
+    request: Request
     # These keys are only some of a softmax's. The backward pass is then given the results over all of them.
     is_part: bool = False
     page_size: int | None = None
@@ -110,7 +112,7 @@ def score_is_product(options: Options, inputs: Inputs) -> bool:
 
 
 def unit(options: Options, inputs: Inputs) -> float:
-    """A score is a logit divided by this, which the softmax folds into a multiplication that it makes anyway."""
+    """A score is a logit over this, which the softmax folds into its exponent. It is not always the softmax scale."""
     if options.fixed_scale is not None and score_is_product(options, inputs):
         return options.fixed_scale
     return options.softcap if options.softcap is not None and inputs.bias is None else 1.0
@@ -194,14 +196,57 @@ def with_mask_checked(inputs: Inputs) -> Inputs:
 
 
 class Cotangents(NamedTuple):
-    output: jax.Array
-    residual: jax.Array | None
+    output_grad: jax.Array
+    residual_grad: jax.Array | None
 
 
-# The type of each gradient that is asked for. One that lacks an axis, or has size 1 in it, is summed over that axis.
+# The type of each result that is asked for. A gradient that has size 1 along an axis is summed over it.
 type Wanted = Mapping[str, jax.ShapeDtypeStruct]
 # If this is wanted too, the query's gradient is not yet: a later call, for other keys, goes on adding to it.
 DQ_ACCUM = "dq_accum"
+
+
+class ForwardSpec(NamedTuple):
+    options: Options
+    inputs: Inputs
+    wanted: Wanted  # Some of `Outputs`.
+
+    @property
+    def with_remainder(self) -> bool:
+        return "remainder" in self.wanted
+
+
+class BackwardSpec(NamedTuple):
+    options: Options
+    inputs: Inputs
+    saved: Saved
+    cotangents: Cotangents
+    dq_accum: jax.Array | None  # From earlier calls, for other keys.
+    wanted: Wanted  # By the names of the inputs. Those of query, key and value have the whole batch.
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """Not that of the inputs, since `vmap` may have mapped the cotangents alone."""
+        return self.wanted["key"].shape[:-3]
+
+    @property
+    def group_size(self) -> int:
+        return self.inputs.query.shape[-2] // self.wanted["key"].shape[-2]
+
+    @property
+    def accumulates(self) -> bool:
+        return self.dq_accum is not None or DQ_ACCUM in self.wanted
+
+
+type Spec = ForwardSpec | BackwardSpec
+
+
+def saved_types(inputs: Inputs, with_remainder: bool) -> dict[str, jax.ShapeDtypeStruct]:
+    batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.query.dtype
+    per_query = jax.ShapeDtypeStruct((*batch, heads, length), wide_type(dtype))
+    output = jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), dtype)
+    remainder = {"remainder": output.update(dtype=REMAINDER_TYPE)} if with_remainder else {}
+    return {"log_sums": per_query, "shifts": per_query, "output": output, **remainder}
 
 
 def sum_to(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -9,8 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_hopper.spec.attention import delta_error, pages, params
-from jax_hopper.spec.attention.params import Cotangents, Inputs, Options, Outputs, Saved, Wanted, wide_type
+from jax_hopper.spec.attention import delta_error, dq_accum, pages, params
+from jax_hopper.spec.attention.params import (
+    BackwardSpec,
+    Cotangents,
+    ForwardSpec,
+    Inputs,
+    Options,
+    Outputs,
+    Saved,
+    Wanted,
+    wide_type,
+)
 
 
 class Einsums(NamedTuple):
@@ -46,21 +56,27 @@ def _unpaged(options: Options, inputs: Inputs) -> Inputs:
     return inputs._replace(key=key, value=value, page_table=None)
 
 
-def backward(
-    options: Options, inputs: Inputs, saved: Saved, cotangents: Cotangents, wanted: Wanted
-) -> dict[str, jax.Array]:
+def run_forward(spec: ForwardSpec) -> dict[str, jax.Array]:
+    return forward(spec.options, spec.inputs, with_remainder=spec.with_remainder)._asdict()
+
+
+def backward(spec: BackwardSpec) -> dict[str, jax.Array]:
+    if spec.accumulates:
+        return dq_accum.added_by_xla(spec, backward)
+    options, inputs, saved, cotangents, _, wanted = spec
+
     def results(primals: dict[str, jax.Array]) -> Cotangents:
         if options.is_part:
             return _share_of(saved, options, inputs._replace(**primals))
         output, residual, *_ = forward(options, inputs._replace(**primals))
-        return Cotangents(output, None if cotangents.residual is None else residual)
+        return Cotangents(output, None if cotangents.residual_grad is None else residual)
 
     if options.is_part:
         # Adding to the sum of weights raises the residual, and shrinks the output.
-        output, output_grad = saved.mean(), cotangents.output.astype(saved.log_sums.dtype)
+        output, output_grad = saved.mean(), cotangents.output_grad.astype(saved.log_sums.dtype)
         row_sum_grad = -(output * jnp.where(output == 0, 0, output_grad)).sum(-1)
-        if cotangents.residual is not None:
-            row_sum_grad += cotangents.residual
+        if cotangents.residual_grad is not None:
+            row_sum_grad += cotangents.residual_grad
         cotangents = Cotangents(output_grad, row_sum_grad)
     given = inputs.given()
     primals = {
@@ -78,7 +94,7 @@ def _delta_error_sums(
     saved: Saved, options: Options, inputs: Inputs, cotangents: Cotangents, wanted: Wanted
 ) -> dict[str, jax.Array]:
     def row_sum(**changed: jax.Array) -> Any:
-        return _share_of(saved, options, inputs._replace(**changed)).residual
+        return _share_of(saved, options, inputs._replace(**changed))[1]
 
     # Raising a query's `log_sums` lowers each of its logits alike.
     log_sums = jnp.broadcast_to(saved.log_sums, inputs.batch + saved.log_sums.shape[-2:])

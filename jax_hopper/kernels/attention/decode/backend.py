@@ -1,4 +1,4 @@
-"""How the decode kernels are launched."""
+"""The decode back end, and how its kernels are launched."""
 
 import math
 from typing import Any
@@ -11,32 +11,34 @@ from triton import cdiv
 from jax_hopper.kernels.attention import dense_mask, padding, pointers, results, score
 from jax_hopper.kernels.attention.decode import heuristics, kernels, split_ranges
 from jax_hopper.kernels.attention.lookups import per_position
+from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.common.strided import strided
-from jax_hopper.spec.attention.params import Inputs, Options, Outputs, Saved, lengths, with_mask_checked
+from jax_hopper.spec.attention.params import ForwardSpec, is_decoding, lengths, saved_types, with_mask_checked
 from jax_hopper.toolchain import launch
+from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
 
-def _params(target: Target, options: Options, inputs: Inputs) -> tuple[kernels.DecodeParams, heuristics.DecodeConfig]:
+def _applies(spec: ForwardSpec, _: Target) -> bool:
+    """A backward pass must make the very scores that its statistics came from, which this kernel's may not be."""
+    return "log_sums" not in spec.wanted and is_decoding(*lengths(spec.options, spec.inputs))
+
+
+def _params(spec: ForwardSpec, config: heuristics.DecodeConfig) -> kernels.DecodeParams:
+    options, inputs = spec.options, with_mask_checked(spec.inputs)
     batch, (queries, keys) = inputs.batch, lengths(options, inputs)
     # The bounds keep out the padding before the first live key and after the last.
-    live = padding.live_keys(target, options, inputs) if padding.may_have_gaps(options, inputs) else None
+    live = padding.live_keys(None, options, inputs) if padding.may_have_gaps(options, inputs) else None
     query, key, value = pointers.qkv(options, inputs, batch, (None, None, live))
-    score_bytes = sum(min(x.dtype.itemsize, 4) for x in (inputs.bias, inputs.mask) if x is not None)
-    config = heuristics.choose(target, key, value, query, math.prod(batch) * keys, score_bytes)
     mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
-    query_ids, key_ids = (
-        per_position(inputs.query_segments, queries, batch),
-        per_position(inputs.key_segments, keys, batch),
-    )
+    query_ids = per_position(inputs.query_segments, queries, batch)
+    key_ids = per_position(inputs.key_segments, keys, batch)
     segments = None if query_ids is None or key_ids is None else (query_ids, key_ids)
     is_float8 = inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1
     in_float16 = is_float8 and inputs.query.dtype == jnp.bfloat16 and pointers.parts(key) == 1
-    constants = config.block_m, config.block_n, pointers.parts(value), in_float16, pointers.precision(options, inputs)
+    constants = config.block_m, config.block_n, pointers.parts(value), in_float16, pointers.precision(spec)
     bounds, score_fn = split_ranges.bounds(options, inputs), score.function_of(options, inputs, batch)
-    return kernels.DecodeParams(
-        query, key, value, bounds, mask, segments, score_fn, *map(tl.constexpr, constants)
-    ), config
+    return kernels.DecodeParams(query, key, value, bounds, mask, segments, score_fn, *map(tl.constexpr, constants))
 
 
 def _with_strides(sinks: jax.Array, batch: tuple[int, ...]) -> tuple[jax.Array, int, int]:
@@ -45,13 +47,9 @@ def _with_strides(sinks: jax.Array, batch: tuple[int, ...]) -> tuple[jax.Array, 
     return sinks if is_shared else jnp.broadcast_to(sinks, (*batch, heads)), heads * (not is_shared), int(heads > 1)
 
 
-def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
-    inputs = with_mask_checked(inputs)
-    (params, config), batch, (length, heads, _) = (
-        _params(target, options, inputs),
-        inputs.batch,
-        inputs.query.shape[-3:],
-    )
+def _run(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> dict[str, jax.Array]:
+    (options, inputs, _), params = spec, _params(spec, config)
+    batch, (length, heads) = inputs.batch, inputs.query.shape[-3:-1]
     sequences, steps = params.bounds.sequences, cdiv(lengths(options, inputs)[1], config.block_n)
     tile_count = params.key.heads * cdiv(length * params.key.group_size, config.block_m) * params.parts.value
     splits = max(1, min(config.resident * target.multiprocessors // tile_count, sequences * steps))
@@ -79,9 +77,8 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         SEQUENCES=counted,
     )
     at_once, width = heuristics.for_combine(splits_each, size)
-    per_query = jax.ShapeDtypeStruct((*batch, heads, length), jnp.float32)
-    output = jax.ShapeDtypeStruct((*batch, length, heads, size), inputs.query.dtype)
-    saved = launch.launch(
+    saved = saved_types(inputs, False)
+    written = launch.launch(
         kernels.attention_decode_combine,
         target,
         ctas=sequences * length * heads * cdiv(size, width),
@@ -89,10 +86,13 @@ def forward(target: Target, options: Options, inputs: Inputs) -> Outputs:
         score_fn=params.score_fn._replace(sinks=None),
         sinks=None if params.score_fn.sinks is None else _with_strides(params.score_fn.sinks.base[..., 0, 0], batch),
         sizes=(length, heads, params.key.group_size, splits_each),
-        outputs={"output": output, "log_sums": per_query, "shifts": per_query},
+        outputs={name: saved[name] for name in ("output", "log_sums", "shifts")},
         warps=1,
         SIZE=size,
         WIDTH=width,
         SLOTS=at_once,
     )
-    return results.outputs(options, inputs, Saved(**saved))
+    return results.with_residual(spec, written)
+
+
+FORWARD = Backend("decode", Feature.MMA, pointers.why_not, heuristics.choose, _run, _applies)

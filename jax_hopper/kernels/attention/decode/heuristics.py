@@ -1,10 +1,12 @@
 """The decode kernels' tile shapes and stages, as pure functions of the call. Tuned offline on an H100."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
 
 from triton import next_power_of_2
 
-from jax_hopper.kernels.attention.pointers import PointerOperand
+from jax_hopper.kernels.attention import padding, pointers
+from jax_hopper.spec.attention.params import ForwardSpec, lengths
 from jax_hopper.toolchain.target import Target
 
 # From this many bytes on, the start no longer matters, and memory runs faster with fewer loads in flight.
@@ -13,7 +15,8 @@ _LONG_STREAM = 2**29
 _MOST_SCORE_BYTES = 2**13
 
 
-class DecodeConfig(NamedTuple):
+@dataclass(frozen=True)
+class DecodeConfig:
     block_m: int
     block_n: int
     warps: int
@@ -21,18 +24,17 @@ class DecodeConfig(NamedTuple):
     resident: int  # CTAs on each SM.
 
 
-def choose(
-    target: Target, key: PointerOperand, value: PointerOperand, query: PointerOperand, tokens: int, score_bytes: int
-) -> DecodeConfig:
-    """The batch has room for `tokens`, and a bias and a mask have `score_bytes` for each score."""
-    row_bytes = (key.width.value + value.width.value) * query.base.dtype.itemsize
-    most_rows = 64 if row_bytes <= 512 and query.base.dtype.itemsize == 2 else 32
-    rows = min(max(16, int(next_power_of_2(query.length * key.group_size))), most_rows)
+def choose(spec: ForwardSpec, target: Target) -> DecodeConfig:
+    (options, inputs, _), (query, key, value) = spec, spec.inputs[:3]
+    row_bytes = (pointers.width(key, query) + pointers.width(value, query)) * query.dtype.itemsize
+    score_bytes = sum(min(x.dtype.itemsize, 4) for x in (inputs.bias, inputs.mask) if x is not None)
+    most_rows = 64 if row_bytes <= 512 and query.dtype.itemsize == 2 else 32
+    rows = min(max(16, int(next_power_of_2(query.shape[-3] * query.shape[-2] // key.shape[-2]))), most_rows)
     # Looking up a page, or which rows are live, takes a stage for each stage of loads.
-    stages = 3 if value.pages is None and value.live is None else 5
-    is_narrow = key.base.dtype.itemsize == 1 and rows == 16
-    is_long = rows == 16 and tokens * key.heads * row_bytes >= _LONG_STREAM
-    is_cramped = query.base.dtype.itemsize == 4 or target.shared_memory < 160 * 1024
+    stages = 5 if options.page_size or padding.may_have_gaps(options, inputs) else 3
+    is_narrow, tokens = key.dtype.itemsize == 1 and rows == 16, math.prod(inputs.batch) * lengths(options, inputs)[1]
+    is_long = rows == 16 and tokens * key.shape[-2] * row_bytes >= _LONG_STREAM
+    is_cramped = query.dtype.itemsize == 4 or target.shared_memory < 160 * 1024
     step_bytes = 2**14 if is_narrow or is_long or is_cramped else 2**15
     most_keys = min(step_bytes // row_bytes, _MOST_SCORE_BYTES // (rows * max(score_bytes, 1)), 128)
     keys = max(16, int(next_power_of_2(most_keys + 1)) // 2)

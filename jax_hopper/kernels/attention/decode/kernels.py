@@ -1,6 +1,7 @@
 """Split-KV decoding: one kernel attends over each split of the keys, and a second combines a sequence's splits.
 
 GQA is packed: a tile's rows are the queries of all the heads that share a key head, so each key is read once.
+Combining in the first kernel would need zeroed counters, and so a second launch all the same.
 """
 
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention import pointers, score
+from jax_hopper.kernels.attention import pointers, score, softmax
 from jax_hopper.kernels.attention.decode import split_ranges
 from jax_hopper.kernels.attention.decode.split_ranges import FIXED_COST, Bounds
 from jax_hopper.kernels.attention.lookups import look_up
@@ -94,11 +95,8 @@ def _attend(
         products = pointers.product(params.key, queries, keys, params.precision) * factors
         visible = _allowed(params, place, (own_start <= columns) & (columns < own_stop))
         scores = tl.where(visible, score.apply(params.score_fn, sequence, products, bias)[0], float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))
-        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
-        rescale = tl.exp2((row_max - shift) * params.score_fn.unit_log2)
-        weights = tl.exp2((scores - shift) * params.score_fn.unit_log2 + LIFT)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
+        state, weights, rescale = softmax.update((row_max, row_sum), scores, params.score_fn.unit_log2, LIFT=LIFT)
+        row_max, row_sum = state
         if params.score_fn.dropout is not None:
             weights = tl.where(score.is_kept(params.score_fn.dropout, *place), weights, 0.0)
         acc = tl.dot(weights.to(values.dtype), values, acc * rescale, input_precision=params.precision)
@@ -171,25 +169,19 @@ def attention_decode_combine(
     if sinks is not None:
         row_max = tl.load(sinks[0] + sequence * sinks[1] + head * sinks[2])
     gain = score.output_gain(score_fn, sequence, divide(head, group)[0])
-    # The sink's weight. Without a sink, the first step rescales it to zero.
-    row_sum, shift, acc = 1.0, 0.0, tl.zeros([WIDTH], tl.float32)
+    row_sum, acc = 1.0, tl.zeros([WIDTH], tl.float32)
     for first in range(start, stop, SLOTS):
         slots = first + tl.arange(0, SLOTS)
         rows, exist = slots.to(tl.int64) * length * heads + place, slots < stop
         parts = tl.load(partial_sums + rows[:, None] * SIZE + columns, exist[:, None] & (columns < SIZE), 0.0)
         row_maxes = tl.load(partial_statistics + 2 * rows, exist, float("-inf"))
         row_sums = tl.load(partial_statistics + 2 * rows + 1, exist, 0.0)
-        new_max = tl.maximum(row_max, tl.max(row_maxes))
-        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
-        rescale, weights = (
-            tl.exp2((row_max - shift) * score_fn.unit_log2),
-            tl.exp2((row_maxes - shift) * score_fn.unit_log2),
-        )
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(row_sums * weights)
+        state, weights, rescale = softmax.update((row_max, row_sum), row_maxes, score_fn.unit_log2, row_sums)
+        row_max, row_sum = state
         acc = acc * rescale + tl.sum(parts * weights[:, None], 0)
     acc *= gain / tl.where(row_sum == 0, 1.0, row_sum)
     tl.store(output + row.to(tl.int64) * SIZE + columns, acc.to(output.dtype.element_ty), columns < SIZE)
     if tl.program_id(0) % PARTS == 0:
         by_head = (sequence * heads + head).to(tl.int64) * length + position
         tl.store(log_sums + by_head, tl.log(row_sum))
-        tl.store(shifts + by_head, shift)
+        tl.store(shifts + by_head, softmax.shift(row_max))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention import block_mask, pointers, score
+from jax_hopper.kernels.attention import block_mask, pointers, score, softmax
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.pointers import PointerOperand
@@ -35,9 +35,7 @@ def portable_attention_forward(
     row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
     if score_fn.sinks is not None:
         row_max = tl.zeros([BLOCK_M], tl.float32) + look_up(score_fn.sinks, batch, head)
-    # The sink's weight. Without a sink, the first step rescales it to zero.
     row_sum = tl.full([BLOCK_M], 1.0, tl.float32)
-    shift = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, value.width], tl.float32)
     rounded_row_sum = row_sum
     cursor, steps = block_mask.block_range(mask, batch, head, tile, BLOCK_M, BLOCK_N)
@@ -50,12 +48,8 @@ def portable_attention_forward(
         scores = score.apply(score_fn, batch, pointers.product(key, queries, keys, PRECISION) * key_scale, bias)[0]
         if is_partial:
             scores = block_mask.apply(mask, batch, head, rows[:, None], first, columns, scores)
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
-        rescale = tl.exp2((row_max - shift) * score_fn.unit_log2)
-        weights = tl.exp2((scores - shift[:, None]) * score_fn.unit_log2)
-        row_sum = row_sum * rescale + tl.sum(weights, 1)
-        row_max = new_max
+        state, weights, rescale = softmax.update((row_max, row_sum), scores, score_fn.unit_log2)
+        row_max, row_sum = state
         if remainder is not None:
             rounded_row_sum = rounded_row_sum * rescale + tl.sum(weights.to(values.dtype).to(tl.float32), 1)
         if score_fn.dropout is not None:
@@ -75,4 +69,4 @@ def portable_attention_forward(
     places = (batch * query.heads + head).to(tl.int64) * query.length + rows
     if part == 0:
         tl.store(log_sums + places, tl.log(row_sum), rows < query.length)
-        tl.store(shifts + places, shift, rows < query.length)
+        tl.store(shifts + places, softmax.shift(row_max), rows < query.length)

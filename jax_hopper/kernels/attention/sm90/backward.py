@@ -1,4 +1,4 @@
-"""The backward kernel: five products in one pass, or in two for the head sizes that `heuristics.backward` names.
+"""The backward kernel: five products in one pass, or in two for the head sizes that `heuristics` names.
 
 A CTA owns a tile of keys, and steps through every block of queries, of every head, that sees it. One producer warp
 loads them. Two consumer warpgroups recompute the weights P, transposed, and keep the tile's dK and dV in registers.
@@ -57,6 +57,7 @@ class Consumer:
     heads: gl.tensor
     config: gl.constexpr
     index: gl.constexpr
+    ping_pong: PingPong
 
     @gluon.jit
     def _half(
@@ -98,11 +99,7 @@ class Consumer:
         if self.config.early_dp:
             dp = start_product(values, self._own_queries(step, at.OUTPUT_GRADS), self.config.value_size)
         batch, bias = 0, 0.0
-        if (
-            self.score_fn.traced_scale is not None
-            or self.score_fn.bias is not None
-            or self.score_fn.dropout is not None
-        ):
+        if score.reads_memory(self.score_fn):
             batch, head, row, column = self._corner(work, step)
             rows, columns = fragments.coordinates(row, column, queries.shape[0])
             bias = score.load_bias(self.score_fn, batch, head, columns, rows)
@@ -110,8 +107,7 @@ class Consumer:
         scores, slope = score.apply(self.score_fn, batch, products, bias)
         if needs_mask:
             scores = apply_mask(self.mask, *self._corner(work, step), scores - self._per_query(step, at.SHIFTS, scores))
-        if self.config.ping_pong:
-            PingPong(self.index, 2).wait()
+        self.ping_pong.wait()
         weights = gl.exp2(gl.fma(scores, self.score_fn.unit_log2, -self._per_query(step, at.OFFSETS, scores)))
         factors = weights if self.score_fn.softcap is None else weights * slope
         if self.score_fn.dropout is not None:
@@ -150,8 +146,7 @@ class Consumer:
             dp = warpgroup_mma_wait(0, deps=[dp])
             ds = fragments.pack(self._ds(step, factors, dp), DTYPE)
         weights = fragments.pack(weights, DTYPE)
-        if self.config.ping_pong:
-            PingPong(self.index, 2).arrive()
+        self.ping_pong.arrive()
         if self.config.splits_keys:
             # Without `early_dp`, there are registers for dP only once P is rounded.
             LATE: gl.constexpr = self.config.computes_dk and not self.config.early_dp
@@ -213,8 +208,7 @@ def _consumer(consumer: Consumer) -> None:
     kv = consumer.pipelines.kv
     acc = _zeros(CONFIG.value_parts), _zeros(CONFIG.key_parts)
     step, work = gl.to_tensor(0), gl.to_tensor(0)
-    if CONFIG.ping_pong:
-        PingPong(consumer.index, 2).start()
+    consumer.ping_pong.start()
     kv.consumer_wait(work)
     steps = kv.metadata(work, at.STEPS)
     while steps > 0:
@@ -226,8 +220,7 @@ def _consumer(consumer: Consumer) -> None:
         work += 1
         kv.consumer_wait(work)
         steps = kv.metadata(work, at.STEPS)
-    if CONFIG.ping_pong:
-        PingPong(consumer.index, 2).finish()
+    consumer.ping_pong.finish()
 
 
 @gluon.jit
@@ -250,9 +243,15 @@ def hopper_attention_backward(
 ) -> None:
     """The gradients have `heads` heads, each summing equally many query heads. Those not computed here are None."""
     pipelines = BackwardPipelines.allocate(query.descriptor.dtype, CONFIG, statistics.offsets.layout)
-    first = Consumer(pipelines, mask, score_fn, (value_grad, key_grad), heads, CONFIG, 0)
-    second = Consumer(pipelines, mask, score_fn, (value_grad, key_grad), heads, CONFIG, 1)
+    first = Consumer(
+        pipelines, mask, score_fn, (value_grad, key_grad), heads, CONFIG, 0, PingPong(0, 2, CONFIG.ping_pong)
+    )
+    second = Consumer(
+        pipelines, mask, score_fn, (value_grad, key_grad), heads, CONFIG, 1, PingPong(1, 2, CONFIG.ping_pong)
+    )
     scheduler = TileScheduler(*schedule)
+    if CONFIG.computes_dq:
+        dq = DqAccum(accum, layout, scheduler)
     if not CONFIG.computes_dq:
         gl.warp_specialize(
             [
@@ -271,7 +270,7 @@ def hopper_attention_backward(
             [
                 (_consumer, (first,)),
                 (_consumer, (second,)),
-                (dq_accum.consumer, (DqAccum(accum, layout, scheduler, False), pipelines)),
+                (dq_accum.consumer, (dq, pipelines, CONFIG)),
                 (
                     producer,
                     (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG),
@@ -281,19 +280,18 @@ def hopper_attention_backward(
             [208, 64, 32],
         )
     else:
-        fused = DqAccum(accum, layout, scheduler, True)
         gl.warp_specialize(
             [
                 (_consumer, (first,)),
                 (_consumer, (second,)),
-                (dq_accum.consumer, (fused, pipelines)),
+                (dq_accum.consumer, (dq, pipelines, CONFIG)),
                 (
                     producer,
                     (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG),
                 ),
-                (dq_accum.zero_ahead, (fused,)),
-                (dq_accum.convert_behind, (fused, query_grad)),
-                (dq_accum.convert_behind, (fused, query_grad)),
+                (dq_accum.zero_ahead, (dq,)),
+                (dq_accum.convert_behind, (dq, query_grad)),
+                (dq_accum.convert_behind, (dq, query_grad)),
             ],
             [4, 4, 1, 1, 1, 1],
             [208, 64, 32, 32, 32, 32],

@@ -59,6 +59,7 @@ def producer(
     while scheduler.is_valid(tile_index):
         batch_head, tile = scheduler.locate(tile_index)
         batch, head = divide(batch_head, heads)
+        # Counted ahead, so that the consumers' loop needs no look at each step's metadata to know its end.
         steps = 0
         for query_head in range(head * group, (head + 1) * group):
             steps += block_mask.block_range(mask, batch, query_head, tile, BLOCK_N, BLOCK_M)[1]

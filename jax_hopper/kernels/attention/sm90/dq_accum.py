@@ -91,7 +91,6 @@ class DqAccum:
     base: gl.tensor
     layout: gl.tuple
     scheduler: TileScheduler
-    fuses_dq: gl.constexpr
 
     @gluon.jit
     def semaphore(self, KIND: gl.constexpr, batch_head: gl.tensor) -> gl.tensor:
@@ -121,20 +120,20 @@ class DqAccum:
 
 
 @gluon.jit
-def consumer(accum: DqAccum, pipelines: BackwardPipelines) -> None:
+def consumer(accum: DqAccum, pipelines: BackwardPipelines, CONFIG: gl.constexpr) -> None:
     """The work of the backward kernel's third warpgroup."""
     step, work = gl.to_tensor(0), gl.to_tensor(0)
     pipelines.kv.consumer_wait(work)
     steps = pipelines.kv.metadata(work, STEPS)
     while steps > 0:
-        if accum.fuses_dq:
+        if CONFIG.fuses_dq:
             batch_head = pipelines.kv.metadata(work, BATCH_HEAD)
             atomics.wait(accum.semaphore(_ZEROED, batch_head), accum.runs_per_batch_head())
         for done in range(steps):
             for column in gl.static_range(0, columns(accum.layout.size), 64):
                 accum.add_part(pipelines, work, step, done == steps - 1, column)
             step += 1
-        if accum.fuses_dq:
+        if CONFIG.fuses_dq:
             atomics.signal(accum.semaphore(_ADDED, batch_head))
         work += 1
         pipelines.kv.consumer_wait(work)

@@ -272,8 +272,8 @@ def hopper_attention_forward(
         for_remainder = (row_sums.allocate_constants(DTYPE, CONFIG.value_width), totals)
     staging = allocate_tiles(DTYPE, CONSUMERS, fragments.ROWS, output.block_shape[3])
     epilogue = Epilogue(arrays, staging, log_sums, shifts)
-    first = (Consumer(pipelines, PingPong(0, CONSUMERS), mask, score_fn, for_remainder), epilogue)
-    second = (Consumer(pipelines, PingPong(1, CONSUMERS), mask, score_fn, for_remainder), epilogue)
+    first = (Consumer(pipelines, PingPong(0, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
+    second = (Consumer(pipelines, PingPong(1, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     scheduler = TileScheduler(*schedule)
     if CONSUMERS == 2:
         gl.warp_specialize(
@@ -286,7 +286,7 @@ def hopper_attention_forward(
             [232, 40],
         )
     else:
-        third = (Consumer(pipelines, PingPong(2, CONSUMERS), mask, score_fn, for_remainder), epilogue)
+        third = (Consumer(pipelines, PingPong(2, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
         gl.warp_specialize(
             [
                 (_consumer, first),

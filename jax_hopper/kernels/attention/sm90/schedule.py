@@ -1,13 +1,10 @@
 """What the host works out about the order and the length of a kernel's tiles."""
 
-from typing import Any
-
-import jax
 from triton import cdiv
 
-from jax_hopper.kernels.attention import block_mask, block_sparsity
-from jax_hopper.kernels.attention.sm90.heuristics import LOCKSTEP_BUDGET
-from jax_hopper.spec.attention.params import Inputs, Options, lengths
+from jax_hopper.kernels.attention import block_sparsity
+from jax_hopper.kernels.attention.sm90.config import LOCKSTEP_BUDGET, BackwardConfig
+from jax_hopper.spec.attention.params import BackwardSpec, Spec, lengths
 from jax_hopper.toolchain.target import Target
 
 # Each half of the L2 cache keeps its own copy of what its SMs read, and outputs pass through it too.
@@ -19,36 +16,40 @@ _LAST_GROUP_BUDGET = 64 << 20
 _FEWEST_HEADS_IN_A_SPLIT = 4
 
 
-def schedule(
-    counter: jax.Array, batch_heads: int, tiles: int, swizzle: int, last_tiles: int, mask: block_mask.BlockMask
-) -> tuple[Any, ...]:
-    """The fields of a `TileScheduler`, whose last group is the fewest swizzle groups that hold `last_tiles`."""
-    if batch_heads * tiles > _MOST_TILES:
-        raise ValueError(
-            f"The hopper kernel counts up to {_MOST_TILES} tiles, got {batch_heads * tiles}. Split the batch."
-        )
-    if block_mask.is_even(mask):
-        # Tiles of equal length need no LPT order, and share more of L2 without.
-        return counter, batch_heads, tiles, 1, 1
-    swizzle = max(1, min(swizzle, batch_heads))
-    return counter, batch_heads, tiles, swizzle, min(swizzle * cdiv(last_tiles, swizzle * tiles), batch_heads)
-
-
-def backward_head_splits(mask: block_mask.BlockMask, group: int, head_bytes: int) -> int:
-    """Into how many splits to cut a GQA group, so that no causal tile is too long for the last swizzle group."""
-    if mask.lists is not None or mask.right < mask.columns or block_mask.is_even(mask):
-        return 1
-    sizes = [
-        heads_each for heads_each in range(group, _FEWEST_HEADS_IN_A_SPLIT - 1, -1) if group % heads_each == 0
-    ] or [group]
-    return group // next(
-        (heads_each for heads_each in sizes if 2 * heads_each * head_bytes <= LOCKSTEP_BUDGET), sizes[-1]
+def _open_sides(spec: Spec) -> tuple[bool, bool]:
+    """Whether every query is known to see all the keys to its left, and to its right."""
+    queries, keys = lengths(spec.options, spec.inputs)
+    (left, right), is_known = (
+        block_sparsity.window(spec.options, queries, keys),
+        not block_sparsity.is_traced(spec.inputs),
     )
+    return is_known and left >= queries, is_known and right >= keys
 
 
-def backward_swizzles(target: Target, tiles: int, heads_each: int, head_bytes: int) -> tuple[int, int]:
-    """The `swizzle` and `last_tiles` for heads of so many `tiles`, which each step through `heads_each` query heads."""
-    group_bytes = heads_each * head_bytes
+def order(spec: Spec, batch_heads: int, tiles: int, swizzle: int, last_tiles: int) -> tuple[int, int, int, int]:
+    """The sizes of a `TileScheduler`, whose last group is the fewest swizzle groups that hold `last_tiles`."""
+    if (count := batch_heads * tiles) > _MOST_TILES:
+        raise ValueError(f"The hopper kernel counts up to {_MOST_TILES} tiles, got {count}. Split the batch.")
+    if all(_open_sides(spec)):
+        # Tiles of equal length need no LPT order, and share more of L2 without.
+        return batch_heads, tiles, 1, 1
+    swizzle = max(1, min(swizzle, batch_heads))
+    return batch_heads, tiles, swizzle, min(swizzle * cdiv(last_tiles, swizzle * tiles), batch_heads)
+
+
+def causal_head_splits(spec: BackwardSpec, config: BackwardConfig) -> int:
+    """Into how many splits to cut a GQA group, so that no causal tile is too long for the last swizzle group."""
+    if _open_sides(spec) != (True, False):
+        return 1
+    group, head_bytes = spec.group_size, spec.inputs.query.shape[-3] * config.bytes_per_query
+    sizes = [size for size in range(group, _FEWEST_HEADS_IN_A_SPLIT - 1, -1) if group % size == 0] or [group]
+    return group // next((size for size in sizes if 2 * size * head_bytes <= LOCKSTEP_BUDGET), sizes[-1])
+
+
+def backward_swizzles(spec: BackwardSpec, target: Target, config: BackwardConfig, tiles: int) -> tuple[int, int]:
+    """The `swizzle` and `last_tiles`, for so many `tiles` to a head."""
+    heads_each = spec.group_size // config.head_splits
+    group_bytes = heads_each * spec.inputs.query.shape[-3] * config.bytes_per_query
     swizzle = L2_BUDGET // group_bytes
     # Taken singly, heads with so many long tiles end more unevenly than the last group can make up for.
     if heads_each > 1 and 3 * tiles >= target.multiprocessors and 2 * group_bytes <= LOCKSTEP_BUDGET:
@@ -57,8 +58,8 @@ def backward_swizzles(target: Target, tiles: int, heads_each: int, head_bytes: i
     return swizzle, max(1, min(2 * target.multiprocessors, tiles * _LAST_GROUP_BUDGET // group_bytes))
 
 
-def typical_span(options: Options, inputs: Inputs) -> int:
+def typical_span(spec: Spec) -> int:
     """How many keys lie in the window of the middle query."""
-    queries, keys = lengths(options, inputs)
-    left, right = block_sparsity.window(options, queries, keys)
+    queries, keys = lengths(spec.options, spec.inputs)
+    left, right = block_sparsity.window(spec.options, queries, keys)
     return min(queries // 2 + right + 1, keys) - max(queries // 2 - left, 0)

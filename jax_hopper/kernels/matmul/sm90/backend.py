@@ -1,4 +1,4 @@
-"""What the Hopper kernel takes, and how it is launched."""
+"""The Hopper back end, and how its kernel is launched."""
 
 import dataclasses
 import math
@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
+from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
 from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics
 from jax_hopper.kernels.matmul.sm90.kernel import hopper_matmul
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
+from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
 _ROW_ALIGNMENT = 16
 
 
-def why_not_for(_: Target, spec: MatmulSpec) -> str | None:
+def _why_not(spec: MatmulSpec, _: Target) -> str | None:
     lhs, rhs = spec.inputs[:2]
     if lhs.dtype not in HALF_TYPES + FLOAT8_TYPES:
         return f"takes bfloat16, float16 and float8, got {lhs.dtype}"
@@ -30,11 +32,11 @@ def why_not_for(_: Target, spec: MatmulSpec) -> str | None:
     return tile_scheduler.why_too_large(spec)
 
 
-def multiply(target: Target, spec: MatmulSpec) -> dict[str, jax.Array]:
+def _run(spec: MatmulSpec, target: Target, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
     if spec.inputs.lhs.dtype in FLOAT8_TYPES:
         spec = _k_major(spec)
-    config, splits = heuristics.choose(spec, target)
-    return epilogue.with_split_k(spec, splits, lambda spec: _launch(target, spec, config))
+    compiled = dataclasses.replace(config, split_k=1)  # One kernel serves any number.
+    return epilogue.with_split_k(spec, config.split_k, lambda spec: _launch(target, spec, compiled))
 
 
 def _k_major(spec: MatmulSpec) -> MatmulSpec:
@@ -48,19 +50,15 @@ def _k_major(spec: MatmulSpec) -> MatmulSpec:
     return dataclasses.replace(spec, inputs=inputs, lhs_transposed=False, rhs_transposed=True)
 
 
-def _fewest_for_as_many_waves(tiles: int, blocks: int) -> int:
+def _fewest_for_as_many_waves(tiles: int, ctas: int) -> int:
     """More would not end sooner, but would draw more power at once, and cut across the swizzle groups that share L2."""
-    return cdiv(tiles, cdiv(tiles, blocks))
+    return cdiv(tiles, cdiv(tiles, ctas))
 
 
 def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
     (lhs, rhs, up), batch = spec.inputs[:3], spec.batch
-    schedule = tile_scheduler.make_schedule(
-        spec,
-        config.block_m,
-        config.block_n if up is None else config.block_n // 2,
-        descriptors.BOX_ROW_BYTES.value // lhs.dtype.itemsize,
-    )
+    columns, step = config.block_n >> (up is not None), descriptors.BOX_ROW_BYTES.value // lhs.dtype.itemsize
+    schedule = tile_scheduler.make_schedule(spec, config.block_m, columns, step)
     result, most = jax.ShapeDtypeStruct(spec.shape, spec.dtype), target.multiprocessors // config.cluster
     written = launch(
         hopper_matmul,
@@ -82,3 +80,6 @@ def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> 
         CONFIG=config,
     )
     return {name: written[name] for name in spec.written}
+
+
+MATMUL = Backend("hopper", Feature.WGMMA, _why_not, heuristics.choose, _run)

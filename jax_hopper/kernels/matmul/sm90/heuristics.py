@@ -1,7 +1,7 @@
 """The shape of a tile, and the splits of K, from an estimate of the time that each choice takes."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from triton import cdiv
 
@@ -19,10 +19,12 @@ _SUMMING_OVERHEAD = 4000
 _SUMMED_BYTES_PER_CYCLE = 1000
 
 
-class Sm90Config(NamedTuple):
+@dataclass(frozen=True)
+class Sm90Config:
     consumers: int  # Warpgroups, each with 64 rows.
     block_n: int  # Of sums. A gated product makes half as many results.
     cluster: int  # CTAs, one above the other, that multicast their `rhs` to each other.
+    split_k: int
     stages: int = 0
 
     @property
@@ -31,34 +33,25 @@ class Sm90Config(NamedTuple):
         return self.cluster * self.consumers * BOX_ROWS.value
 
 
-def choose(spec: MatmulSpec, target: Target) -> tuple[Sm90Config, int]:
+def choose(spec: MatmulSpec, target: Target) -> Sm90Config:
     (results, rows, columns), inputs = spec.shape[-3:], spec.inputs
     matrices, is_gated = math.prod(spec.batch) * results, inputs.up is not None
     steps = cdiv(spec.k * inputs.lhs.dtype.itemsize, BOX_ROW_BYTES.value * results)
     partial_tiles = inputs.rhs.shape[-3] // 2
 
-    def cycles(choice: tuple[Sm90Config, int]) -> float:
-        config, splits = choice
-        count = (
-            splits * matrices * (cdiv(rows, config.block_m) + partial_tiles) * cdiv(columns, config.block_n >> is_gated)
-        )
+    def cycles(config: Sm90Config) -> float:
+        splits, column_tiles = config.split_k, cdiv(columns, config.block_n >> is_gated)
+        count = splits * matrices * (cdiv(rows, config.block_m) + partial_tiles) * column_tiles
         waves = cdiv(count, target.multiprocessors // config.cluster)
         loaded = (config.consumers + config.block_n // BOX_ROWS.value / config.cluster) * _BOX_BYTES
         step = max(2 * config.consumers * config.block_n, loaded / _LOADED_BYTES_PER_CYCLE)
         summing = _SUMMING_OVERHEAD + 4 * splits * matrices * rows * columns / _SUMMED_BYTES_PER_CYCLE
         return waves * (cdiv(steps, splits) * step + _TILE_OVERHEAD) + (summing if splits > 1 else 0)
 
-    configs = [
-        Sm90Config(2, 256, 1),
-        *([Sm90Config(1, 256, 1)] if is_gated else [Sm90Config(2, 128, 1), Sm90Config(1, 128, 1)]),
-    ]
+    shapes = [(2, 256, 1), *([(1, 256, 1)] if is_gated else [(2, 128, 1), (1, 128, 1)])]
     if spec.ragged is None:
-        configs.append(Sm90Config(2, 256, 2))
+        shapes.append((2, 256, 2))
     most_splits = min(steps, target.multiprocessors) if spec.can_split_k else 1
-    config, splits = min(((config, splits) for config in configs for splits in range(1, most_splits + 1)), key=cycles)
-    return with_stages(config, target), splits
-
-
-def with_stages(config: Sm90Config, target: Target) -> Sm90Config:
-    boxes = (target.shared_memory - _BOOKKEEPING_BYTES) // _BOX_BYTES - config.consumers * STAGED_BOXES.value
-    return config._replace(stages=boxes // (config.consumers + config.block_n // BOX_ROWS.value))
+    best = min((Sm90Config(*shape, splits) for shape in shapes for splits in range(1, most_splits + 1)), key=cycles)
+    boxes = (target.shared_memory - _BOOKKEEPING_BYTES) // _BOX_BYTES - best.consumers * STAGED_BOXES.value
+    return replace(best, stages=boxes // (best.consumers + best.block_n // BOX_ROWS.value))

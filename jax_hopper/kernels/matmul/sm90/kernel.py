@@ -58,7 +58,7 @@ class Producer:
             else:
                 is_own = cluster.rank(CONFIG.cluster) == box % CONFIG.cluster
                 cluster.load_for_all("hopper_matmul", box % RHS_COUNT, at, barrier, target, CONFIG.cluster, is_own)
-        for group in gl.static_range(CONFIG.consumers):
+        for group in gl.static_range(gl.constexpr(CONFIG.consumers)):
             at = _corner(self.lhs, origins[0], row + group * BOX_ROWS, along, self.stages.lhs_transposed)
             tma.async_load(self.lhs, at, barrier, pipeline.tile(step, 1 + group))
 
@@ -88,7 +88,7 @@ def _producer(producer: Producer, CONFIG: gl.constexpr) -> None:
     producer.stages.pipeline.producer_commit(step)
     if CONFIG.cluster > 1:
         # This CTA must not end while the other one's warps have yet to signal it.
-        for later in gl.static_range(1, CONFIG.stages):
+        for later in gl.static_range(1, gl.constexpr(CONFIG.stages)):
             producer.stages.pipeline.producer_acquire(step + later)
 
 
@@ -121,7 +121,7 @@ def hopper_matmul(
     producer = Producer(stages, lhs, _present((rhs, up)), result, stacks, schedule, _present((counter,)))
     written = _present((result, preactivation, up_sums))
     stores: gl.tuple = ()
-    for _ in gl.static_range(CONFIG.consumers):
+    for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
         staging = allocate_tiles(result.dtype, 1, BOX_ROWS, STAGED_BOXES * result.block_shape[-1]).index(0)
         stores += (Stores(written, staging, epilogue_params, CONFIG.block_n // 2, up is not None),)
     if CONFIG.consumers == 1:

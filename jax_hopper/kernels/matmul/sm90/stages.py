@@ -35,7 +35,7 @@ class Stages:
             buffers: gl.tuple = (allocate_tiles(DTYPES[1], CONFIG.stages, CONFIG.block_n, BLOCK_K),)
         else:
             buffers = (allocate_tiles(DTYPES[1], CONFIG.stages, BLOCK_K, CONFIG.block_n),)
-        for _ in gl.static_range(CONFIG.consumers):
+        for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
             buffers += (allocate_tiles(DTYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
         return Stages(Pipeline.over(buffers, 4 * CONFIG.consumers, CTAS=CONFIG.cluster), TRANSPOSED[0], TRANSPOSED[1])
 

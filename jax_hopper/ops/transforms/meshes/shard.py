@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,13 +23,12 @@ class Shard:
     def is_partial(self, result: str) -> bool:
         return bool(self.split.shared_over(self.layout.results[result]))
 
-    def operands(self, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    def operands(self, arrays: Sequence[jax.Array]) -> Iterator[jax.Array]:
         """Of each array that is split less finely than the work, only the entries that this shard reads."""
-        narrowed = dict(arrays)
-        for name, shape in self.layout.operands.items():
+        for array, shape in zip(arrays, self.layout.operands.values(), strict=True):
             for position, entries in self._entries(shape):
-                narrowed[name] = jnp.take(narrowed[name], entries, position, mode="clip")
-        return narrowed
+                array = jnp.take(array, entries, position, mode="clip")
+            yield array
 
     def result_shape(self, result: str) -> tuple[int, ...]:
         narrowed = {position: len(entries) for position, entries in self._entries(self.layout.results[result])}

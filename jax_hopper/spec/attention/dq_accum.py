@@ -1,7 +1,7 @@
 """A dQ accumulator that several backward calls add to, each for some of the keys.
 
-It is [*batch, N, T, D] in size, padded to whole tiles, but only its implementation knows its order.
-The Hopper kernel adds to it in place. For any other, XLA does.
+It is [*batch, N, T, D] in size, padded to whole tiles, but only its implementation knows its order. The Hopper kernel
+adds to it in place. For any other, XLA does.
 """
 
 from collections.abc import Callable
@@ -9,28 +9,27 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.attention.params import DQ_ACCUM, Inputs, Wanted, wide_type
+from jax_hopper.spec.attention.params import DQ_ACCUM, BackwardSpec, Inputs, wide_type
 
 AXES = ("heads", "padded_queries", "padded_size")
 _TILE = 64, 32
 
 
-def sums_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
+def accum_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
     length, heads, size = inputs.query.shape[-3:]
     shape = (*inputs.batch, heads, length + -length % _TILE[0], size + -size % _TILE[1])
     return jax.ShapeDtypeStruct(shape, wide_type(inputs.query.dtype))
 
 
-def added_by_xla(
-    backward: Callable[[Wanted], dict[str, jax.Array]], wanted: Wanted, earlier: jax.Array | None
-) -> dict[str, jax.Array]:
+def added_by_xla(spec: BackwardSpec, backward: Callable[[BackwardSpec], dict[str, jax.Array]]) -> dict[str, jax.Array]:
+    wanted, earlier = dict(spec.wanted), spec.dq_accum
+    like, dtype = wanted.pop(DQ_ACCUM, None), wanted["query"].dtype
     # The parts may be far larger than their sum, so none is rounded.
-    wide = wanted["query"].update(dtype=wide_type(wanted["query"].dtype))
-    grads = backward({name: like for name, like in wanted.items() if name != DQ_ACCUM} | {"query": wide})
+    wanted["query"] = wanted["query"].update(dtype=wide_type(dtype))
+    grads = backward(spec._replace(dq_accum=None, wanted=wanted))
     own = grads["query"].swapaxes(-2, -3)
-    if DQ_ACCUM in wanted:
-        like = wanted[DQ_ACCUM]
+    if like is not None:
         padded = jnp.pad(own, [(0, whole - size) for whole, size in zip(like.shape, own.shape, strict=True)])
         grads[DQ_ACCUM] = padded if earlier is None else earlier + padded
     total = own if earlier is None else earlier[..., : own.shape[-2], : own.shape[-1]] + own
-    return grads | {"query": total.astype(wanted["query"].dtype).swapaxes(-2, -3)}
+    return grads | {"query": total.astype(dtype).swapaxes(-2, -3)}

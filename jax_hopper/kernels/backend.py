@@ -1,0 +1,22 @@
+"""What the dispatch knows of a kernel."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+
+from jax_hopper.toolchain.architectures import Feature
+from jax_hopper.toolchain.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend[Spec, Config]:
+    name: str
+    needs: Feature
+    why_not: Callable[[Spec, Target], str | None]  # Completes "the ... kernel".
+    config: Callable[[Spec, Target], Config]  # A pure heuristic, which gives a frozen dataclass.
+    run: Callable[[Spec, Target, Config], Mapping[str, jax.Array]]
+    # A back end that is the fastest for one kind of call alone is passed over for any other, and owes no reason.
+    applies: Callable[[Spec, Target], bool] = lambda *_: True
+    # Says what is wrong with the kernel as this machine builds it.
+    self_test: Callable[[Spec, Target, Config], str | None] = lambda *_: None

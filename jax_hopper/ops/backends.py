@@ -1,0 +1,58 @@
+"""Each op's back ends, fastest first. They are imported late, since they need Triton."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jax_hopper.kernels.backend import Backend
+from jax_hopper.spec.attention import xla as attention_xla
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec
+from jax_hopper.spec.matmul import xla as matmul_xla
+from jax_hopper.spec.matmul.params import MatmulSpec
+from jax_hopper.toolchain.architectures import Feature
+
+
+@dataclasses.dataclass(frozen=True)
+class Op[Spec]:
+    name: str
+    backends: Callable[[], Sequence[Backend[Spec, Any]]]
+    fallback: Callable[[Spec], Mapping[str, jax.Array]]
+
+
+def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
+    from jax_hopper.kernels.attention.decode import backend as decode
+    from jax_hopper.kernels.attention.portable import backend as portable
+    from jax_hopper.kernels.attention.sm90 import backend as sm90
+
+    return decode.FORWARD, sm90.FORWARD, portable.FORWARD
+
+
+def _attention_backward() -> Sequence[Backend[BackwardSpec, Any]]:
+    from jax_hopper.kernels.attention.portable import backend as portable
+    from jax_hopper.kernels.attention.sm90 import backend as sm90
+
+    return sm90.BACKWARD, portable.BACKWARD
+
+
+def _matmul() -> Sequence[Backend[MatmulSpec, Any]]:
+    from jax_hopper.kernels.matmul.portable import backend as portable
+    from jax_hopper.kernels.matmul.sm90 import backend as sm90
+
+    return sm90.MATMUL, _XLA_ON_HOPPER, portable.MATMUL
+
+
+# It beats the portable kernel there, where alone both were timed. It has no "high" precision, and would run "highest".
+_XLA_ON_HOPPER = Backend[MatmulSpec, None](
+    "xla",
+    Feature.WGMMA,
+    why_not=lambda *_: None,
+    config=lambda *_: None,
+    run=lambda spec, *_: matmul_xla.multiply(spec),
+    applies=lambda spec, gpu: gpu.has(Feature.WGMMA) and not spec.ragged and spec.precision != jax.lax.Precision.HIGH,
+)
+
+ATTENTION = Op("attention", _attention, attention_xla.run_forward)
+ATTENTION_BACKWARD = Op("attention_backward", _attention_backward, attention_xla.backward)
+MATMUL = Op("matmul", _matmul, matmul_xla.multiply)

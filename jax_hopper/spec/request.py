@@ -1,0 +1,10 @@
+"""What a caller asks of the dispatch. It is fixed while tracing, and read when the call is lowered."""
+
+from typing import Any, NamedTuple
+
+
+class Request(NamedTuple):
+    function: str  # The public one that was called.
+    implementation: str | None
+    overrides: tuple[tuple[str, Any], ...] = ()  # From `ops.tuning`.
+    is_backward: bool = False
