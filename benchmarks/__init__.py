@@ -1,1 +1,1 @@
-"""Speed beside every peer that is installed. Run `python -m benchmarks --help`."""
+"""Speed beside every baseline that is installed. Run `python -m benchmarks --help`."""

@@ -1,4 +1,4 @@
-"""Checks our results, times them beside every installed peer, saves one record, and prints its tables and bars.
+"""Checks our results, times them beside every installed baseline, saves one record, and prints its tables and targets.
 
 The exit status is 1 if a suite fails or a ratio regresses, and 2 if the command cannot be carried out.
 """

@@ -1,12 +1,11 @@
-"""Draws attention's ratio to the fastest peer, for each cell of the grid, as SVG."""
+"""Draws attention's ratio to the fastest baseline, for each workload of the grid, as SVG."""
 
 import math
 from collections.abc import Callable, Iterator
 from xml.sax.saxutils import escape
 
-from benchmarks.measure import BACKWARD, FORWARD
 from benchmarks.ratios import Ratio
-from benchmarks.record import Record
+from benchmarks.record import BACKWARD, FORWARD, Record
 from benchmarks.summaries import attention
 
 _WIDTH, _LABELS, _PANEL, _TOP, _LINE = 820, 200, 310, 68, 17
@@ -24,14 +23,14 @@ def _box(x: float, y: float, width: float, height: float, fill: str) -> str:
 
 
 def _lines(run: Record, direction: str) -> Iterator[tuple[int, str, str, float]]:
-    """Each one's baseline, label, weight and ratio."""
+    """Each one's y, label, weight and ratio."""
     y = _TOP
     for size in attention.SIZES:
         mean = attention.mean(run.suites["attention"], size, direction)
-        cells = {name.partition(" ")[2]: Ratio({name: cell}) for name, cell in mean.cells.items()}
-        for label, ratio in {f"Head size {size}, mean": mean, **cells}.items():
-            assert ratio.figure
-            yield y, label, "bold" if ratio is mean else "normal", ratio.figure
+        cases = {name.partition(" ")[2]: Ratio({name: case}) for name, case in mean.cases.items()}
+        for label, ratio in {f"Head size {size}, mean": mean, **cases}.items():
+            assert ratio.value
+            yield y, label, "bold" if ratio is mean else "normal", ratio.value
             y += _LINE
         y += _LINE // 2
 
@@ -49,8 +48,8 @@ def draw(run: Record) -> str:
     figures = [1, *(line[-1] for lines in panels.values() for line in lines)]
     low, high = math.floor(10 * min(figures)) / 10, math.floor(10 * max(figures) + 1) / 10
     bottom = panels[FORWARD][-1][0] + 6
-    height, title = bottom + 28, f"Attention's speed as a multiple of the fastest peer's, on an {run.gpu}"
-    # A ground of its own keeps it legible on a page of any colour.
+    height, title = bottom + 28, f"Attention's speed as a multiple of the fastest baseline's, on an {run.gpu}"
+    # A background of its own keeps it legible on a page of any colour.
     parts = [_box(0, 0, _WIDTH, height, "#ffffff"), _text(16, 24, title, weight="bold")]
     parts += [_text(_LABELS, y, label, "end", weight) for y, label, weight, _ in panels[FORWARD]]
     for index, (direction, lines) in enumerate(panels.items()):
@@ -61,7 +60,7 @@ def draw(run: Record) -> str:
         parts.append(_text(place(1), _TOP - 20, direction.capitalize(), weight="bold"))
         parts += [part for y, _, weight, ratio in lines for part in _bar(place, y, weight, ratio)]
         parts.append(_box(place(1) - 0.5, _TOP - 14, 1, bottom - _TOP + 14, _INK))
-        parts.append(_text(place(1), bottom + 14, "1 = fastest peer", "middle"))
+        parts.append(_text(place(1), bottom + 14, "1 = fastest baseline", "middle"))
     frame = f'viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" height="{height}"'
     font = 'font-family="Helvetica, Arial, sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame} {font}>', *parts, "</svg>\n"])

@@ -1,4 +1,4 @@
-"""Compares two runs by their ratios to the peers, which move far less between machines than rates do."""
+"""Compares two runs by their ratios to the baselines, which move far less between machines than rates do."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from benchmarks import suites
 from benchmarks.ratios import Ratio
 from benchmarks.record import Record, RecordError
 
-# A ratio moves by about 2% from run to run, and a cell by up to 4% between machines. A mean evens that out.
-_CELL_TOLERANCE, _MEAN_TOLERANCE, _HOST_BOUND_TOLERANCE = 0.06, 0.03, 0.5
-_FEWEST_CELLS_OF_A_MEAN = 4
+# A workload's ratio moves by about 2% from run to run, and by up to 4% between machines. A mean evens that out.
+_CASE_TOLERANCE, _MEAN_TOLERANCE, _HOST_BOUND_TOLERANCE = 0.06, 0.03, 0.5
+_MIN_CASES_OF_A_MEAN = 4
 
 
 class Comparison(NamedTuple):
@@ -24,40 +24,40 @@ class Comparison(NamedTuple):
 def _tolerance(ratio: Ratio) -> float:
     if ratio.is_host_bound:
         return _HOST_BOUND_TOLERANCE
-    return _MEAN_TOLERANCE if len(ratio.cells) >= _FEWEST_CELLS_OF_A_MEAN else _CELL_TOLERANCE
+    return _MEAN_TOLERANCE if len(ratio.cases) >= _MIN_CASES_OF_A_MEAN else _CASE_TOLERANCE
 
 
 def _left_out(which: str, own: Record, other: Record) -> list[str]:
     notes = []
     for name, suite in suites.SUITES.items():
         rows, other_rows = own.suites.get(name, []), other.suites.get(name, [])
-        if lone := [x for x in suite.lacking(other_rows) if x not in suite.lacking(rows)]:
-            notes.append(f"Only {which} has {name}{f': {"; ".join(lone)}' if other_rows else ''}. It is left out.")
+        if only_here := [x for x in suite.lacking(other_rows) if x not in suite.lacking(rows)]:
+            notes.append(f"Only {which} has {name}{f': {"; ".join(only_here)}' if other_rows else ''}. It is left out.")
     others = suites.ratios(other)
-    lone_peers = {
-        peer
+    unshared = {
+        baseline
         for title, ratio in suites.ratios(own).items()
-        for name, cell in ratio.cells.items()
-        if (other_cell := others[title].cells.get(name))
-        for peer in cell.keys() - other_cell.keys()
+        for name, case in ratio.cases.items()
+        if (other_case := others[title].cases.get(name))
+        for baseline in case.keys() - other_case.keys()
     }
-    return notes + [f"Where only {which} has {peer}, the other peers count." for peer in sorted(lone_peers)]
+    return notes + [f"Where only {which} has {name}, the other baselines count." for name in sorted(unshared)]
 
 
 def compare(run: Record, saved: Record) -> Comparison:
     count, regressions, saved_ratios = 0, [], suites.ratios(saved)
     for name, ratio in suites.ratios(run).items():
         now, before = ratio.shared_with(saved_ratios[name]), saved_ratios[name].shared_with(ratio)
-        # A lowest cell is compared under its own name.
-        if now.figure is None or before.figure is None or ratio.takes_lowest:
+        # A worst case is one workload, which is compared under its own name.
+        if now.value is None or before.value is None or ratio.is_worst_case:
             continue
         count += 1
-        if (fall := 1 - now.figure / before.figure) > _tolerance(now):
-            part = f", over {len(now.cells)} of {len(ratio.cells)} cells" * (len(now.cells) < len(ratio.cells))
-            change = f"from {before.figure:.3f} to {now.figure:.3f}"
+        if (fall := 1 - now.value / before.value) > _tolerance(now):
+            part = f", over {len(now.cases)} of {len(ratio.cases)} workloads" * (len(now.cases) < len(ratio.cases))
+            change = f"from {before.value:.3f} to {now.value:.3f}"
             regressions.append(f"{name}{part}: {change}, a fall of {fall:.1%} where {_tolerance(now):.0%} is allowed.")
     if not count:
-        raise RecordError("The two runs have no workload with a peer in common, so nothing can be compared.")
+        raise RecordError("The two runs have no workload with a baseline in common, so nothing can be compared.")
     notes = [f"This run has {difference} in the saved one." for difference in run.differences(saved)]
     if run.gpu != saved.gpu:
         notes.append("The tolerances are for one model of GPU, so a fall may come from the hardware.")

@@ -1,4 +1,4 @@
-"""Times many steps of decoding inside one jitted loop, beside every installed peer and a plain copy."""
+"""Times many steps of decoding inside one jitted loop, beside every installed baseline and a plain copy."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,19 +9,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import caches, timing
-from benchmarks.caches import PEERS, Contender, Workload
+from benchmarks import timing
+from benchmarks.attention_workloads import normal
+from benchmarks.decode_workloads import (
+    BASELINES,
+    KEY_HEADS,
+    SIZE,
+    Implementation,
+    Workload,
+    implementations,
+    page_table,
+)
 from benchmarks.record import Row
-from benchmarks.workloads import normal
 
 
-def arguments(workload: Workload, contender: Contender, layers: Any) -> tuple[Any, ...]:
-    table = contender.page_size and jnp.asarray(caches.page_table(workload, contender.page_size))
-    stored = jax.tree.map(lambda x: x.astype(contender.dtype), layers)
+def arguments(workload: Workload, implementation: Implementation, layers: Any) -> tuple[Any, ...]:
+    table = implementation.page_size and jnp.asarray(page_table(workload, implementation.page_size))
+    stored = jax.tree.map(lambda x: x.astype(implementation.dtype), layers)
     return workload.query(), stored, jnp.asarray(workload.lengths), table
 
 
-def lower(workload: Workload, contender: Contender) -> Any:
+def lower(workload: Workload, implementation: Implementation) -> Any:
     """The program gives the first layer's output, to be checked, and the last one's."""
 
     def loop(query: jax.Array, layers: list[Any], lengths: jax.Array, table: Any) -> Any:
@@ -31,37 +39,37 @@ def lower(workload: Workload, contender: Contender) -> Any:
             outputs = []
             for layer in range(workload.layers):
                 # Each layer's output is the next one's query, so that no two overlap.
-                output = contender.attend(output, *layers[layer % len(layers)], own_lengths, table)
+                output = implementation.attend(output, *layers[layer % len(layers)], own_lengths, table)
                 outputs.append(output)
             return outputs[0], output, own_lengths
 
         return jax.lax.fori_loop(0, workload.steps, step, (query, query, lengths))[:2]
 
-    return jax.jit(loop).lower(*jax.eval_shape(lambda: arguments(workload, contender, workload.caches())))
+    return jax.jit(loop).lower(*jax.eval_shape(lambda: arguments(workload, implementation, workload.caches())))
 
 
 def check(name: str, got: jax.Array, query: Any, layers: Any, lengths: Any, table: Any) -> None:
-    """Holds the last sequence's last query to attention in NumPy."""
+    """Compares the last sequence's last query with attention in NumPy."""
     last = slice(-1, None) if table is None else table[-1]
     pools = (x if table is None else x.reshape(table.size, -1, *x.shape[2:]) for x in layers[0])
     key, value = (np.asarray(x[last], np.float32).reshape(-1, *x.shape[2:])[: int(lengths[-1])] for x in pools)
-    rows = np.asarray(query[-1, -1], np.float32).reshape(caches.KEY_HEADS, -1, caches.SIZE)
-    weights = np.exp(rows @ key.transpose(1, 2, 0) * caches.SIZE**-0.5)
+    rows = np.asarray(query[-1, -1], np.float32).reshape(KEY_HEADS, -1, SIZE)
+    weights = np.exp(rows @ key.transpose(1, 2, 0) * SIZE**-0.5)
     want = (weights / weights.sum(-1, keepdims=True)) @ value.swapaxes(0, 1)
     error = np.linalg.norm(np.asarray(got[-1, -1], np.float32).ravel() - want.ravel()) / np.linalg.norm(want)
     if not error < 1e-2:
         raise RuntimeError(f"{name}: wrong results, with a relative error of {error}.")
 
 
-def _microseconds(workload: Workload, programs: Mapping[str, tuple[Contender, Any]]) -> dict[str, float]:
+def _microseconds(workload: Workload, programs: Mapping[str, tuple[Implementation, Any]]) -> dict[str, float]:
     layers, calls = workload.caches(), {}
-    for name, (contender, program) in programs.items():
-        own = arguments(workload, contender, layers)
+    for name, (implementation, program) in programs.items():
+        own = arguments(workload, implementation, layers)
         calls[name] = functools.partial(program, *own)
-        if not name.startswith(PEERS):
+        if not name.startswith(BASELINES):
             check(f"{workload.name}, {name}", calls[name]()[0], *own)
     times: dict[str, float] = {}
-    for name, seconds in timing.race(calls).items():
+    for name, seconds in timing.median_seconds(calls).items():
         each = 1e6 * seconds / (workload.steps * workload.layers)
         times[name.split(",")[0]] = min(each, times.get(name.split(",")[0], each))
     return times
@@ -70,7 +78,7 @@ def _microseconds(workload: Workload, programs: Mapping[str, tuple[Contender, An
 def copy_bandwidth() -> float:
     """Bytes read and written in a second, by the driver's copy or by a kernel, whichever is faster."""
     array = normal(0, (2**30,), jnp.bfloat16)
-    seconds = timing.race(
+    seconds = timing.median_seconds(
         {name: functools.partial(jax.jit(getattr(jnp, name)), array) for name in ("copy", "negative")}
     )
     return 2 * array.nbytes / min(seconds.values())
@@ -79,7 +87,7 @@ def copy_bandwidth() -> float:
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
     with ThreadPoolExecutor() as pool:
         compiling = [
-            {name: (x, pool.submit(lower(workload, x).compile)) for name, x in caches.contenders(workload)}
+            {name: (x, pool.submit(lower(workload, x).compile)) for name, x in implementations(workload)}
             for workload in workloads
         ]
     bandwidth = copy_bandwidth()

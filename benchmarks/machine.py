@@ -61,6 +61,6 @@ def empty_record() -> Iterator[Record]:
     try:
         _check_toolchain()
     except jax_hopper.ToolchainError as error:
-        # Each suite would compile its peers for up to a minute before it found this.
+        # Each suite would compile its baselines for up to a minute before it found this.
         sys.exit(f"The kernels cannot run here: {error}")
     yield Record(jax.devices()[0].device_kind, versions())

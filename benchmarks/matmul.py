@@ -1,4 +1,4 @@
-"""Checks the matrix products' results, then times them beside their peers."""
+"""Checks the matrix products' results, then times them beside their baselines."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import memory, pallas_ragged, products, timing, tuning
-from benchmarks.contenders import OURS
-from benchmarks.products import DENSE, PALLAS, XLA, Workload
-from benchmarks.record import Row
+from benchmarks import autotune, matmul_workloads, memory, pallas_ragged, timing
+from benchmarks.matmul_workloads import DENSE, PALLAS, XLA, Workload
+from benchmarks.record import OURS, Row
 
 
 def _compile(workload: Workload, name: str) -> Any:
@@ -20,7 +19,7 @@ def _compile(workload: Workload, name: str) -> Any:
     # XLA may copy the rows once for each group, and would run that while it tunes.
     if name == XLA and workload.sizes is not None and not memory.fits(lowered):
         return None
-    return lowered.compile(products.COMPILER_OPTIONS.get(name))
+    return lowered.compile(matmul_workloads.COMPILER_OPTIONS.get(name))
 
 
 def _compile_candidate(program: Callable[..., Any], workload: Workload) -> Any:
@@ -30,7 +29,7 @@ def _compile_candidate(program: Callable[..., Any], workload: Workload) -> Any:
 def _compile_check(workload: Workload) -> Any:
     def error(arguments: Any, result: Any) -> jax.Array:
         pairs = workload.check(arguments, result)
-        return jnp.max(jnp.stack([tuning.relative_error(got, want) for got, want in pairs]))
+        return jnp.max(jnp.stack([autotune.relative_error(got, want) for got, want in pairs]))
 
     arguments = jax.eval_shape(workload.arguments)
     return jax.jit(error).lower(arguments, jax.eval_shape(workload.programs[OURS], *arguments)).compile(memory.UNTUNED)
@@ -42,18 +41,18 @@ def _measure(workload: Workload, programs: dict[str, Any], candidates: list[Any]
         name: functools.partial(program, *arguments) for name, program in programs.items() if program
     }
     errors = {name: float(check(arguments, call())) for name, call in calls.items() if name != DENSE}
-    if not errors[OURS] < tuning.MOST_ERROR:
+    if not errors[OURS] < autotune.MAX_ERROR:
         raise RuntimeError(f"{workload.name}: wrong results. The relative error is {errors[OURS]}.")
     notes: Row = {}
     if candidates:
         try:
-            notes["tiles"], calls[PALLAS] = tuning.tuned(candidates, arguments, calls[OURS]())
+            notes["tiles"], calls[PALLAS] = autotune.tuned(candidates, arguments, calls[OURS]())
             errors[PALLAS] = float(check(arguments, calls[PALLAS]()))
-        except tuning.NoCandidateError as error:
+        except autotune.NoCandidateError as error:
             notes["refusals"] = {PALLAS: str(error)}
     return {
-        **workload.heading,
-        "tflops": {name: workload.flops / seconds / 1e12 for name, seconds in timing.race(calls).items()},
+        **workload.row_key,
+        "tflops": {name: workload.flops / seconds / 1e12 for name, seconds in timing.median_seconds(calls).items()},
         "relative_errors": errors,
         "out_of_memory": [name for name in programs if name not in calls],
         **notes,

@@ -14,6 +14,8 @@ type Candidates = dict[str, Callable[..., jax.Array]]
 
 
 class Tiles(NamedTuple):
+    """Records store its `repr`."""
+
     block_m: int
     block_n: int
     block_k: int
@@ -22,8 +24,8 @@ class Tiles(NamedTuple):
 
 
 # The largest of those that the kernels' own modules search. Each has `grid_block_n` at its most.
-_BY_ROWS = (Tiles(128, 128, 64, 5, 8), Tiles(192, 128, 64, 4, 16), Tiles(128, 192, 64, 4, 4))
-_BY_DEPTH = (Tiles(128, 128, 64, 5, 8), Tiles(128, 128, 128, 2, 16))
+_RAGGED_M_TILES = (Tiles(128, 128, 64, 5, 8), Tiles(192, 128, 64, 4, 16), Tiles(128, 192, 64, 4, 4))
+_RAGGED_K_TILES = (Tiles(128, 128, 64, 5, 8), Tiles(128, 128, 128, 2, 16))
 
 
 def load() -> None:
@@ -51,7 +53,7 @@ def _rhs_grad(tiles: Tiles, lhs: jax.Array, _: jax.Array, cotangent: jax.Array, 
     return transposed_ragged_dot(lhs, cotangent, group_sizes=sizes, **tiles._asdict())
 
 
-def candidates(depth: int, columns: int) -> tuple[Candidates, ...]:
+def candidates(k: int, n: int) -> tuple[Candidates, ...]:
     """For the output and both gradients. Each program takes `lhs`, `rhs`, the cotangent and the group sizes."""
 
     def fitting(product: Callable[..., jax.Array], choices: tuple[Tiles, ...], width: int) -> Candidates:
@@ -60,7 +62,7 @@ def candidates(depth: int, columns: int) -> tuple[Candidates, ...]:
         return {f"{product.__name__[1:]} in {x}": functools.partial(product, x) for x in fitted}
 
     return (
-        fitting(_output, _BY_ROWS, columns),
-        fitting(_lhs_grad, _BY_ROWS, depth),
-        fitting(_rhs_grad, _BY_DEPTH, columns),
+        fitting(_output, _RAGGED_M_TILES, n),
+        fitting(_lhs_grad, _RAGGED_M_TILES, k),
+        fitting(_rhs_grad, _RAGGED_K_TILES, n),
     )

@@ -4,39 +4,40 @@ import dataclasses
 import statistics
 from collections.abc import Iterator, Mapping
 
-type Leads = Mapping[str, float]  # Our speed as a multiple of each peer's. It is empty for what was not measured.
+# Our speed on one workload (a case) as a multiple of each baseline's. It is empty if the case was not measured.
+type Speedups = Mapping[str, float]
 type NamedRatios = Iterator[tuple[str, "Ratio"]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Ratio:
-    """The geometric mean over cells, or the lowest, of the lead over each cell's fastest peer."""
+    """The geometric mean over cases, or the lowest, of the speedup over each case's fastest baseline."""
 
-    cells: Mapping[str, Leads]
-    bar: float | None = None
-    takes_lowest: bool = False
+    cases: Mapping[str, Speedups]
+    target: float | None = None
+    is_worst_case: bool = False
     is_host_bound: bool = False
 
     @property
-    def figure(self) -> float | None:
-        """None unless every cell was measured, since a mean over some is another quantity."""
-        if not self.cells or not all(self.cells.values()):
+    def value(self) -> float | None:
+        """None unless every case was measured, since a mean over some is another quantity."""
+        if not self.cases or not all(self.cases.values()):
             return None
-        leads = [min(cell.values()) for cell in self.cells.values()]
-        return min(leads) if self.takes_lowest or len(leads) == 1 else statistics.geometric_mean(leads)
+        speedups = [min(case.values()) for case in self.cases.values()]
+        return min(speedups) if self.is_worst_case or len(speedups) == 1 else statistics.geometric_mean(speedups)
 
     @property
-    def peers(self) -> list[str]:
-        return list(dict.fromkeys(peer for cell in self.cells.values() for peer in cell))
+    def baselines(self) -> list[str]:
+        return list(dict.fromkeys(baseline for case in self.cases.values() for baseline in case))
 
     def shared_with(self, other: "Ratio") -> "Ratio":
-        """Over the cells and the peers that both have."""
-        cells = {
-            name: {peer: lead for peer, lead in cell.items() if peer in other.cells.get(name, ())}
-            for name, cell in self.cells.items()
+        """Over the cases and the baselines that both have."""
+        cases = {
+            name: {baseline: speedup for baseline, speedup in case.items() if baseline in other.cases.get(name, ())}
+            for name, case in self.cases.items()
         }
-        return dataclasses.replace(self, cells={name: cell for name, cell in cells.items() if cell})
+        return dataclasses.replace(self, cases={name: case for name, case in cases.items() if case})
 
 
-def each(cells: Mapping[str, Leads], suffix: str = "") -> NamedRatios:
-    return ((f"{name}{suffix}", Ratio({name: cell})) for name, cell in cells.items())
+def each(cases: Mapping[str, Speedups], suffix: str = "") -> NamedRatios:
+    return ((f"{name}{suffix}", Ratio({name: case})) for name, case in cases.items())

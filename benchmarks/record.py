@@ -7,6 +7,10 @@ from typing import Any
 
 FORMAT = "jax_hopper benchmark 1"
 
+# Records store these names, so they cannot change.
+OURS = "jax_hopper"
+FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
+
 type Row = dict[str, Any]
 
 
@@ -39,8 +43,8 @@ class Record:
             raise RecordError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def refusal(error: Exception) -> str:
-    """Why a peer failed, as a row holds it."""
+def failure_reason(error: Exception) -> str:
+    """Why a baseline failed, as a row holds it."""
     return f"{type(error).__name__}: {str(error).strip().partition('\n')[0][:200]}"
 
 

@@ -1,4 +1,4 @@
-"""A record as text: the machine, each suite's tables, and every bar."""
+"""A record as text: the machine, each suite's tables, and every target."""
 
 import math
 
@@ -8,26 +8,28 @@ from benchmarks.ratios import Ratio
 from benchmarks.record import Record
 
 
-def _verdict(ratio: Ratio, bar: float) -> list[str]:
-    if (figure := ratio.figure) is None:
-        count = sum(map(bool, ratio.cells.values()))
-        return ["", number(bar, 3), f"only {count} of {len(ratio.cells)} measured" if count else "not measured"]
-    # Rounded down, so that no miss reads as the bar itself.
+def _verdict(ratio: Ratio, target: float) -> list[str]:
+    if (figure := ratio.value) is None:
+        count = sum(map(bool, ratio.cases.values()))
+        return ["", number(target, 3), f"only {count} of {len(ratio.cases)} measured" if count else "not measured"]
+    # Rounded down, so that no miss reads as the target itself.
     shown = math.floor(round(1000 * figure, 6)) / 1000
-    return [number(shown, 3), number(bar, 3), "yes" if round(figure, 9) >= round(bar, 9) else "**no**"]
+    return [number(shown, 3), number(target, 3), "yes" if round(figure, 9) >= round(target, 9) else "**no**"]
 
 
-def bars(run: Record) -> str:
-    lines = ([name, "; ".join(x.peers), *_verdict(x, x.bar)] for name, x in suites.ratios(run).items() if x.bar)
-    return table(["Speed", "Against the fastest of", "Figure", "Bar", "Met"], lines)
+def targets(run: Record) -> str:
+    lines = (
+        [name, "; ".join(x.baselines), *_verdict(x, x.target)] for name, x in suites.ratios(run).items() if x.target
+    )
+    return table(["Speed", "Against the fastest of", "Speedup", "Target", "Met"], lines)
 
 
 def text(run: Record) -> str:
     parts = [run.machine(), *(f"{title}\n\n{body}" for title, body in suites.tables(run).items())]
-    refusals = dict.fromkeys(
+    failures = dict.fromkeys(
         f"- {who} refused {row.get('pass', row['workload'])}: {why}"
         for rows in run.suites.values()
         for row in rows
         for who, why in row.get("refusals", {}).items()
     )
-    return "\n\n".join(filter(None, [*parts, "\n".join(refusals), bars(run)]))
+    return "\n\n".join(filter(None, [*parts, "\n".join(failures), targets(run)]))

@@ -1,4 +1,4 @@
-"""Times `vmap` against the same work given as a batch, and one device's share of a ring against plain attention."""
+"""Times `vmap` against the same work given as a batch, and one device's part of a ring against plain attention."""
 
 import dataclasses
 import functools
@@ -12,15 +12,15 @@ import jax.numpy as jnp
 
 import jax_hopper
 from benchmarks import timing
+from benchmarks.attention_workloads import normal
 from benchmarks.record import Row
-from benchmarks.workloads import normal
 
 TOKENS, DEVICES = 131072, 8
 type Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Side:
+class Variant:
     function: Callable[..., jax.Array]
     shapes: Shapes
     flops: float  # Forward.
@@ -29,20 +29,20 @@ class Side:
         return [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in self.shapes]
 
     def lowered(self) -> list[Any]:
-        """The forward pass, the same saving for the backward one, and the backward one."""
-        saving = jax.jit(lambda *arrays: jax.vjp(self.function, *arrays)).lower(*self.types())
-        backward = jax.jit(lambda output, pullback: pullback(output)).lower(*saving.out_info)
-        return [jax.jit(self.function).lower(*self.types()), saving, backward]
+        """The forward pass, the same with residuals, and the backward pass."""
+        with_residuals = jax.jit(lambda *arrays: jax.vjp(self.function, *arrays)).lower(*self.types())
+        backward = jax.jit(lambda output, pullback: pullback(output)).lower(*with_residuals.out_info)
+        return [jax.jit(self.function).lower(*self.types()), with_residuals, backward]
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
-    ours: Side
-    plain: Side
+    ours: Variant
+    plain: Variant
     backward_flops: float  # As a multiple of the forward pass's.
-    bar: float | None
-    race: Callable[[timing.Entries], dict[str, float]]
+    target: float | None
+    method: timing.Method
     is_same: bool = True  # Whether both compute the same, so that their results can be compared.
 
 
@@ -54,11 +54,11 @@ def _heads(batch: int, length: int, heads: tuple[int, int, int]) -> Shapes:
 
 
 def _mapped(name: str, function: Any, in_axes: Any, shapes: Shapes, flops: float, backward_flops: float) -> Workload:
-    sides = (Side(f, shapes, flops) for f in (jax.vmap(function, in_axes), function))
-    return Workload(f"vmap: {name}", *sides, backward_flops, 0.97, timing.race)
+    variants = (Variant(f, shapes, flops) for f in (jax.vmap(function, in_axes), function))
+    return Workload(f"vmap: {name}", *variants, backward_flops, 0.97, timing.STEADY)
 
 
-def _share(device: int, *arrays: jax.Array, **options: Any) -> jax.Array:
+def _one_device(device: int, *arrays: jax.Array, **options: Any) -> jax.Array:
     """One device's program. What it would send, it keeps, and XLA cannot tell."""
     with mock.patch.multiple(
         jax.lax,
@@ -77,19 +77,19 @@ def _whole_ring(*arrays: jax.Array, layout: str, **options: Any) -> jax.Array:
 
 
 def _ring(heads: tuple[int, int, int], layout: str, causal: bool, device: int | None) -> Workload:
-    """Plain attention gets the whole sequence and an eighth of the heads: as much work, for as long."""
+    """Plain attention gets the whole sequence and an eighth of the heads, which is an average device's work."""
     fewer = (heads[0] // DEVICES, heads[1] // DEVICES, heads[2])
     flops = 4 * fewer[0] * fewer[2] * TOKENS**2 / (1 + causal)
-    plain = Side(functools.partial(_ATTEND, is_causal=causal), _heads(1, TOKENS, fewer), flops)
+    plain = Variant(functools.partial(_ATTEND, is_causal=causal), _heads(1, TOKENS, fewer), flops)
     name = f"{layout}{' causal' * causal}, {{}}/{{}} heads, D={{}}"
     if device is None:
-        ours = Side(functools.partial(_whole_ring, layout=layout, is_causal=causal), plain.shapes, flops)
-        return Workload(f"whole ring: {name.format(*fewer)}", ours, plain, 2.5, None, timing.race_in_bursts)
+        ours = Variant(functools.partial(_whole_ring, layout=layout, is_causal=causal), plain.shapes, flops)
+        return Workload(f"whole ring: {name.format(*fewer)}", ours, plain, 2.5, None, timing.BURSTS)
     own_flops = flops * (2 * device + 1) / DEVICES if causal and layout == "contiguous" else flops
-    share = functools.partial(_share, device, layout=layout, is_causal=causal)
-    ours = Side(share, _heads(1, TOKENS // DEVICES, heads), own_flops)
+    one_device = functools.partial(_one_device, device, layout=layout, is_causal=causal)
+    ours = Variant(one_device, _heads(1, TOKENS // DEVICES, heads), own_flops)
     title = f"ring device {device}: {name.format(*heads)}"
-    return Workload(title, ours, plain, 2.5, 0.9, timing.race_in_bursts, is_same=False)
+    return Workload(title, ours, plain, 2.5, 0.9, timing.BURSTS, is_same=False)
 
 
 _LLAMA, _PRODUCT = (32, 8, 128), ((8, 1024, 4096), (4096, 14336))
@@ -121,22 +121,22 @@ def lower(workload: Workload) -> list[list[Any]]:
         return jax.lax.optimization_barrier(arrays)
 
     with mock.patch.object(jax.lax, "ppermute", jax.lax.ppermute if workload.is_same else kept):
-        return [side.lowered() for side in (workload.ours, workload.plain)]
+        return [variant.lowered() for variant in (workload.ours, workload.plain)]
 
 
 def _measure(workload: Workload, programs: list[list[Any]]) -> list[Row]:
-    sides, calls = {"ours": workload.ours, "plain": workload.plain}, {}
-    for (name, side), (forward, saving, backward) in zip(sides.items(), programs, strict=True):
-        arrays = [normal(seed, shape, jnp.bfloat16) for seed, shape in enumerate(side.shapes)]
-        calls[name] = functools.partial(forward, *arrays), functools.partial(backward, *saving(*arrays))
+    variants, calls = {"ours": workload.ours, "plain": workload.plain}, {}
+    for (name, variant), (forward, with_residuals, backward) in zip(variants.items(), programs, strict=True):
+        arrays = [normal(seed, shape, jnp.bfloat16) for seed, shape in enumerate(variant.shapes)]
+        calls[name] = functools.partial(forward, *arrays), functools.partial(backward, *with_residuals(*arrays))
     if workload.is_same:
         for got, want in zip(*(jax.tree.leaves([call() for call in own]) for own in calls.values()), strict=True):
             if not (error := float(_relative_error(got, want))) < 1e-2:
                 raise RuntimeError(f"{workload.name}: wrong results, with a relative error of {error}.")
     rows = []
     for index, (direction, factor) in enumerate((("forward", 1), ("backward", workload.backward_flops))):
-        seconds = workload.race({name: own[index] for name, own in calls.items()})
-        rates = {name: factor * side.flops / seconds[name] / 1e12 for name, side in sides.items()}
+        seconds = timing.median_seconds({name: own[index] for name, own in calls.items()}, workload.method)
+        rates = {name: factor * variant.flops / seconds[name] / 1e12 for name, variant in variants.items()}
         rows.append({"workload": workload.name, "pass": direction, "tflops": rates})
     return rows
 

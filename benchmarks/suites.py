@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import attention, caches, decode, matmul, products, record, scaling, summaries, training
+from benchmarks import attention, decode, matmul, record, scaling, summaries, training
+from benchmarks.decode_workloads import WORKLOADS as DECODE_WORKLOADS
+from benchmarks.matmul_workloads import WORKLOADS as MATMUL_WORKLOADS
 from benchmarks.ratios import Ratio
 from benchmarks.record import Record, RecordError, Row
 
@@ -24,8 +26,8 @@ class Suite(NamedTuple):
 
 SUITES = {
     "attention": Suite(attention.WORKLOADS, attention.measure, summaries.attention),
-    "matmul": Suite(products.WORKLOADS, matmul.measure, summaries.matmul),
-    "decode": Suite(caches.WORKLOADS, decode.measure, summaries.decode),
+    "matmul": Suite(MATMUL_WORKLOADS, matmul.measure, summaries.matmul),
+    "decode": Suite(DECODE_WORKLOADS, decode.measure, summaries.decode),
     "scaling": Suite(scaling.WORKLOADS, scaling.measure, summaries.scaling),
     "training": Suite(training.WORKLOADS, training.measure, summaries.training),
 }

@@ -13,14 +13,13 @@ import optax
 
 import jax_hopper
 from benchmarks import memory, timing
-from benchmarks.contenders import OURS
 from benchmarks.llama import Llama, Ops, Shape
-from benchmarks.record import Row
+from benchmarks.record import OURS, Row
 
 OUR_ATTENTION, CUDNN, FLAX = "Our attention, XLA's products", "cuDNN attention, XLA's products", "Stock Flax"
 CHECKPOINTED_FLAX = f"{FLAX}, each layer checkpointed"
 _OPTIMIZER = optax.adamw(1e-4)
-_MOST_LOSS_ERROR, _MOST_NORM_ERROR = 2e-3, 5e-2
+_MAX_LOSS_ERROR, _MAX_NORM_ERROR = 2e-3, 5e-2
 
 type State = tuple[Any, Any]  # Parameters, and the optimizer's moments.
 type Metrics = dict[str, Any]  # The loss, and the norm of each parameter's gradient.
@@ -57,7 +56,7 @@ class Workload:
 WORKLOADS = [Workload("Llama 3.2 1B T=8192", Shape(), 8192)]
 
 
-def contenders() -> dict[str, Ops]:
+def implementations() -> dict[str, Ops]:
     attention = functools.partial(jax_hopper.attention, is_causal=True, implementation="triton")
     products = (
         functools.partial(op, implementation="triton") for op in (jax_hopper.gated_matmul, jax_hopper.dot_general)
@@ -95,14 +94,14 @@ def _first_metrics(name: str, program: Any, start: Any) -> Metrics | None:
 
 def check(name: str, got: Metrics, want: Metrics) -> float:
     errors = {key: abs(got[key] / want[key] - 1) for key in want}
-    wrong = {key: x for key, x in errors.items() if not x < (_MOST_LOSS_ERROR if key == "loss" else _MOST_NORM_ERROR)}
+    wrong = {key: x for key, x in errors.items() if not x < (_MAX_LOSS_ERROR if key == "loss" else _MAX_NORM_ERROR)}
     if wrong:
         raise RuntimeError(f"{name}: the loss or the gradients' norms differ from those with cuDNN, by {wrong}.")
     return max(errors.values())
 
 
-def _race(programs: dict[str, Any], start: Any) -> dict[str, float]:
-    """All take turns at advancing one state."""
+def _seconds_per_step(programs: dict[str, Any], start: Any) -> dict[str, float]:
+    """All programs advance the same state, so that only one copy is held."""
     state, tokens = start()
 
     def advance(program: Any) -> Metrics:
@@ -110,7 +109,7 @@ def _race(programs: dict[str, Any], start: Any) -> dict[str, float]:
         state, metrics = program(state, tokens)
         return metrics
 
-    return timing.race({name: functools.partial(advance, program) for name, program in programs.items()})
+    return timing.median_seconds({name: functools.partial(advance, program) for name, program in programs.items()})
 
 
 def _measure(workload: Workload) -> Row:
@@ -118,7 +117,9 @@ def _measure(workload: Workload) -> Row:
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), lowered.out_info)
     # All compiling ends before any timing, since XLA tunes its kernels on the GPU.
     with ThreadPoolExecutor() as pool:
-        futures = [pool.submit(_compile, workload, types, *contender) for contender in contenders().items()]
+        futures = [
+            pool.submit(_compile, workload, types, *implementation) for implementation in implementations().items()
+        ]
         start = lowered.compile()
     compiled = dict(future.result() for future in futures)
     metrics = {name: program and _first_metrics(name, program, start) for name, program in compiled.items()}
@@ -127,7 +128,7 @@ def _measure(workload: Workload) -> Row:
     return {
         "workload": workload.name,
         "tokens": workload.length,
-        "seconds": _race(programs, start),
+        "seconds": _seconds_per_step(programs, start),
         "peak_bytes": {name: memory.peak_bytes(program) for name, program in programs.items()},
         "loss": metrics[OURS]["loss"],
         "relative_errors": errors,

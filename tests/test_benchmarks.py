@@ -1,4 +1,4 @@
-"""The benchmarks' model, record, bars, comparison and published figures."""
+"""The benchmarks' model, record, targets, comparison and published figures."""
 
 import dataclasses
 import functools
@@ -14,13 +14,13 @@ import pytest
 
 import jax_hopper
 from benchmarks import (
-    caches,
     child,
     compare,
+    decode_workloads,
     machine,
     matmul,
+    matmul_workloads,
     memory,
-    products,
     publish,
     report,
     scaling,
@@ -28,22 +28,21 @@ from benchmarks import (
     training,
 )
 from benchmarks.__main__ import main
-from benchmarks.contenders import OURS
+from benchmarks.attention_workloads import GRID, LAYERS, Workload
 from benchmarks.llama import Llama, Ops, Shape
-from benchmarks.record import Record, RecordError
-from benchmarks.workloads import GRID, LAYERS, Workload
+from benchmarks.record import OURS, Record, RecordError
 from tests.machine import lower_for_cuda
 
 TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32)
 
 
 def made_up():
-    """A whole run, in which we are 1.1 times as fast as each peer."""
+    """A whole run, in which we are 1.1 times as fast as each baseline."""
     rates = {"tflops": {OURS: 110, "cuDNN": 100, "FA3": 100}, "refusals": {}}
     passes = [(x, y) for x in GRID for y in ("forward", "backward")] + [
         (x, "forward and backward") for x in GRID + LAYERS
     ]
-    times = {OURS: 10, "cuDNN": 11, "Float8": 6, **{f"Pages of {size}": 11 for size in caches.PAGE_SIZES}}
+    times = {OURS: 10, "cuDNN": 11, "Float8": 6, **{f"Pages of {size}": 11 for size in decode_workloads.PAGE_SIZES}}
     seconds = {OURS: 0.2, training.OUR_ATTENTION: 0.2, training.CUDNN: 0.22}
     step = {"tokens": 8192, "seconds": seconds, "peak_bytes": dict.fromkeys(seconds, 4e10), "out_of_memory": ["Flax"]}
     rows = {
@@ -52,13 +51,13 @@ def made_up():
             for x, y in passes
         ],
         "matmul": [
-            {**x.heading, "tflops": dict.fromkeys([*x.programs, *peer], 100) | {OURS: 110}, "out_of_memory": []}
-            for x in products.WORKLOADS
-            for peer in [[products.PALLAS] * bool(x.candidates)]
+            {**x.row_key, "tflops": dict.fromkeys([*x.programs, *baseline], 100) | {OURS: 110}, "out_of_memory": []}
+            for x in matmul_workloads.WORKLOADS
+            for baseline in [[matmul_workloads.PALLAS] * bool(x.candidates)]
         ],
         "decode": [
             {"workload": x.name, "bytes": 2e7, "microseconds": dict(times), "copy_bytes_per_second": 4e12}
-            for x in caches.WORKLOADS
+            for x in decode_workloads.WORKLOADS
         ],
         "scaling": [
             {"workload": x.name, "pass": y, "tflops": {"ours": 110, "plain": 100}}
@@ -81,8 +80,8 @@ def slowed(suite, start, factor):
     return run
 
 
-def bar(run, name):
-    [line] = [line for line in report.bars(run).splitlines() if line.startswith(f"| {name} |")]
+def target(run, name):
+    [line] = [line for line in report.targets(run).splitlines() if line.startswith(f"| {name} |")]
     return line.removesuffix(" |").split(" | ")[2:]
 
 
@@ -97,16 +96,16 @@ def test_llama_has_its_published_size_and_leaves_no_product_to_xla(unbuilt):
     [workload] = training.WORKLOADS
     state, tokens = jax.eval_shape(workload.start)
     assert sum(x.size for x in jax.tree.leaves(state[0])) == 1_235_814_400
-    forward = Llama(workload.shape, training.contenders()[OURS]).apply
+    forward = Llama(workload.shape, training.implementations()[OURS]).apply
     text = lower_for_cuda(forward, state[0], jax.ShapeDtypeStruct((1, workload.length), tokens.dtype)).as_text()
     assert "triton_kernel_call" in text and "stablehlo.dot_general" not in text
 
 
 @pytest.mark.thorough
-def test_contenders_agree_and_stock_flax_is_checkpointed_if_it_must_be(monkeypatch):
+def test_implementations_agree_and_stock_flax_is_checkpointed_if_it_must_be(monkeypatch):
     ours = Ops(functools.partial(jax_hopper.attention, is_causal=True), jax_hopper.gated_matmul, jax_hopper.dot_general)
     theirs = Ops(functools.partial(jax.nn.dot_product_attention, is_causal=True))
-    monkeypatch.setattr(training, "contenders", lambda: {OURS: ours, training.CUDNN: theirs, training.FLAX: Ops()})
+    monkeypatch.setattr(training, "implementations", lambda: {OURS: ours, training.CUDNN: theirs, training.FLAX: Ops()})
     monkeypatch.setattr(memory, "fits", lambda _: False)
     monkeypatch.setattr(memory, "limit", lambda: 2**30)
     row = training._measure(TINY)
@@ -115,40 +114,40 @@ def test_contenders_agree_and_stock_flax_is_checkpointed_if_it_must_be(monkeypat
 
 
 @pytest.mark.parametrize("wrong", [{"loss": 10.1}, {"key": 1.1}, {"key": np.nan}])
-def test_training_refuses_a_contender_that_disagrees(wrong):
+def test_training_refuses_an_implementation_that_disagrees(wrong):
     want = {"loss": 10.0, "key": 1.0}
     assert training.check("close", {"loss": 10.001, "key": 1.01}, want) == pytest.approx(0.01)
     with pytest.raises(RuntimeError, match=next(iter(wrong))):
         training.check("far", want | wrong, want)
 
 
-def test_attention_is_held_to_the_fastest_peer_that_counts():
+def test_attention_is_held_to_the_fastest_baseline_that_counts():
     run = made_up()
-    rates_of(run, "attention", "D=64 T=1024")[0].update({"FA3": 220, "no peer": 900})
+    rates_of(run, "attention", "D=64 T=1024")[0].update({"FA3": 220, "no baseline": 900})
     assert "| D=64 T=1024 | 110 | 100 | 220 | 900 | 0.50 | 1.10 |" in report.text(run)
-    assert bar(run, "attention: D=64 forward, mean") == ["0.964", "1.050", "**no**"]
-    assert bar(run, "attention: forward, lowest cell") == ["0.500", "0.950", "**no**"]
-    assert bar(run, "attention: D=64 backward, mean") == ["1.100", "1.020", "yes"]
+    assert target(run, "attention: D=64 forward, mean") == ["0.964", "1.050", "**no**"]
+    assert target(run, "attention: forward, worst case") == ["0.500", "0.950", "**no**"]
+    assert target(run, "attention: D=64 backward, mean") == ["1.100", "1.020", "yes"]
 
 
 def test_packed_documents_are_given_against_the_variable_length_call():
     run = made_up()
-    assert bar(run, "attention: Packed documents against FA3") == ["", "1.000", "not measured"]
+    assert target(run, "attention: Packed documents against FA3") == ["", "1.000", "not measured"]
     rates_of(run, "attention", "Packed documents")[0]["FA3 variable-length"] = 125
-    assert bar(run, "attention: Packed documents against FA3") == ["0.880", "1.000", "**no**"]
-    assert bar(run, "attention: Packed documents against a dense mask") == ["1.100", "2.000", "**no**"]
+    assert target(run, "attention: Packed documents against FA3") == ["0.880", "1.000", "**no**"]
+    assert target(run, "attention: Packed documents against a dense mask") == ["1.100", "2.000", "**no**"]
     assert "| Packed documents | 110 | 100 | 100 | 125 | 0.88 | 1.10 |" in report.text(run)
 
 
-def test_ragged_products_are_held_to_the_fastest_peer_in_each_pass():
+def test_ragged_products_are_held_to_the_fastest_baseline_in_each_pass():
     run = made_up()
     for rates, rate in zip(rates_of(run, "matmul", "Ragged"), (88, 55, 88, 55), strict=True):
-        rates.update({products.PALLAS: rate} | dict.fromkeys(rates.keys() & {products.XLA}, 10))
-    assert bar(run, "matmul: Ragged with gradients, mean") == ["1.250", "1.200", "yes"]
-    assert bar(run, "matmul: Ragged, forward only, mean") == ["2.000", "1.200", "yes"]
+        rates.update({matmul_workloads.PALLAS: rate} | dict.fromkeys(rates.keys() & {matmul_workloads.XLA}, 10))
+    assert target(run, "matmul: Ragged with gradients, mean") == ["1.250", "1.200", "yes"]
+    assert target(run, "matmul: Ragged, forward only, mean") == ["2.000", "1.200", "yes"]
 
 
-def test_a_tuned_peer_counts_only_where_it_is_right_and_its_failure_stops_nothing(monkeypatch, capsys):
+def test_a_tuned_baseline_counts_only_where_it_is_right_and_its_failure_stops_nothing(monkeypatch, capsys):
     def product(lhs, rhs, _, sizes):
         return jax.lax.ragged_dot(lhs, rhs, sizes, "highest")
 
@@ -156,7 +155,7 @@ def test_a_tuned_peer_counts_only_where_it_is_right_and_its_failure_stops_nothin
         raise ImportError("no such module")
 
     monkeypatch.setattr(memory, "UNTUNED", {})
-    forward = next(x for x in products.WORKLOADS if x.forward_only)
+    forward = next(x for x in matmul_workloads.WORKLOADS if x.forward_only)
     tiny = dataclasses.replace(
         forward,
         types=[jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 4), (2, 4, 4), (8, 4))],
@@ -166,8 +165,8 @@ def test_a_tuned_peer_counts_only_where_it_is_right_and_its_failure_stops_nothin
     )
     bad = {"broken": broken, "wrong": lambda _, __, cotangent, ___: cotangent}
     rows = list(matmul.measure([dataclasses.replace(tiny, candidates=(x,)) for x in (bad, bad | {"right": product})]))
-    assert [list(row["tflops"]) for row in rows] == [[OURS], [OURS, products.PALLAS]]
-    assert rows[1]["tiles"] == ["right"] and rows[1]["relative_errors"][products.PALLAS] < 1e-5
+    assert [list(row["tflops"]) for row in rows] == [[OURS], [OURS, matmul_workloads.PALLAS]]
+    assert rows[1]["tiles"] == ["right"] and rows[1]["relative_errors"][matmul_workloads.PALLAS] < 1e-5
     assert "wrong: ValueError: wrong results" in capsys.readouterr().err
     text = report.text(Record("H100", {}, {"matmul": rows[:1]}))
     assert "ragged_dot_mgpu refused forward: broken: ImportError: no such module" in text
@@ -182,17 +181,17 @@ def test_a_record_of_release_0_1_0_loads_and_compares(tmp_path, capsys):
     assert main(["--load", str(new), "--compare", old]) == 1
     text = capsys.readouterr().out
     assert "Regression: matmul: Ragged: 16384 rows, 8 of 4096→14336: from 8.269 to 1.100" in text
-    assert "Where only this run has ragged_dot_mgpu, the other peers count." in text
+    assert "Where only this run has ragged_dot_mgpu, the other baselines count." in text
 
 
-def test_other_suites_tables_and_bars():
+def test_other_suites_tables_and_targets():
     run = made_up()
-    rates_of(run, "matmul", "Float8")[0][products.QUICK_SUMS] = 900
-    assert bar(run, "matmul: Float8, mean") == ["1.100", "0.950", "yes"]
+    rates_of(run, "matmul", "Float8")[0][matmul_workloads.FAST_ACCUMULATION] = 900
+    assert target(run, "matmul: Float8, mean") == ["1.100", "0.950", "yes"]
     run.suites["decode"][-1]["microseconds"]["FA3"] = 5
-    assert bar(run, "decode: full caches and T=1, mean") == ["1.100", "1.000", "yes"]
-    assert bar(run, "decode: Pages of 64, lowest cell") == ["0.909", "0.952", "**no**"]
-    assert bar(run, "decode: Pages of 16, lowest cell") == ["0.909", "0.870", "yes"]
+    assert target(run, "decode: full caches and T=1, mean") == ["1.100", "1.000", "yes"]
+    assert target(run, "decode: Pages of 64, worst case") == ["0.909", "0.952", "**no**"]
+    assert target(run, "decode: Pages of 16, worst case") == ["0.909", "0.870", "yes"]
     text = report.text(run)
     assert "T=512 | 10.0 | 11.0 | 5.0 |  | 0.50 | 2000 | 50% |" in text
     assert "T=512 | +10.0% | +10.0% | +10.0% | 1.83 |" in text
@@ -202,8 +201,8 @@ def test_other_suites_tables_and_bars():
 def test_part_of_a_grid_gives_no_mean():
     run = made_up()
     run.suites = {"attention": run.suites["attention"][:4]}
-    assert bar(run, "attention: D=64 forward, mean") == ["", "1.050", "only 2 of 6 measured"]
-    assert bar(run, "matmul: Float8, mean") == ["", "0.950", "not measured"]
+    assert target(run, "attention: D=64 forward, mean") == ["", "1.050", "only 2 of 6 measured"]
+    assert target(run, "matmul: Float8, mean") == ["", "0.950", "not measured"]
 
 
 @pytest.mark.parametrize(
@@ -300,7 +299,7 @@ def test_publishing_redraws_every_table_and_shows_a_loss(tmp_path):
     run = slowed("attention", "D=64 T=4096 causal", 0.8)
     run.save(tmp_path / publish.RECORD)
     page, svg = publish.files(tmp_path).values()
-    drawn = "\n".join([report.bars(run), *suites.tables(run).values()]).splitlines()
+    drawn = "\n".join([report.targets(run), *suites.tables(run).values()]).splitlines()
     assert {x for x in page.splitlines() if x.startswith("|")} >= set(drawn)
     (tmp_path / publish.PAGE).write_text(page)
     assert list(publish.files(tmp_path).values()) == [page, svg]

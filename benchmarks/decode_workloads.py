@@ -1,4 +1,4 @@
-"""Caches to decode from, and each library's way to read one."""
+"""Caches to decode from, and each library's implementation of decoding."""
 
 import dataclasses
 import functools
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from benchmarks.contenders import OURS
-from benchmarks.workloads import normal
+from benchmarks.attention_workloads import normal
+from benchmarks.record import OURS
 
 HEADS, KEY_HEADS, SIZE = 32, 8, 128
 FLOAT8, FLAX_MASK = "Float8", "Flax's mask"
-PEERS = ("cuDNN", "FA3")
+BASELINES = ("cuDNN", "FA3")
 PAGE_SIZES = (256, 64, 16)
 _FAR_BEYOND_L2 = 2**29
 
@@ -38,8 +38,8 @@ class Workload:
 
     @property
     def lengths(self) -> np.ndarray:
-        shares = {"": 1, "one eighth full": 1 / 8, "uneven": 1 / np.arange(1, self.batch + 1)}[self.filling]
-        return (self.capacity * shares * np.ones(self.batch)).astype(np.int32)
+        fractions = {"": 1, "one eighth full": 1 / 8, "uneven": 1 / np.arange(1, self.batch + 1)}[self.filling]
+        return (self.capacity * fractions * np.ones(self.batch)).astype(np.int32)
 
     @property
     def bytes(self) -> int:
@@ -52,7 +52,7 @@ class Workload:
 
     @property
     def steps(self) -> int:
-        """Enough that starting the call takes no share of its time."""
+        """Enough that starting the call takes a negligible part of its time."""
         return int(np.clip(2**37 // (self.layers * self._work), 1, 128))
 
     @property
@@ -61,7 +61,7 @@ class Workload:
         return self.bytes * max(1, self.queries // 64)
 
     def caches(self) -> list[tuple[jax.Array, jax.Array]]:
-        """The layers take turns among these, so that none finds its cache in L2."""
+        """The layers rotate through these, so that none finds its cache in L2."""
         shape = (self.batch, self.capacity, KEY_HEADS, SIZE)
         count = min(self.layers, -(-_FAR_BEYOND_L2 // self.bytes))
         return [(_cache(2 * index, shape), _cache(2 * index + 1, shape)) for index in range(count)]
@@ -78,7 +78,7 @@ def _cache(seed: int, shape: tuple[int, ...]) -> jax.Array:
     return jnp.tile(rounded, (shape[0] // len(drawn), 1, 1, 1))
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     attend: Callable[..., jax.Array]  # Takes a query, a key and a value cache, the lengths, and a page table.
     page_size: int | None = None
     dtype: Any = jnp.bfloat16
@@ -90,8 +90,8 @@ def page_table(workload: Workload, page_size: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(count).reshape(workload.batch, -1).astype(np.int32)
 
 
-def contenders(workload: Workload) -> Iterator[tuple[str, Contender]]:
-    """A peer may come in several settings, named after a comma, of which the fastest counts."""
+def implementations(workload: Workload) -> Iterator[tuple[str, Implementation]]:
+    """A baseline may come in several settings, named after a comma, of which the fastest counts."""
     is_causal = workload.queries > 1
 
     def ours(query: Any, key: Any, value: Any, lengths: Any, _: Any) -> jax.Array:
@@ -118,18 +118,18 @@ def contenders(workload: Workload) -> Iterator[tuple[str, Contender]]:
 
         return flash_mha_with_kvcache(query, key, value, cache_seqlens=lengths, is_causal=is_causal, num_splits=splits)
 
-    yield OURS, Contender(ours)
+    yield OURS, Implementation(ours)
     if workload.is_on_grid or workload.queries > 16:
-        yield from ((f"Pages of {size}", Contender(functools.partial(paged, size), size)) for size in PAGE_SIZES)
-        yield FLOAT8, Contender(functools.partial(paged, 64), 64, jnp.float8_e4m3fn)
+        yield from ((f"Pages of {size}", Implementation(functools.partial(paged, size), size)) for size in PAGE_SIZES)
+        yield FLOAT8, Implementation(functools.partial(paged, 64), 64, jnp.float8_e4m3fn)
     if not is_causal:
-        yield FLAX_MASK, Contender(masked)
-        yield "cuDNN", Contender(functools.partial(cudnn, True))
+        yield FLAX_MASK, Implementation(masked)
+        yield "cuDNN", Implementation(functools.partial(cudnn, True))
     if workload.is_on_grid:
-        yield "cuDNN, no lengths", Contender(functools.partial(cudnn, False))
+        yield "cuDNN, no lengths", Implementation(functools.partial(cudnn, False))
     if importlib.util.find_spec("flash_attn3_jax"):
         splits = {1: (8, 16, 32), 16: (1, 2, 4, 16) if workload.filling else (1, 2, 4)}.get(workload.batch, (1,))
-        yield from ((f"FA3, {count} splits", Contender(functools.partial(flash3, count))) for count in splits)
+        yield from ((f"FA3, {count} splits", Implementation(functools.partial(flash3, count))) for count in splits)
 
 
 WORKLOADS = [

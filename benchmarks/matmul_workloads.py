@@ -12,13 +12,13 @@ import numpy as np
 
 import jax_hopper
 from benchmarks import pallas_ragged
-from benchmarks.contenders import OURS
+from benchmarks.record import OURS
 
 XLA, CUBLAS, PALLAS, DENSE = "XLA", "XLA, cuBLASLt only", "ragged_dot_mgpu", "Dense"
-# It sums in about 14 bits, so it is shown but is no peer.
-QUICK_SUMS = "cuBLASLt, quick sums"
+# It accumulates in about 14 bits, so it is shown but is not a baseline. Records store this name.
+FAST_ACCUMULATION = "cuBLASLt, quick sums"
 # These leave every product to cuBLASLt, whose fused epilogues and float8 XLA otherwise passes over.
-COMPILER_OPTIONS = {name: {"xla_gpu_enable_triton_gemm": False} for name in (CUBLAS, QUICK_SUMS)}
+COMPILER_OPTIONS = {name: {"xla_gpu_enable_triton_gemm": False} for name in (CUBLAS, FAST_ACCUMULATION)}
 
 _TOKENS = 8192
 _LLAMA = {"QKV": (4096, 6144), "output": (4096, 4096), "up": (4096, 14336), "down": (14336, 4096)}
@@ -27,7 +27,7 @@ _SHAPES = {"8192³": (8192, 8192, 8192), **{f"Llama {name}": (_TOKENS, *sizes) f
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    work: str  # Its row in the summary.
+    kind: str  # Its row in the summary.
     shape: str
     flops: float
     types: tuple[Any, ...]
@@ -35,15 +35,15 @@ class Workload:
     # Of the arguments and a program's result: pairs of a part of that result and its float32 value.
     check: Callable[..., list[tuple[jax.Array, jax.Array]]]
     sizes: Any = None  # Passed as the last argument, if there are groups.
-    candidates: tuple[pallas_ragged.Candidates, ...] = ()  # For each result, of the peer `PALLAS`.
+    candidates: tuple[pallas_ragged.Candidates, ...] = ()  # For each result, of the baseline `PALLAS`.
     forward_only: bool = False  # It is the forward pass of the workload of the same name.
 
     @property
     def name(self) -> str:
-        return f"{self.work}: {self.shape}"
+        return f"{self.kind}: {self.shape}"
 
     @property
-    def heading(self) -> dict[str, str]:
+    def row_key(self) -> dict[str, str]:
         """What tells its row in a record from the others."""
         return {"workload": self.name} | ({"pass": "forward"} if self.forward_only else {})
 
@@ -83,10 +83,10 @@ def _plain() -> Iterator[Workload]:
         return lambda *arrays: _with_gradients(function, *arrays)[which]
 
     for shape, (m, k, n) in {"4096³": (4096, 4096, 4096), **_SHAPES}.items():
-        for which, work in enumerate(("Product", "Gradient of a", "Gradient of b")):
+        for which, kind in enumerate(("Product", "Gradient of a", "Gradient of b")):
             programs = {OURS: one(_ours(jax_hopper.matmul), which), XLA: one(jnp.matmul, which)}
             yield Workload(
-                work, shape, 2 * m * k * n, _types((m, k), (k, n), (m, n)), programs, _against(programs[XLA])
+                kind, shape, 2 * m * k * n, _types((m, k), (k, n), (m, n)), programs, _against(programs[XLA])
             )
 
 
@@ -118,14 +118,14 @@ def _float8() -> Iterator[Workload]:
         return _ours(jax_hopper.matmul)(a, b, a_scale=a_scale, b_scale=b_scale, transpose_b=True)
 
     def theirs(precision: str, a: Any, b: Any, a_scale: Any, b_scale: Any) -> Any:
-        """The pattern that XLA turns into one float8 product with scales. At "highest" it promotes the sums."""
-        left, right = a.astype(a_scale.dtype) * a_scale, b.astype(b_scale.dtype) * b_scale
-        return jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())), precision)
+        """The pattern that XLA turns into one scaled float8 product. "highest" turns fast accumulation off."""
+        lhs, rhs = a.astype(a_scale.dtype) * a_scale, b.astype(b_scale.dtype) * b_scale
+        return jax.lax.dot_general(lhs, rhs, (((1,), (1,)), ((), ())), precision)
 
     programs = {
         OURS: ours,
         CUBLAS: functools.partial(theirs, "highest"),
-        QUICK_SUMS: functools.partial(theirs, "default"),
+        FAST_ACCUMULATION: functools.partial(theirs, "default"),
     }
     for shape, (m, k, n) in _SHAPES.items():
         types = _types((m, k), (n, k), dtype=jnp.float8_e4m3fn) + _types((), ())

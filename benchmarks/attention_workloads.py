@@ -1,4 +1,4 @@
-"""What is timed: a grid of plain attention, and layers of real models."""
+"""The attention workloads: a grid of plain attention, and layers of real models."""
 
 import dataclasses
 import itertools
@@ -28,8 +28,8 @@ class Workload:
     causal_as_mask: bool = False  # A float array of [B, 1, T, T], as Flax passes it.
     mean_document: int | None = None
     pair_bias: bool = False  # Shared by the batch, with a gradient, and with a mask over keys.
-    # Layers only: the ratio to reach. cuDNN leaves out a softcap or sinks.
-    bar: float | None = None
+    # Layers only: the speedup to reach. cuDNN leaves out a softcap or sinks.
+    target: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value_size", self.value_size or self.size)
@@ -60,7 +60,7 @@ class Workload:
         return np.random.default_rng(0).random((self.batch, 1, 1, self.length)) < 0.9
 
     def forward_flops(self) -> float:
-        """Of the pairs that are seen. The backward pass counts as two and a half times this."""
+        """Of the unmasked pairs of a query and a key. The backward pass counts as two and a half times this."""
         positions = np.broadcast_to(np.arange(self.length), (self.batch, self.length))
         if self.mean_document:
             positions = positions - np.stack([np.searchsorted(ids, ids) for ids in self.segment_ids()])
@@ -80,13 +80,13 @@ GRID = [
 GRID.insert(12, Workload("D=128 T=8192 causal 32/8 heads", 8192, 32, 8, 128, causal=True))
 
 LAYERS = [
-    Workload("Flax causal mask", 8192, 32, 32, 128, causal=True, causal_as_mask=True, bar=2.0),
-    Workload("Packed documents", 8192, 32, 8, 128, causal=True, mean_document=1024, bar=2.0),
-    Workload("Mistral", 16384, 32, 8, 128, causal=True, window=4096, bar=1.0),
-    Workload("Gemma 2", 8192, 16, 8, 256, causal=True, window=4096, softcap=50.0, bar=0.8),
-    Workload("gpt-oss", 8192, 64, 8, 64, causal=True, window=128, sinks=True, bar=1.0),
-    Workload("DeepSeek", 4096, 128, 128, 192, value_size=128, causal=True, bar=1.0),
-    Workload("AlphaFold 3", 768, 4, 4, 32, batch=768, pair_bias=True, bar=1.0),
-    Workload("ViT", 729, 16, 16, 72, batch=64, bar=0.9),
-    Workload("Flax default", 2048, 12, 12, 64, dtype=jnp.float32, causal=True, causal_as_mask=True, bar=1.5),
+    Workload("Flax causal mask", 8192, 32, 32, 128, causal=True, causal_as_mask=True, target=2.0),
+    Workload("Packed documents", 8192, 32, 8, 128, causal=True, mean_document=1024, target=2.0),
+    Workload("Mistral", 16384, 32, 8, 128, causal=True, window=4096, target=1.0),
+    Workload("Gemma 2", 8192, 16, 8, 256, causal=True, window=4096, softcap=50.0, target=0.8),
+    Workload("gpt-oss", 8192, 64, 8, 64, causal=True, window=128, sinks=True, target=1.0),
+    Workload("DeepSeek", 4096, 128, 128, 192, value_size=128, causal=True, target=1.0),
+    Workload("AlphaFold 3", 768, 4, 4, 32, batch=768, pair_bias=True, target=1.0),
+    Workload("ViT", 729, 16, 16, 72, batch=64, target=0.9),
+    Workload("Flax default", 2048, 12, 12, 64, dtype=jnp.float32, causal=True, causal_as_mask=True, target=1.5),
 ]

@@ -1,4 +1,4 @@
-"""A peer that leaves its tiles to the caller. Each of its results comes from the fastest choice that is right."""
+"""Autotunes a baseline that has no default tiles: each result comes from the fastest candidate that is correct."""
 
 import functools
 import sys
@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.record import refusal
+from benchmarks.record import failure_reason
 
-MOST_ERROR = 5e-3
+MAX_ERROR = 5e-3
 
 
 class NoCandidateError(Exception):
@@ -26,19 +26,19 @@ def relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
 
 
 def _fastest(programs: Mapping[str, Future[Any]], arguments: Sequence[Any], want: jax.Array) -> str:
-    calls, refusals = {}, []
+    calls, failures = {}, []
     for name, program in programs.items():
         try:
             call = functools.partial(program.result(), *arguments)
-            if not (error := float(relative_error(call(), want))) < MOST_ERROR:
+            if not (error := float(relative_error(call(), want))) < MAX_ERROR:
                 raise ValueError(f"wrong results. The relative error is {error:.3g}.")
-        except Exception as failure:
-            refusals.append(f"{name}: {refusal(failure)}")
-            print(f"Left out: {refusals[-1]}", file=sys.stderr)
+        except Exception as problem:
+            failures.append(f"{name}: {failure_reason(problem)}")
+            print(f"Left out: {failures[-1]}", file=sys.stderr)
         else:
             calls[name] = call
     if not calls:
-        raise NoCandidateError(refusals[0])
+        raise NoCandidateError(failures[0])
     return timing.fastest(calls)
 
 

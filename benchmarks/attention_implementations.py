@@ -1,4 +1,4 @@
-"""Each library's way to compute a workload."""
+"""Each library's implementation of an attention workload."""
 
 import dataclasses
 import importlib.util
@@ -10,23 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from benchmarks.workloads import Workload
+from benchmarks.attention_workloads import Workload
 
-OURS, PACKED_FA3 = "jax_hopper", "FA3 variable-length"
+PACKED_FA3 = "FA3 variable-length"
 
 # XLA holds every score in memory, so it is timed on a part that has no more than this, and its time scaled up.
-_MOST_XLA_SCORES = 2**30
+_MAX_XLA_SCORES = 2**30
 
 
-class Contender(NamedTuple):
+class Implementation(NamedTuple):
     workload: Workload
     attend: Callable[..., jax.Array]  # Takes the primals and the extras, by name.
     extras: Callable[[], dict[str, Any]] = dict  # Arrays with no gradient.
-    query_factor: float = 1.0  # For a peer that has no scale. It is applied before the clock starts.
-    counts: bool = True  # Towards the workload's own bar.
+    query_factor: float = 1.0  # For a baseline that has no scale. It is applied before the clock starts.
+    counts: bool = True  # False for a baseline that has a separate target.
 
 
-def ours(workload: Workload, implementation: str = "triton") -> Contender:
+def ours(workload: Workload, implementation: str = "triton") -> Implementation:
     options: dict[str, Any] = {
         "is_causal": workload.causal and not workload.causal_as_mask,
         "local_window_size": _window(workload),
@@ -37,10 +37,10 @@ def ours(workload: Workload, implementation: str = "triton") -> Contender:
     def extras() -> dict[str, Any]:
         return {"segment_ids": workload.segment_ids()} if workload.mean_document else _masks(workload)
 
-    return Contender(workload, lambda **arrays: jax_hopper.attention(**arrays, **options), extras)
+    return Implementation(workload, lambda **arrays: jax_hopper.attention(**arrays, **options), extras)
 
 
-def peers(workload: Workload) -> Iterator[tuple[str, Contender]]:
+def baselines(workload: Workload) -> Iterator[tuple[str, Implementation]]:
     plain = dataclasses.replace(workload, softcap=None, sinks=False)
     has_mask = workload.causal_as_mask or workload.mean_document or workload.pair_bias
     if workload.dtype != jnp.float32:
@@ -51,7 +51,7 @@ def peers(workload: Workload) -> Iterator[tuple[str, Contender]]:
             yield PACKED_FA3, _flash3_packed(workload)
         elif not has_mask and workload == plain:
             yield "FA3", _flash3(workload)
-    if workload.bar is None:
+    if workload.target is None:
         yield "Pallas (float16)", _pallas(dataclasses.replace(workload, dtype=jnp.float16))
     else:
         yield "XLA", _xla(_part_that_fits(workload))
@@ -72,7 +72,7 @@ def _masks(workload: Workload) -> dict[str, Any]:
     return {}
 
 
-def _jax_nn(workload: Workload, implementation: Any) -> Contender:
+def _jax_nn(workload: Workload, implementation: Any) -> Implementation:
     def attend(mask: jax.Array | None = None, **arrays: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(
             **arrays,
@@ -82,10 +82,10 @@ def _jax_nn(workload: Workload, implementation: Any) -> Contender:
             implementation=implementation,
         )
 
-    return Contender(workload, attend, lambda: _masks(workload))
+    return Implementation(workload, attend, lambda: _masks(workload))
 
 
-def _cudnn(workload: Workload) -> Contender:
+def _cudnn(workload: Workload) -> Implementation:
     if workload.size == workload.value_size:
         return _jax_nn(workload, "cudnn")
 
@@ -96,17 +96,17 @@ def _cudnn(workload: Workload) -> Contender:
         mask_type = MaskType.CAUSAL if workload.causal else MaskType.NO_MASK
         return dot_product_attention(**arrays, scale=workload.size**-0.5, mask_type=mask_type)
 
-    return Contender(workload, attend)
+    return Implementation(workload, attend)
 
 
-def _xla(workload: Workload) -> Contender:
+def _xla(workload: Workload) -> Implementation:
     if workload.softcap or workload.sinks or workload.size != workload.value_size:
         return ours(workload, "xla")
     return _jax_nn(workload, "xla")
 
 
 def _part_that_fits(workload: Workload) -> Workload:
-    while workload.batch * workload.heads * workload.length**2 > _MOST_XLA_SCORES:
+    while workload.batch * workload.heads * workload.length**2 > _MAX_XLA_SCORES:
         if workload.batch > 1:
             workload = dataclasses.replace(workload, batch=workload.batch // 2)
         else:
@@ -114,17 +114,17 @@ def _part_that_fits(workload: Workload) -> Workload:
     return workload
 
 
-def _flash3(workload: Workload) -> Contender:
+def _flash3(workload: Workload) -> Implementation:
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         from flash_attn3_jax import flash_mha
 
         return flash_mha(query, key, value, is_causal=workload.causal, window_size=_window(workload) or (-1, -1))
 
-    return Contender(workload, attend)
+    return Implementation(workload, attend)
 
 
-def _flash3_packed(workload: Workload) -> Contender:
-    """It needs the documents' bounds, which the others are not given, so it has a bar of its own."""
+def _flash3_packed(workload: Workload) -> Implementation:
+    """It needs the documents' bounds, which the others are not given, so it has a target of its own."""
     ids = workload.segment_ids()
     starts = np.append(np.flatnonzero(np.diff(ids, prepend=-1)), ids.size).astype(np.int32)
     longest = int(np.diff(starts).max())
@@ -136,10 +136,10 @@ def _flash3_packed(workload: Workload) -> Contender:
         output = flash_mha_varlen(*flat, starts, max_seqlen_q=longest, max_seqlen_k=longest, is_causal=True)
         return output.reshape(query.shape)
 
-    return Contender(workload, attend, lambda: {"starts": starts}, counts=False)
+    return Implementation(workload, attend, lambda: {"starts": starts}, counts=False)
 
 
-def _pallas(workload: Workload) -> Contender:
+def _pallas(workload: Workload) -> Implementation:
     """The Mosaic GPU kernel that ships with JAX, with one fixed choice of tiles. It takes no bfloat16."""
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
@@ -150,4 +150,4 @@ def _pallas(workload: Workload) -> Contender:
         config = attention_mgpu.TuningConfig(64, keys, 2, causal=workload.causal, compute_wgs_bwd=2, **backward)
         return attention_mgpu.attention(query, key, value, config)
 
-    return Contender(workload, attend, query_factor=workload.size**-0.5)
+    return Implementation(workload, attend, query_factor=workload.size**-0.5)
