@@ -19,7 +19,7 @@ def files(root: Path) -> dict[Path, str]:
     if lacking := [name for name, suite in suites.SUITES.items() if suite.lacking(run.suites.get(name, []))]:
         raise RecordError(f"{RECORD} lacks workloads of {', '.join(lacking)}. Only a whole run is published.")
     machine = textwrap.fill(f"{run.machine()}.", 120, break_on_hyphens=False)
-    blocks = {"machine": machine, "targets": report.targets(run), **suites.tables(run)}
+    blocks = {"machine": machine, "targets": report.verdict(run), **suites.tables(run)}
     page = (root / PAGE).read_text("utf-8")
     if unmatched := blocks.keys() ^ set(_MARKED.findall(page)):
         raise RecordError(f"The markers in {PAGE} and the record's tables differ in {sorted(unmatched)}.")

@@ -27,6 +27,10 @@ class Ratio:
         return min(speedups) if self.is_worst_case or len(speedups) == 1 else statistics.geometric_mean(speedups)
 
     @property
+    def is_met(self) -> bool:
+        return self.value is not None and self.target is not None and round(self.value, 9) >= round(self.target, 9)
+
+    @property
     def baselines(self) -> list[str]:
         return list(dict.fromkeys(baseline for case in self.cases.values() for baseline in case))
 

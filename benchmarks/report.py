@@ -1,27 +1,28 @@
 """A record as text: the machine, each suite's tables, and every target."""
 
-import math
-
-from benchmarks import suites
-from benchmarks.markdown import number, table
+from benchmarks import suites, targets
+from benchmarks.markdown import bullet
 from benchmarks.ratios import Ratio
 from benchmarks.record import Record
 
 
-def _verdict(ratio: Ratio, target: float) -> list[str]:
-    if (figure := ratio.value) is None:
-        count = sum(map(bool, ratio.cases.values()))
-        return ["", number(target, 3), f"only {count} of {len(ratio.cases)} measured" if count else "not measured"]
-    # Rounded down, so that no miss reads as the target itself.
-    shown = math.floor(round(1000 * figure, 6)) / 1000
-    return [number(shown, 3), number(target, 3), "yes" if round(figure, 9) >= round(target, 9) else "**no**"]
+def _with_targets(run: Record) -> dict[str, Ratio]:
+    return {name: ratio for name, ratio in suites.ratios(run).items() if ratio.target}
 
 
-def targets(run: Record) -> str:
-    lines = (
-        [name, "; ".join(x.baselines), *_verdict(x, x.target)] for name, x in suites.ratios(run).items() if x.target
-    )
-    return table(["Speed", "Against the fastest of", "Speedup", "Target", "Met"], lines)
+def all_targets(run: Record) -> str:
+    """For the terminal, where the suites' tables have scrolled away."""
+    return targets.table("All targets", _with_targets(run).items())
+
+
+def verdict(run: Record) -> str:
+    """How many targets are met, and which are missed. It repeats no figure of a table."""
+    ratios = _with_targets(run)
+    judged = {name: ratio for name, ratio in ratios.items() if ratio.value is not None}
+    missed = [bullet(name) for name, ratio in judged.items() if not ratio.is_met]
+    count = f"This run meets {len(judged) - len(missed)} of the {len(judged)} targets that it measured"
+    count += f", and leaves {len(ratios) - len(judged)} unmeasured." if len(judged) < len(ratios) else "."
+    return f"{count} It **misses** these:\n\n" + "\n".join(missed) if missed else count
 
 
 def text(run: Record) -> str:
@@ -32,4 +33,4 @@ def text(run: Record) -> str:
         for row in rows
         for who, why in row.get("refusals", {}).items()
     )
-    return "\n\n".join(filter(None, [*parts, "\n".join(failures), targets(run)]))
+    return "\n\n".join(filter(None, [*parts, "\n".join(failures), all_targets(run), verdict(run)]))

@@ -81,7 +81,7 @@ def slowed(suite, start, factor):
 
 
 def target(run, name):
-    [line] = [line for line in report.targets(run).splitlines() if line.startswith(f"| {name} |")]
+    [line] = [line for line in report.all_targets(run).splitlines() if line.startswith(f"| {name} |")]
     return line.removesuffix(" |").split(" | ")[2:]
 
 
@@ -124,7 +124,8 @@ def test_training_refuses_an_implementation_that_disagrees(wrong):
 def test_attention_is_held_to_the_fastest_baseline_that_counts():
     run = made_up()
     rates_of(run, "attention", "D=64 T=1024")[0].update({"FA3": 220, "no baseline": 900})
-    assert "| D=64 T=1024 | 110 | 100 | 220 | 900 | 0.50 | 1.10 |" in report.text(run)
+    assert "| D=64 T=1024 | 110 | 100 | 220 | 900 | 1.100 | **0.500** |" in report.text(run)
+    assert suites.tables(run)["attention: forward"].endswith("at least 0.95. It is **missed** at D=64 T=1024.")
     assert target(run, "attention: D=64 forward, mean") == ["0.964", "1.050", "**no**"]
     assert target(run, "attention: forward, worst case") == ["0.500", "0.950", "**no**"]
     assert target(run, "attention: D=64 backward, mean") == ["1.100", "1.020", "yes"]
@@ -136,7 +137,9 @@ def test_packed_documents_are_given_against_the_variable_length_call():
     rates_of(run, "attention", "Packed documents")[0]["FA3 variable-length"] = 125
     assert target(run, "attention: Packed documents against FA3") == ["0.880", "1.000", "**no**"]
     assert target(run, "attention: Packed documents against a dense mask") == ["1.100", "2.000", "**no**"]
-    assert "| Packed documents | 110 | 100 | 100 | 125 | 0.88 | 1.10 |" in report.text(run)
+    layers = suites.tables(run)["attention: layers"]
+    assert "against FA3 | 110 |  |  | 125 |  | **0.880** | 1.000 | **no** |" in layers
+    assert "against a dense mask | 110 | 100 | 100 |  | 1.100 | 1.100 | 2.000 | **no** |" in layers
 
 
 def test_ragged_products_are_held_to_the_fastest_baseline_in_each_pass():
@@ -193,9 +196,9 @@ def test_other_suites_tables_and_targets():
     assert target(run, "decode: Pages of 64, worst case") == ["0.909", "0.952", "**no**"]
     assert target(run, "decode: Pages of 16, worst case") == ["0.909", "0.870", "yes"]
     text = report.text(run)
-    assert "T=512 | 10.0 | 11.0 | 5.0 |  | 0.50 | 2000 | 50% |" in text
-    assert "T=512 | +10.0% | +10.0% | +10.0% | 1.83 |" in text
-    assert "| jax_hopper | 40,960 | 200.0 | 1.100 | 40.0 |" in text
+    assert "T=512 | 10.0 | 11.0 | 5.0 |  | **0.500** | 2000 | 50% |" in text
+    assert "T=512 | +10.0% | +10.0% | +10.0% | 1.833 |" in text
+    assert "| jax_hopper | 40,960 | 200.0 | 40.0 | 1.100 | 1.000 | yes |" in text
 
 
 def test_part_of_a_grid_gives_no_mean():
@@ -203,6 +206,22 @@ def test_part_of_a_grid_gives_no_mean():
     run.suites = {"attention": run.suites["attention"][:4]}
     assert target(run, "attention: D=64 forward, mean") == ["", "1.050", "only 2 of 6 measured"]
     assert target(run, "matmul: Float8, mean") == ["", "0.950", "not measured"]
+    assert "Not judged: only 2 of 19 measured." in suites.tables(run)["attention: forward"]
+    assert report.verdict(run).startswith("This run meets 0 of the 0 targets that it measured, and leaves")
+
+
+@pytest.mark.parametrize("factor", [0.1, 1, 10])
+def test_each_target_is_judged_once_beside_its_figure(factor):
+    run = suites.load(publish.ROOT / publish.RECORD)
+    for row in (row for rows in run.suites.values() for row in rows):
+        for rates in (row[key] for key in ("tflops", "microseconds", "seconds") if key in row):
+            rates["ours" if "ours" in rates else OURS] *= factor
+    met = [ratio.is_met for ratio in suites.ratios(run).values() if ratio.target]
+    tables = " ".join(" ".join(suites.tables(run).values()).split())
+    assert tables.count("| yes |") + tables.count("It is met.") == met.count(True)
+    assert tables.count("| **no** |") + tables.count("**missed**") == met.count(False)
+    assert report.verdict(run).count("\n- ") == met.count(False)
+    assert report.text(run).endswith(report.verdict(run))
 
 
 @pytest.mark.parametrize(
@@ -299,8 +318,8 @@ def test_publishing_redraws_every_table_and_shows_a_loss(tmp_path):
     run = slowed("attention", "D=64 T=4096 causal", 0.8)
     run.save(tmp_path / publish.RECORD)
     page, svg = publish.files(tmp_path).values()
-    drawn = "\n".join([report.targets(run), *suites.tables(run).values()]).splitlines()
-    assert {x for x in page.splitlines() if x.startswith("|")} >= set(drawn)
+    drawn = "\n".join([report.verdict(run), *suites.tables(run).values()]).splitlines()
+    assert set(page.splitlines()) >= set(drawn)
     (tmp_path / publish.PAGE).write_text(page)
     assert list(publish.files(tmp_path).values()) == [page, svg]
     colours = {x.text: x.get("fill") for x in ElementTree.fromstring(svg)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from benchmarks import targets
 from benchmarks.attention_implementations import PACKED_FA3
 from benchmarks.attention_workloads import GRID, LAYERS, Workload
 from benchmarks.markdown import NamedTables, number, table
@@ -12,12 +13,11 @@ SIZES = sorted({workload.size for workload in GRID})
 _MEAN_TARGETS, _CASE_TARGET = {FORWARD: 1.05, BACKWARD: 1.02}, 0.95
 _PACKED_TARGET = 1.0
 _PASSES = (FORWARD, BACKWARD, BOTH)
+_SPEEDUPS = ("Over cuDNN", "Speedup")
 
 
 def _speedups(row: Row, baselines: Sequence[str]) -> Speedups:
-    return {
-        baseline: row["tflops"][OURS] / row["tflops"][baseline] for baseline in baselines if baseline in row["tflops"]
-    }
+    return {name: row["tflops"][OURS] / row["tflops"][name] for name in baselines if name in row["tflops"]}
 
 
 def _cases(
@@ -32,59 +32,75 @@ def mean(rows: Sequence[Row], size: int, direction: str) -> Ratio:
     return Ratio(_cases(rows, [x for x in GRID if x.size == size], direction), _MEAN_TARGETS.get(direction))
 
 
+def _worst_case(rows: Sequence[Row], direction: str) -> Ratio:
+    return Ratio(_cases(rows, GRID, direction), _CASE_TARGET, is_worst_case=True)
+
+
+def _layer_ratios(rows: Sequence[Row], layer: Workload) -> NamedRatios:
+    if layer.mean_document:
+        yield f"{layer.name} against FA3", Ratio(_cases(rows, [layer], BOTH, [PACKED_FA3]), _PACKED_TARGET)
+    against = " against a dense mask" if layer.mean_document else ""
+    yield f"{layer.name}{against}", Ratio(_cases(rows, [layer], BOTH), layer.target)
+
+
 def ratios(rows: Sequence[Row]) -> NamedRatios:
-    for direction in _MEAN_TARGETS:
+    for direction in _PASSES:
         yield from ((f"D={size} {direction}, mean", mean(rows, size, direction)) for size in SIZES)
-        cases = _cases(rows, GRID, direction)
-        yield f"{direction}, worst case", Ratio(cases, _CASE_TARGET, is_worst_case=True)
-        yield from each(cases, f" {direction}")
-    yield from ((f"D={size} {BOTH}, mean", mean(rows, size, BOTH)) for size in SIZES)
-    yield from each(_cases(rows, GRID, BOTH), f" {BOTH}")
+        if direction in _MEAN_TARGETS:
+            yield f"{direction}, worst case", _worst_case(rows, direction)
+        yield from each(_cases(rows, GRID, direction), f" {direction}")
     for layer in LAYERS:
-        if layer.mean_document:
-            yield f"{layer.name} against FA3", Ratio(_cases(rows, [layer], BOTH, [PACKED_FA3]), _PACKED_TARGET)
-        against = " against a dense mask" if layer.mean_document else ""
-        yield f"{layer.name}{against}", Ratio(_cases(rows, [layer], BOTH), layer.target)
+        yield from _layer_ratios(rows, layer)
 
 
-def _rates(rows: Sequence[Row]) -> str:
-    def line(row: Row) -> list[str]:
-        rates, speedups = (
-            (number(row["tflops"].get(name), 0) for name in names),
-            _speedups(row, [*row["peers"], PACKED_FA3]),
-        )
-        return [
-            row["workload"],
-            *rates,
-            number(min(speedups.values(), default=None), 2),
-            number(speedups.get("cuDNN"), 2),
-        ]
+def _names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row["tflops"]))
 
-    names = list(dict.fromkeys(name for row in rows for name in row["tflops"]))
-    return table(["TFLOP/s", *names, "Ratio to fastest baseline", "Ratio to cuDNN"], map(line, rows))
+
+def _line(title: str, row: Row, names: Sequence[str], baselines: Sequence[str]) -> list[str]:
+    speedups = _speedups(row, baselines)
+    rates = (number(row["tflops"].get(name), 0) for name in names)
+    return [title, *rates, *map(targets.speedup, (speedups.get("cuDNN"), min(speedups.values(), default=None)))]
+
+
+def _grid(rows: Sequence[Row], direction: str) -> str:
+    names = _names(rows)
+    rates = table(["TFLOP/s", *names, *_SPEEDUPS], (_line(x["workload"], x, names, x["peers"]) for x in rows))
+    if direction not in _MEAN_TARGETS:
+        return rates
+    requirement = f"every row has a speedup of at least {_CASE_TARGET}"
+    return f"{rates}\n\n{targets.for_each_row(requirement, _worst_case(rows, direction))}"
+
+
+def _layers(rows: Sequence[Row]) -> str:
+    names, layers = _names(rows), {layer.name: layer for layer in LAYERS}
+    lines = []
+    for row in rows:
+        for title, ratio in _layer_ratios(rows, layers[row["workload"]]):
+            # Packed documents have a line for each target, which shows only that target's baselines.
+            shown = {"tflops": {name: row["tflops"][name] for name in (OURS, *ratio.baselines)}}
+            lines.append([*_line(title, shown, names, ratio.baselines), *targets.columns(ratio)])
+    return table(["TFLOP/s", *names, *_SPEEDUPS, *targets.HEADER], lines)
 
 
 def _means(rows: Sequence[Row]) -> str:
     def line(size: int, direction: str) -> list[str]:
-        cases = mean(rows, size, direction).cases
-        against = (
-            Ratio(
-                {
-                    name: {baseline: x for baseline, x in case.items() if baseline == only}
-                    for name, case in cases.items()
-                }
-            )
-            for only in ("cuDNN", "FA3")
-        )
-        return [f"D={size} {direction}", *(number(x.value, 2) for x in (*against, Ratio(cases)))]
+        grid, fastest = [x for x in GRID if x.size == size], mean(rows, size, direction)
+        ratios = [*(Ratio(_cases(rows, grid, direction, [name])) for name in ("cuDNN", "FA3")), fastest]
+        return [f"D={size} {direction}", *(targets.speedup(x.value) for x in ratios), *targets.columns(fastest)]
 
     lines = (line(size, direction) for size in SIZES for direction in _PASSES)
-    return table(["Geometric mean", "To cuDNN", "To FA3", "To fastest baseline"], lines)
+    return table(["Geometric mean", "Over cuDNN", "Over FA3", "Speedup", *targets.HEADER], lines)
 
 
 def tables(rows: Sequence[Row]) -> NamedTables:
-    for title, workloads, direction in (*((x, GRID, x) for x in _PASSES), ("layers", LAYERS, BOTH)):
-        if own := [row for row in rows if row["pass"] == direction and row["workload"] in {x.name for x in workloads}]:
-            yield title, _rates(own)
+    def of(workloads: Sequence[Workload], direction: str) -> list[Row]:
+        return [row for row in rows if row["pass"] == direction and row["workload"] in {x.name for x in workloads}]
+
+    for direction in _PASSES:
+        if own := of(GRID, direction):
+            yield direction, _grid(own, direction)
+    if own := of(LAYERS, BOTH):
+        yield "layers", _layers(own)
     if any(mean(rows, size, FORWARD).value for size in SIZES):
         yield "means", _means(rows)

@@ -1,7 +1,8 @@
-"""The ratios, targets and table of `vmap` and rings."""
+"""The ratios, targets and tables of `vmap` and rings."""
 
 from collections.abc import Sequence
 
+from benchmarks import targets
 from benchmarks.markdown import NamedTables, number, table
 from benchmarks.ratios import NamedRatios, Ratio
 from benchmarks.record import BACKWARD, FORWARD, Row
@@ -20,8 +21,15 @@ def ratios(rows: Sequence[Row]) -> NamedRatios:
 
 
 def tables(rows: Sequence[Row]) -> NamedTables:
-    lines: dict[str, list[str]] = {}
-    for row in rows:
-        line = lines.setdefault(row["workload"], [row["workload"]])
-        line += ["{ours:.0f} / {plain:.0f}".format(**row["tflops"]), number(_speedup(row), 2)]
-    yield "rates", table(["TFLOP/s, this / plain", "Forward", "Ratio", "Backward", "Ratio"], lines.values())
+    named = dict(ratios(rows))
+
+    def line(row: Row) -> list[str]:
+        name = f"{row['workload']}, {row['pass']}"
+        rates = (number(row["tflops"][variant], 0) for variant in ("ours", "plain"))
+        # The plain call is ours too, so a ratio below 1 is an overhead and not a loss to a baseline.
+        ratio = targets.speedup(_speedup(row), marks_loss=False)
+        return [name, *rates, ratio, *targets.columns(named.get(name, Ratio({})))]
+
+    for title, is_vmap in (("vmap", True), ("rings", False)):
+        if own := [row for row in rows if row["workload"].startswith("vmap") == is_vmap]:
+            yield title, table(["TFLOP/s", "This call", "Plain call", "Ratio", *targets.HEADER], map(line, own))
