@@ -4,15 +4,29 @@ The exit status is 1 if a suite fails or a ratio regresses, and 2 if the command
 """
 
 import argparse
+import ast
 import dataclasses
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from benchmarks import compare, report, running, suites
+from benchmarks import compare, overrides, report, running, suites
 from benchmarks.record import RecordError
 from benchmarks.suites import SUITES
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, such as attention.hopper.kv_stages=2.")
+    try:
+        return key, ast.literal_eval(value)
+    except (SyntaxError, TypeError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{value!r} is not a Python literal, such as 2, True, (64, 128) or a string in quotes."
+        ) from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,6 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     files = parser.add_mutually_exclusive_group()
     files.add_argument("--output", type=Path, metavar="FILE", default="benchmark.json", help="by default %(default)s")
     files.add_argument("--load", type=Path, metavar="FILE", help="a saved run, in place of measuring; it needs no GPU")
+    files.add_argument(
+        "--config",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="overrides a tuning choice (see docs/kernels.md) with a Python literal; repeatable; the run is not saved",
+    )
     return parser
 
 
@@ -42,14 +64,35 @@ def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
     return chosen
 
 
+def _check_config(parser: argparse.ArgumentParser, config: overrides.Config) -> None:
+    """Before any suite starts, since each would fail on the same bad key."""
+    try:
+        with overrides.applied(config):
+            pass
+    except (LookupError, TypeError, ValueError) as error:
+        parser.error(f"--config: {error}")
+
+
+def _outcome(arguments: argparse.Namespace, names: list[str]) -> running.Outcome:
+    if arguments.load:
+        return running.Outcome(suites.load(arguments.load), names, [])
+    if arguments.config:
+        return running.experiment(names, arguments.filter, dict(arguments.config))
+    return running.run(names, arguments.filter, arguments.output)
+
+
 def _carry_out(arguments: argparse.Namespace, names: list[str]) -> int:
     # Read first, since it may be unreadable, or be the file that this run rewrites.
     saved = arguments.compare and suites.load(arguments.compare)
-    measured, failed = (names, []) if arguments.load else running.run(names, arguments.filter, arguments.output)
-    run = suites.load(arguments.load or arguments.output)
+    run, measured, failed = _outcome(arguments, names)
     if kept := [name for name in run.suites if name not in measured]:
         print(f"Kept from an earlier run: {', '.join(kept)}.\n")
-    print(report.text(run), flush=True)
+    text = report.text(run)
+    if arguments.config:
+        settings = ", ".join(f"{key}={value!r}" for key, value in dict(arguments.config).items())
+        notice = f"This is an experiment with {settings}, not the defaults. It is not saved."
+        text = f"{notice}\n\n{text}\n\n{notice}"
+    print(text, flush=True)
     if failed:
         print(f"\nFailed: {', '.join(failed)}.", file=sys.stderr)
     if not saved:
@@ -63,6 +106,7 @@ def _carry_out(arguments: argparse.Namespace, names: list[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
+    _check_config(parser, dict(arguments.config))
     try:
         return _carry_out(arguments, _choose(parser, arguments))
     except RecordError as error:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from benchmarks import timing
 from benchmarks.attention_implementations import Implementation, baselines, ours
 from benchmarks.attention_workloads import GRID, LAYERS, Workload
+from benchmarks.overrides import CompilePool
 from benchmarks.record import BACKWARD, BOTH, FORWARD, OURS, Row, failure_reason
 
 WORKLOADS = GRID + LAYERS
@@ -142,7 +142,7 @@ class Benchmark:
 
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
     # All compiling ends before any timing, since XLA tunes its kernels on the GPU.
-    with ThreadPoolExecutor() as pool:
+    with CompilePool() as pool:
         benchmarks = [Benchmark(workload, pool.submit) for workload in workloads]
     for benchmark in benchmarks:
         yield from benchmark.run()

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from benchmarks.decode_workloads import (
     implementations,
     page_table,
 )
+from benchmarks.overrides import CompilePool
 from benchmarks.record import Row
 
 
@@ -85,7 +85,7 @@ def copy_bandwidth() -> float:
 
 
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
-    with ThreadPoolExecutor() as pool:
+    with CompilePool() as pool:
         compiling = [
             {name: (x, pool.submit(lower(workload, x).compile)) for name, x in implementations(workload)}
             for workload in workloads

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 
 from benchmarks import autotune, matmul_workloads, memory, pallas_ragged, timing
 from benchmarks.matmul_workloads import DENSE, PALLAS, XLA, Workload
+from benchmarks.overrides import CompilePool
 from benchmarks.record import OURS, Row
 
 
@@ -63,7 +63,7 @@ def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
     if any(each.candidates for each in workloads):
         pallas_ragged.load()
     # All compiling ends before any timing, since XLA tunes its kernels on the GPU.
-    with ThreadPoolExecutor() as pool:
+    with CompilePool() as pool:
         programs = [{name: pool.submit(_compile, each, name) for name in each.programs} for each in workloads]
         # A forward pass has its candidates in common with the whole.
         distinct = {x: each for each in workloads for choices in each.candidates for x in choices.values()}

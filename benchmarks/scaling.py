@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import jax_hopper
 from benchmarks import timing
 from benchmarks.attention_workloads import normal
+from benchmarks.overrides import CompilePool
 from benchmarks.record import Row
 
 TOKENS, DEVICES = 131072, 8
@@ -148,7 +148,7 @@ def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
 
 
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:
-    with ThreadPoolExecutor() as pool:
+    with CompilePool() as pool:
         compiling = [jax.tree.map(lambda x: pool.submit(x.compile), lower(workload)) for workload in workloads]
     for workload, futures in zip(workloads, compiling, strict=True):
         yield from _measure(workload, jax.tree.map(lambda future: future.result(), futures))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import attention, decode, matmul, record, scaling, summaries, training
+from benchmarks import attention, decode, matmul, overrides, record, scaling, summaries, training
 from benchmarks.decode_workloads import WORKLOADS as DECODE_WORKLOADS
 from benchmarks.matmul_workloads import WORKLOADS as MATMUL_WORKLOADS
 from benchmarks.ratios import Ratio
@@ -33,8 +33,10 @@ SUITES = {
 }
 
 
-def measure(name: str, pattern: str) -> Iterator[Row]:
-    return SUITES[name].measure(SUITES[name].matching(pattern))
+def measure(name: str, pattern: str, config: overrides.Config) -> Iterator[Row]:
+    """Runs in the suite's own process."""
+    with overrides.applied(config):
+        yield from SUITES[name].measure(SUITES[name].matching(pattern))
 
 
 def ratios(run: Record) -> dict[str, Ratio]:

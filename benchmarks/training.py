@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import optax
 import jax_hopper
 from benchmarks import memory, timing
 from benchmarks.llama import Llama, Ops, Shape
+from benchmarks.overrides import CompilePool
 from benchmarks.record import OURS, Row
 
 OUR_ATTENTION, CUDNN, FLAX = "Our attention, XLA's products", "cuDNN attention, XLA's products", "Stock Flax"
@@ -116,7 +116,7 @@ def _measure(workload: Workload) -> Row:
     lowered = jax.jit(workload.start).lower()
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), lowered.out_info)
     # All compiling ends before any timing, since XLA tunes its kernels on the GPU.
-    with ThreadPoolExecutor() as pool:
+    with CompilePool() as pool:
         futures = [
             pool.submit(_compile, workload, types, *implementation) for implementation in implementations().items()
         ]

@@ -1,10 +1,13 @@
 """The benchmarks' model, record, targets, comparison and published figures."""
 
+import contextlib
 import dataclasses
 import functools
 import re
 import shutil
 import signal
+import threading
+import types
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +16,7 @@ import numpy as np
 import pytest
 
 import jax_hopper
+import jax_hopper.ops
 from benchmarks import (
     child,
     compare,
@@ -21,6 +25,7 @@ from benchmarks import (
     matmul,
     matmul_workloads,
     memory,
+    overrides,
     publish,
     report,
     scaling,
@@ -285,7 +290,7 @@ def test_a_machine_that_cannot_run_the_kernels_is_refused_before_any_suite(offli
 
 
 def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeypatch, capsys):
-    def results(produce, name=None, _=None):
+    def results(produce, name=None, *_):
         if produce is machine.empty_record:
             yield Record("H100", versions)
         else:
@@ -303,6 +308,113 @@ def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeyp
     versions = {"jax": "2"}
     assert main(["attention", "--output", str(path)]) == 2
     assert "jax 1 against 2" in capsys.readouterr().err and suites.load(path) == want
+
+
+@pytest.fixture
+def active_config(monkeypatch):
+    """Stands in for `jax_hopper.ops.tuning`, and returns a function that reads this thread's overrides."""
+    local = threading.local()
+
+    @contextlib.contextmanager
+    def override(config):
+        if "unknown" in config:
+            raise ValueError("there is no key 'unknown'.")
+        local.config = config
+        try:
+            yield
+        finally:
+            local.config = None
+
+    monkeypatch.setattr(jax_hopper.ops, "tuning", types.SimpleNamespace(override=override), raising=False)
+    return lambda: getattr(local, "config", None)
+
+
+def test_a_config_reaches_compile_threads_and_does_not_outlast_its_run(active_config):
+    with overrides.CompilePool(1) as pool:
+        with overrides.applied({"key": 2}):
+            assert active_config() == pool.submit(active_config).result() == {"key": 2}
+        assert active_config() is pool.submit(active_config).result() is None
+
+
+@pytest.mark.parametrize(
+    ("suite", "pattern"),
+    [
+        ("attention", "D=64 T=1024$"),
+        ("matmul", "Product: 4096"),
+        ("decode", "B=1 S=2048"),
+        ("scaling", "vmap: attention"),
+        ("training", ""),
+    ],
+)
+def test_every_suite_traces_our_calls_under_the_config(suite, pattern, active_config, monkeypatch):
+    seen = []
+
+    def call(*_, **__):
+        seen.append(active_config())
+        raise RuntimeError("traced")
+
+    def jit(function, **options):
+        """Nothing is compiled, since the workloads are of real size."""
+        lowered = types.SimpleNamespace(compile=lambda *_: None)
+
+        def lower(*arguments):
+            lowered.out_info = jax.eval_shape(function, *arguments)
+            return lowered
+
+        return types.SimpleNamespace(lower=lower)
+
+    [workload] = suites.SUITES[suite].matching(pattern)
+    if suite == "matmul":
+        workload = dataclasses.replace(workload, programs={OURS: call})
+    elif suite == "scaling":
+        workload = dataclasses.replace(workload, ours=dataclasses.replace(workload.ours, function=call))
+    elif suite == "training":
+        workload = TINY
+    monkeypatch.setitem(suites.SUITES, suite, suites.SUITES[suite]._replace(workloads=[workload]))
+    monkeypatch.setattr(jax_hopper, "attention", call)
+    monkeypatch.setattr(f"benchmarks.{suite}.jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
+    monkeypatch.setattr("benchmarks.attention.baselines", lambda _: ())
+    monkeypatch.setattr(training, "implementations", lambda: {OURS: Ops(call)})
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Restored afterwards, since training sets it.
+    with pytest.raises(RuntimeError, match="traced"):
+        list(suites.measure(suite, "", {"key": 2}))
+    assert seen and all(config == {"key": 2} for config in seen)
+
+
+def test_an_experiment_is_labelled_and_compared_but_never_saved(active_config, tmp_path, monkeypatch, capsys):
+    def results(produce, *arguments):
+        if produce is machine.empty_record:
+            return [Record("H100", {"jax": "1"})]
+        assert arguments == ("attention", "", {"a.stages": 2, "a.tile": (64, "n=8")})
+        return slowed("attention", "ViT", 0.5).suites["attention"]
+
+    monkeypatch.setattr(child, "results", results)
+    monkeypatch.chdir(tmp_path)
+    made_up().save(path := tmp_path / "benchmark.json")
+    before = path.read_bytes()
+    assert main(["attention", "--config", "a.stages=2", "--config", "a.tile=64, 'n=8'", "--compare", path.name]) == 1
+    text = capsys.readouterr().out
+    assert text.startswith("This is an experiment with a.stages=2, a.tile=(64, 'n=8'), not the defaults.")
+    assert "Regression: attention: ViT" in text and "Kept from" not in text
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["key"], "is not KEY=VALUE"),
+        (["=2"], "is not KEY=VALUE"),
+        (["key="], "not a Python literal"),
+        (["key=word"], "not a Python literal"),
+        (["unknown=2"], "no key 'unknown'"),
+        (["key=2", "--output", "benchmark.json"], "not allowed with"),
+        (["key=2", "--load", "benchmark.json"], "not allowed with"),
+    ],
+)
+def test_bad_configs_are_refused(arguments, message, active_config, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--config", *arguments])
+    assert message in capsys.readouterr().err
 
 
 def test_a_child_that_is_killed_keeps_its_earlier_results():
