@@ -1,12 +1,10 @@
 """The benchmarks' model, record, targets, comparison and published figures."""
 
-import contextlib
 import dataclasses
 import functools
 import re
 import shutil
 import signal
-import threading
 import types
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,7 +14,6 @@ import numpy as np
 import pytest
 
 import jax_hopper
-import jax_hopper.ops
 from benchmarks import (
     child,
     compare,
@@ -36,6 +33,7 @@ from benchmarks.__main__ import main
 from benchmarks.attention_workloads import GRID, LAYERS, Workload
 from benchmarks.llama import Llama, Ops, Shape
 from benchmarks.record import OURS, Record, RecordError
+from jax_hopper.ops import tuning
 from tests.machine import lower_for_cuda
 
 TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32)
@@ -310,29 +308,18 @@ def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeyp
     assert "jax 1 against 2" in capsys.readouterr().err and suites.load(path) == want
 
 
-@pytest.fixture
-def active_config(monkeypatch):
-    """Stands in for `jax_hopper.ops.tuning`, and returns a function that reads this thread's overrides."""
-    local = threading.local()
-
-    @contextlib.contextmanager
-    def override(config):
-        if "unknown" in config:
-            raise ValueError("there is no key 'unknown'.")
-        local.config = config
-        try:
-            yield
-        finally:
-            local.config = None
-
-    monkeypatch.setattr(jax_hopper.ops, "tuning", types.SimpleNamespace(override=override), raising=False)
-    return lambda: getattr(local, "config", None)
+KEY = "matmul.hopper.stages"
 
 
-def test_a_config_reaches_compile_threads_and_does_not_outlast_its_run(active_config):
+def active_config():
+    """Reads this thread's overrides."""
+    return dict(tuning.OVERRIDES.get()) or None
+
+
+def test_a_config_reaches_compile_threads_and_does_not_outlast_its_run():
     with overrides.CompilePool(1) as pool:
-        with overrides.applied({"key": 2}):
-            assert active_config() == pool.submit(active_config).result() == {"key": 2}
+        with overrides.applied({KEY: 2}):
+            assert active_config() == pool.submit(active_config).result() == {KEY: 2}
         assert active_config() is pool.submit(active_config).result() is None
 
 
@@ -346,7 +333,7 @@ def test_a_config_reaches_compile_threads_and_does_not_outlast_its_run(active_co
         ("training", ""),
     ],
 )
-def test_every_suite_traces_our_calls_under_the_config(suite, pattern, active_config, monkeypatch):
+def test_every_suite_traces_our_calls_under_the_config(suite, pattern, monkeypatch):
     seen = []
 
     def call(*_, **__):
@@ -377,24 +364,37 @@ def test_every_suite_traces_our_calls_under_the_config(suite, pattern, active_co
     monkeypatch.setattr(training, "implementations", lambda: {OURS: Ops(call)})
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Restored afterwards, since training sets it.
     with pytest.raises(RuntimeError, match="traced"):
-        list(suites.measure(suite, "", {"key": 2}))
-    assert seen and all(config == {"key": 2} for config in seen)
+        list(suites.measure(suite, "", {KEY: 2}))
+    assert seen and all(config == {KEY: 2} for config in seen)
 
 
-def test_an_experiment_is_labelled_and_compared_but_never_saved(active_config, tmp_path, monkeypatch, capsys):
+def test_an_experiment_is_labelled_and_compared_but_never_saved(tmp_path, monkeypatch, capsys):
     def results(produce, *arguments):
         if produce is machine.empty_record:
             return [Record("H100", {"jax": "1"})]
-        assert arguments == ("attention", "", {"a.stages": 2, "a.tile": (64, "n=8")})
+        assert arguments == ("attention", "", {"matmul.hopper.stages": 2, "matmul.hopper.tile": (64, "n=8")})
         return slowed("attention", "ViT", 0.5).suites["attention"]
 
     monkeypatch.setattr(child, "results", results)
     monkeypatch.chdir(tmp_path)
     made_up().save(path := tmp_path / "benchmark.json")
     before = path.read_bytes()
-    assert main(["attention", "--config", "a.stages=2", "--config", "a.tile=64, 'n=8'", "--compare", path.name]) == 1
+    assert (
+        main(
+            [
+                "attention",
+                "--config",
+                "matmul.hopper.stages=2",
+                "--config",
+                "matmul.hopper.tile=64, 'n=8'",
+                "--compare",
+                path.name,
+            ]
+        )
+        == 1
+    )
     text = capsys.readouterr().out
-    assert text.startswith("This is an experiment with a.stages=2, a.tile=(64, 'n=8'), not the defaults.")
+    assert text.startswith("This is an experiment with matmul.hopper.stages=2, matmul.hopper.tile=(64, 'n=8'), not")
     assert "Regression: attention: ViT" in text and "Kept from" not in text
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
@@ -406,12 +406,12 @@ def test_an_experiment_is_labelled_and_compared_but_never_saved(active_config, t
         (["=2"], "is not KEY=VALUE"),
         (["key="], "not a Python literal"),
         (["key=word"], "not a Python literal"),
-        (["unknown=2"], "no key 'unknown'"),
+        (["unknown=2"], "must begin with one of"),
         (["key=2", "--output", "benchmark.json"], "not allowed with"),
         (["key=2", "--load", "benchmark.json"], "not allowed with"),
     ],
 )
-def test_bad_configs_are_refused(arguments, message, active_config, capsys):
+def test_bad_configs_are_refused(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["--config", *arguments])
     assert message in capsys.readouterr().err
