@@ -16,7 +16,6 @@ class Backend[Spec, Config]:
     why_not: Callable[[Spec, Target], str | None]  # Completes "the ... kernel".
     config: Callable[[Spec, Target], Config]  # A pure heuristic, which gives a frozen dataclass.
     run: Callable[[Spec, Target, Config], Mapping[str, jax.Array]]
+    self_test: Callable[[Spec, Target, Config], str | None] = lambda *_: None  # What is wrong with it as built here.
     # A back end that is the fastest for one kind of call alone is passed over for any other, and owes no reason.
     applies: Callable[[Spec, Target], bool] = lambda *_: True
-    # Says what is wrong with the kernel as this machine builds it.
-    self_test: Callable[[Spec, Target, Config], str | None] = lambda *_: None

@@ -52,17 +52,23 @@ def _machine_code(launch):
     return disassemble(launch).replace(launch.name, "kernel")
 
 
+def _without_cubins(program):
+    """The program, with a kernel's number and a digest of its settings in each launch; and those kernels."""
+    launches = list(map(_launch, payloads(program)))
+    kernels = {x.cubin: x for x in launches}
+    labels = (
+        f"kernel {[*kernels].index(x.cubin)}, {hashlib.sha256(x.settings.encode()).hexdigest()[:8]}" for x in launches
+    )
+    return _PAYLOAD.sub(lambda _: next(labels), program), list(kernels.values())
+
+
 def differences(old, new):
     """For each part in which two lowered programs differ, its name and its two texts."""
-    launches = [list(map(_launch, payloads(program))) for program in (old, new)]
-    programs = []
-    for program, own in zip((old, new), launches, strict=True):
-        settings = (f"launch = {hashlib.sha256(x.settings.encode()).hexdigest()[:8]}" for x in own)
-        programs.append(_PAYLOAD.sub(lambda _, settings=settings: next(settings), program))
+    programs, kernels = zip(*map(_without_cubins, (old, new)), strict=True)
     parts = {"the program": programs}
-    for index, (before, after) in enumerate(zip(*launches, strict=False)):
+    for index, (before, after) in enumerate(zip(*kernels, strict=False)):
         if before.cubin != after.cubin:
-            parts[f"launch {index}, {after.name}"] = [_machine_code(before), _machine_code(after)]
+            parts[f"kernel {index}, {after.name}"] = _machine_code(before), _machine_code(after)
     return {name: texts for name, texts in parts.items() if texts[0] != texts[1]}
 
 

@@ -38,7 +38,7 @@ def program(kernel=amplify, count=3, grid=1, gain=3.0, added=1.0):
     [
         ({}, []),
         ({"kernel": renamed}, []),
-        ({"gain": 5.0}, ["launch 0, amplify"]),
+        ({"gain": 5.0}, ["kernel 0, amplify"]),
         *(({name: value}, ["the program"]) for name, value in {"count": 5, "grid": 2, "added": 2.0}.items()),
     ],
     ids=str,

@@ -169,7 +169,7 @@ def test_named_kernel_that_cannot_run_says_why(name, options, implementation, me
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])
 @pytest.mark.parametrize("shapes", [((2**31, 8), (8, 8)), ((8, 2**30), (2**30, 8)), ((2**30, 1, 8), (2**30, 8, 8))])
 def test_sizes_that_32_bits_cannot_count_are_refused(shapes, implementation, offline):
-    with pytest.raises(ValueError, match="takes fewer than 1073741824 rows, columns, terms in a sum or tiles"):
+    with pytest.raises(ValueError, match="takes fewer than 1073741824 rows, columns, terms of K or tiles"):
         lower_for_cuda(functools.partial(jax_hopper.matmul, implementation=implementation), *like(*shapes))
 
 

@@ -143,16 +143,9 @@ def apply_by_position(
 
 
 @triton.jit
-def apply(
-    mask: BlockMask,
-    batch: tl.tensor,
-    head: tl.tensor,
-    rows: tl.tensor,
-    first: tl.tensor,
-    columns: tl.tensor,
-    scores: tl.tensor,
-) -> tl.tensor:
-    """Applies every restriction to at most 64 columns from `first`."""
+def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    """Applies every restriction to at most 64 columns. `place` is the batch, the head and the first of them."""
+    batch, head, first = place
     start, stop = row_span(mask, batch, rows)
     visible = (start <= columns) & (columns < stop)
     if mask.dense is not None:

@@ -57,9 +57,9 @@ def _shown(packed: Packed | None, options: Options, inputs: Inputs) -> tuple[jax
 
 
 def _has_traced_ranges(options: Options, inputs: Inputs) -> bool:
-    bounds = inputs.key_start, inputs.key_stop, inputs.query_length, inputs.key_length, inputs.query_segments
+    """A mask alone cuts no range short."""
     has_window = options.window_left is not None or options.window_right is not None
-    return any(bound is not None for bound in bounds) or (has_window and inputs.mask is not None)
+    return block_sparsity.is_traced(inputs if has_window else inputs._replace(mask=None))
 
 
 def _ranges_may_leave_gaps(options: Options, inputs: Inputs) -> bool:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
+from jax.lax import Precision
 
 from jax_hopper.kernels.attention.lookups import per_position
 from jax_hopper.kernels.common.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
@@ -20,11 +21,7 @@ from jax_hopper.toolchain.target import Target
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 _WIDEST_ROW_BYTES = 512
 # Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
-_PRECISIONS = {
-    jax.lax.Precision.DEFAULT: "bf16x3",
-    jax.lax.Precision.HIGH: "bf16x3",
-    jax.lax.Precision.HIGHEST: "tf32x3",
-}
+_PRECISIONS = {Precision.DEFAULT: "bf16x3", Precision.HIGH: "bf16x3", Precision.HIGHEST: "tf32x3"}
 
 
 class Pages(NamedTuple):

@@ -38,9 +38,7 @@ class Preprocessed(NamedTuple):
     zeros: jax.Array  # `zero_columns` for each padded query, written here while memory is being swept anyway.
 
 
-def preprocess(
-    spec: BackwardSpec, target: Target, zero_columns: int = 0, control_words: int = CONTROL_WORDS
-) -> Preprocessed:
+def preprocess(spec: BackwardSpec, target: Target, zero_columns: int = 0, words: int = CONTROL_WORDS) -> Preprocessed:
     saved, cotangents, batch = spec.saved, spec.cotangents, spec.batch
 
     def whole(array: jax.Array) -> jax.Array:
@@ -58,7 +56,7 @@ def preprocess(
         saved=jax.tree.map(whole, saved),
         cotangents=jax.tree.map(whole, cotangents),
         sizes=(length, heads, padded_length),
-        control=jnp.zeros(control_words, jnp.int32),
+        control=jnp.zeros(words, jnp.int32),
         outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "zeros": zeros},
         updates=("control",),
         warps=8,

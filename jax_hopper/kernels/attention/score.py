@@ -60,10 +60,8 @@ def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Sco
         readable = inputs.bias.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
         values = strided(inputs.bias if readable else inputs.bias.astype(jnp.float32), batch)
         bias = Bias(values, queries - 1, keys // values.alignment.value)
-    query_noise, key_noise = (
-        per_position(inputs.query_noise, queries, batch),
-        per_position(inputs.key_noise, keys, batch),
-    )
+    query_noise = per_position(inputs.query_noise, queries, batch)
+    key_noise = per_position(inputs.key_noise, keys, batch)
     if query_noise is not None and key_noise is not None:
         rate = options.dropout_rate
         dropout = Dropout(query_noise, key_noise, params.dropout_threshold(rate) - 2**31, params.dropout_gain(rate))
@@ -160,7 +158,6 @@ def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor
 
 @triton.jit
 def is_kept(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    words = (
-        look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)
-    ) * _FIRST_MIX
+    words = look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)
+    words *= _FIRST_MIX
     return (words ^ words >> 16) * _SECOND_MIX >= tl.cast(dropout.threshold ^ -(2**31), tl.uint32)

@@ -24,19 +24,14 @@ def head_splits(spec: BackwardSpec, target: Target, tiles_per_head: int) -> int:
 
 
 def key_grad_types(spec: BackwardSpec, splits: int) -> dict[str, jax.ShapeDtypeStruct]:
-    def split(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return (
-            x if splits == 1 else jax.ShapeDtypeStruct((*x.shape[:-2], x.shape[-2] * splits, x.shape[-1]), jnp.float32)
-        )
-
-    return {f"{name}_grad": split(spec.wanted[name]) for name in ("key", "value")}
+    heads, wide = spec.wanted["key"].shape[-2] * splits, jnp.float32 if splits > 1 else None
+    own = ((f"{name}_grad", spec.wanted[name]) for name in ("key", "value"))
+    return {name: x.update(shape=(*x.shape[:-2], heads, x.shape[-1]), dtype=wide or x.dtype) for name, x in own}
 
 
 def summed(written: dict[str, jax.Array], splits: int) -> dict[str, jax.Array]:
     """dK and dV, from those of `key_grad_types`."""
     grads = {name: written[f"{name}_grad"] for name in ("key", "value")}
-    return (
-        grads
-        if splits == 1
-        else {name: x.reshape(*x.shape[:-2], -1, splits, x.shape[-1]).sum(-2) for name, x in grads.items()}
-    )
+    if splits == 1:
+        return grads
+    return {name: x.reshape(*x.shape[:-2], -1, splits, x.shape[-1]).sum(-2) for name, x in grads.items()}

@@ -29,9 +29,8 @@ class TileConfig:
     def tile(self) -> tuple[int, int]:
         return self.block_m, self.block_n
 
-    def launch_arguments(self, spec: Spec) -> dict[str, Any]:
-        constants = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "PRECISION": pointers.precision(spec)}
-        return {"warps": self.warps, "stages": self.stages, **constants}
+    def launch_arguments(self) -> dict[str, Any]:
+        return {"warps": self.warps, "stages": self.stages, "BLOCK_M": self.block_m, "BLOCK_N": self.block_n}
 
 
 def choose(kernel: Literal["forward", "remainder", "dq", "dkdv", "dbias"], spec: Spec, target: Target) -> TileConfig:

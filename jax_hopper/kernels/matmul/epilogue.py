@@ -82,9 +82,8 @@ def load_operands(epilogue: Epilogue, batch: tl.tensor, rows: tl.tensor, columns
 def _load(operand: EpilogueOperand, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     value = 0.0
     if operand is not None:
-        value = tl.load(
-            address(operand.array, batch, 0, 0, tl.minimum(rows if operand.axis == 0 else columns, operand.last))
-        )
+        index = tl.minimum(rows if operand.axis == 0 else columns, operand.last)
+        value = tl.load(address(operand.array, batch, 0, 0, index))
     return value
 
 

@@ -50,9 +50,7 @@ def why_too_large(spec: MatmulSpec) -> str | None:
     *stacked, rows, columns = spec.shape
     row_tiles = triton.cdiv(rows, _SMALLEST_TILE) + spec.inputs.rhs.shape[-3] * (spec.ragged == "rows")
     largest = max(rows, columns, spec.k, math.prod(stacked) * row_tiles * triton.cdiv(columns, _SMALLEST_TILE))
-    return (
-        f"takes fewer than {_MOST} rows, columns, terms in a sum or tiles, got {largest}" if largest >= _MOST else None
-    )
+    return f"takes fewer than {_MOST} rows, columns, terms of K or tiles, got {largest}" if largest >= _MOST else None
 
 
 def make_schedule(spec: MatmulSpec, rows: int, columns: int, step: int) -> Schedule:
@@ -99,9 +97,8 @@ def locate(schedule: Schedule, tile_index: tl.tensor, ROWS: tl.constexpr, COLUMN
     matrix, place = divide(tile_index, schedule.row_tiles * schedule.column_tiles)
     batch, split = divide(matrix, schedule.splits)
     swizzle_group, place = divide(place, schedule.swizzle * schedule.column_tiles)
-    column_tile, row_tile = divide(
-        place, tl.minimum(schedule.swizzle, schedule.row_tiles - swizzle_group * schedule.swizzle)
-    )
+    height = tl.minimum(schedule.swizzle, schedule.row_tiles - swizzle_group * schedule.swizzle)
+    column_tile, row_tile = divide(place, height)
     row_tile += swizzle_group * schedule.swizzle
     # Odd groups run backwards, and so begin on the columns that L2 still holds.
     column_tile = tl.where(swizzle_group % 2 == 1, schedule.column_tiles - 1 - column_tile, column_tile)

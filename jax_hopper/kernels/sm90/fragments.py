@@ -148,14 +148,11 @@ def keep(x: gl.tensor, bits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def halves(x: gl.tensor) -> gl.tuple:
     """The left and the right half of the columns."""
     HALF: gl.constexpr = x.shape[1] // 2
-    left, right = x.reshape([ROWS, 2, HALF]).permute((0, 2, 1)).split()
-    return (
-        gl.convert_layout(left, layout(HALF), assert_trivial=True),
-        gl.convert_layout(right, layout(HALF), assert_trivial=True),
-    )
+    both = x.reshape([ROWS, 2, HALF]).permute((0, 2, 1)).split()
+    return [gl.convert_layout(half, layout(HALF), assert_trivial=True) for half in both]
 
 
 @gluon.jit

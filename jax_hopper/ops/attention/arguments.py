@@ -29,13 +29,10 @@ def checked(
     """
     request = dispatch.request(function, given.implementation)
     fields, sizes = operands(given.query, given.key, given.value, given.dtype)
-    fields |= window.fields(
-        sizes, positions, given.is_causal, given.local_window_size, given.query_offset, given.key_ranges
-    )
+    sides = given.is_causal, given.local_window_size
+    fields |= window.fields(sizes, positions, *sides, given.query_offset, given.key_ranges)
     if given.query_offset is None:
-        window.refuse_unplaced_query(
-            devices * sizes.queries, devices * sizes.keys, given.is_causal, given.local_window_size
-        )
+        window.refuse_unplaced_query(devices * sizes.queries, devices * sizes.keys, *sides)
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
     fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])

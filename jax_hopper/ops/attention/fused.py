@@ -18,6 +18,7 @@ from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec.attention import delta_error, dq_accum, params
 from jax_hopper.spec.attention.params import DIFFERENTIABLE, DQ_ACCUM, Cotangents, Inputs, Options, Outputs, Saved
 
+_QKV = DIFFERENTIABLE[:3]
 _AXES = {
     **params.AXES,
     **dict.fromkeys(("output", "output_grad", "remainder"), ("queries", "heads", "value_size")),
@@ -48,10 +49,8 @@ _backward = Operation("jax_hopper_attention_backward", lambda _: Axes(_AXES, ("h
 
 def _output_types(inputs: Inputs, with_remainder: bool) -> dict[str, jax.ShapeDtypeStruct]:
     saved = params.saved_types(inputs, with_remainder)
-    return {
-        "output": saved["output"],
-        "residual": jax.ShapeDtypeStruct(saved["output"].shape[:-1], jnp.float32),
-    } | saved
+    residual = jax.ShapeDtypeStruct(saved["output"].shape[:-1], jnp.float32)
+    return {"output": saved["output"], "residual": residual} | saved
 
 
 def forward(options: Options, inputs: Inputs, with_remainder: bool) -> Outputs:
@@ -75,9 +74,7 @@ def backward(
     if options.is_part:
         types |= delta_error.types(inputs, inputs.batch, "scale" in names)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
-    whole = {
-        name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in DIFFERENTIABLE[:3]
-    }
+    whole = {name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in _QKV}
     grads = _backward(options, (inputs, saved, cotangents, {DQ_ACCUM: accum}), types | whole)
     return {name: params.sum_to(grads[name], like) for name, like in types.items()}
 
@@ -94,7 +91,7 @@ def unwrapped(primals: Any) -> tuple[Inputs, dict[str, None]]:
     Kernels make those of query, key and value together. Any other takes a kernel of its own, so only if it is used.
     """
     given = primals.given()
-    names = (*DIFFERENTIABLE[:3], *(name for name in DIFFERENTIABLE[3:] if name in given and given[name].perturbed))
+    names = (*_QKV, *(name for name in DIFFERENTIABLE[3:] if name in given and given[name].perturbed))
     return Inputs(**{name: x.value for name, x in given.items()}), dict.fromkeys(names)
 
 

@@ -41,9 +41,7 @@ class Contraction:
 
     def between(self, lhs: str, rhs: str, result: str) -> "Contraction":
         """The bare contraction of arrays that have the axes of those named."""
-        return dataclasses.replace(
-            self, lhs=self.axes_of(lhs), rhs=self.axes_of(rhs), result=self.axes_of(result), activation=None
-        )
+        return Contraction(self.axes_of(lhs), self.axes_of(rhs), self.axes_of(result), self.precision, self.request)
 
 
 class _Roles(NamedTuple):

@@ -54,9 +54,8 @@ def ring_attention(
         raise ValueError(f"axis_name must name an axis of an enclosing jax.shard_map, got {axis_name!r}.") from None
     if given.dropout_rng is not None:
         given.dropout_rng = jax.random.fold_in(checks.prng_key("dropout_rng", given.dropout_rng), device)
-    options, inputs = arguments.checked(
-        "ring_attention", given, functools.partial(order.positions, device), order.devices
-    )
+    positions = functools.partial(order.positions, device)
+    options, inputs = arguments.checked("ring_attention", given, positions, order.devices)
     with_residual = checks.flag("return_residual", given.return_residual)
     if reason := dispatch.why_types_suit_no_kernel(inputs):
         raise ValueError(f"ring_attention cannot run: {reason}")

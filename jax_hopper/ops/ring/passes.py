@@ -26,11 +26,10 @@ def forward(
     device: jax.Array,
     with_remainder: bool = False,
 ) -> Outputs:
-    def visit(block: Inputs, _: None, arrival: int, __: int) -> tuple[Saved, None]:
+    def step(block: Inputs, _: None, arrival: int, __: int) -> tuple[Saved, None]:
         def work() -> Saved:
-            outputs = attend_part(
-                options, block._replace(sinks=None) if arrival else block, with_remainder=with_remainder
-            )
+            own = block._replace(sinks=None) if arrival else block
+            outputs = attend_part(options, own, with_remainder=with_remainder)
             return Saved(outputs.output, *outputs[2:])
 
         def nothing(zeros: Saved) -> Saved:
@@ -38,9 +37,7 @@ def forward(
 
         return schedule.unless_idle(block, work, nothing) if arrival else work(), None
 
-    (mean, log_sums, shifts, _), _ = schedule.run(
-        inputs, device, visit, functools.partial(_merged, unit(options, inputs))
-    )
+    mean, log_sums, shifts, _ = schedule.run(inputs, device, step, functools.partial(_merged, unit(options, inputs)))[0]
     residual = (log_sums + shifts * unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
     output, remainder = split(mean, inputs.value.dtype) if with_remainder else (mean.astype(inputs.value.dtype), None)
     return Outputs(output, residual, log_sums, shifts, remainder)
@@ -77,7 +74,7 @@ def _gradients(schedule: RingSchedule, options: Options, _: bool, kept: Any, giv
     def rounded(grads: _Grads) -> _Grads:
         return {name: x.astype(getattr(inputs, name).dtype) for name, x in grads.items()}
 
-    def visit(block: Inputs, carried: _Carried | None, arrival: int, departure: int) -> tuple[_Grads, _Carried]:
+    def step(block: Inputs, carried: _Carried | None, arrival: int, departure: int) -> tuple[_Grads, _Carried]:
         sums, following = carried or (None, None)
 
         def work() -> _Grads:
@@ -93,7 +90,7 @@ def _gradients(schedule: RingSchedule, options: Options, _: bool, kept: Any, giv
         return grads, (query_sums, following if departure else rounded(following))
 
     with schedule.bound():
-        grads, (query_grad, following) = schedule.run(inputs, device, visit, _summed)
+        grads, (query_grad, following) = schedule.run(inputs, device, step, _summed)
         grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual_grad)
         grads = rounded(grads) | schedule.send(following, -schedule.distances[-1])
     return fused.placed(grads, inputs), None

@@ -47,12 +47,8 @@ class RingSchedule:
         sees = ((gaps + keys - 1 >= -left) & (gaps - (queries - 1) <= right)).any((0, 1))
         distances = [0, *(distance for distance in range(1, layout.devices) if sees[distance].any())]
         names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
-        return cls(
-            tuple((name, jax.lax.axis_size(name)) for name in names),
-            layout,
-            tuple(distances),
-            not sees[distances[1:]].all(),
-        )
+        axes = tuple((name, jax.lax.axis_size(name)) for name in names)
+        return cls(axes, layout, tuple(distances), not sees[distances[1:]].all())
 
     def send[Tree](self, arrays: Tree, hop: int) -> Tree:
         devices = self.layout.devices
@@ -63,10 +59,10 @@ class RingSchedule:
         """Under `vmap`, JAX runs a backward pass with the axis mapped, but no longer known by its name."""
         return extend_axis_env_nd(self.axes)
 
-    def run(self, inputs: Inputs, device: jax.Array, visit: Step, fold: Fold) -> tuple[Any, Any]:
+    def run(self, inputs: Inputs, device: jax.Array, step: Step, fold: Fold) -> tuple[Any, Any]:
         """The total of all parts, and what the last step carried over.
 
-        The keys' bounds in `inputs` are places in the whole sequence. Those that `visit` gets are among its own keys.
+        The keys' bounds in `inputs` are places in the whole sequence. Those that `step` gets are among its own keys.
         """
 
         def steps(hops: tuple[int, ...], carry: tuple[Any, Any, Any], first: Any) -> tuple[Any, None]:
@@ -75,7 +71,7 @@ class RingSchedule:
             for arrival, departure in itertools.pairwise(hops):
                 # Neither depends on the other, so the transfer can overlap the kernel.
                 following = self.send(held, departure)
-                part, carried = visit(self._among_keys_of(owner, inputs._replace(**held)), carried, arrival, departure)
+                part, carried = step(self._among_keys_of(owner, inputs._replace(**held)), carried, arrival, departure)
                 # Or XLA might fetch all keys at once, make every step's masks, or keep every part to the end.
                 state = total, [*parts, part], carried, following, owner - departure
                 total, parts, carried, held, owner = jax.lax.optimization_barrier(state)

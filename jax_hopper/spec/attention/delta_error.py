@@ -15,11 +15,7 @@ from jax_hopper.spec.attention.params import Inputs, has_remainder, sum_to, wide
 
 # Sums over each query's keys. The last two are the derivatives of its residual by the scale and by the query.
 LOGIT_GRADS, SCALE_SLOPES, QUERY_SLOPES = "logit_grads", "scale_slopes", "query_slopes"
-AXES = {
-    LOGIT_GRADS: ("heads", "queries"),
-    SCALE_SLOPES: ("heads", "queries"),
-    QUERY_SLOPES: ("queries", "heads", "size"),
-}
+AXES = {**dict.fromkeys((LOGIT_GRADS, SCALE_SLOPES), ("heads", "queries")), QUERY_SLOPES: ("queries", "heads", "size")}
 
 
 def types(inputs: Inputs, batch: tuple[int, ...], of_scale: bool) -> dict[str, jax.ShapeDtypeStruct]:

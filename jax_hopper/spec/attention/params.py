@@ -181,11 +181,7 @@ def with_nan_where(inputs: Inputs, is_invalid: jax.Array) -> Inputs:
 
 
 def may_be_negative(mask: jax.Array | None) -> bool:
-    return (
-        mask is not None
-        and jnp.issubdtype(mask.dtype, jnp.number)
-        and not jnp.issubdtype(mask.dtype, jnp.unsignedinteger)
-    )
+    return mask is not None and mask.dtype != bool and not jnp.issubdtype(mask.dtype, jnp.unsignedinteger)
 
 
 def with_mask_checked(inputs: Inputs) -> Inputs:

@@ -10,17 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_hopper.spec.attention import delta_error, dq_accum, pages, params
-from jax_hopper.spec.attention.params import (
-    BackwardSpec,
-    Cotangents,
-    ForwardSpec,
-    Inputs,
-    Options,
-    Outputs,
-    Saved,
-    Wanted,
-    wide_type,
-)
+from jax_hopper.spec.attention.params import BackwardSpec, Cotangents, ForwardSpec, Inputs, Options, Saved, wide_type
 
 
 class Einsums(NamedTuple):
@@ -30,10 +20,12 @@ class Einsums(NamedTuple):
     values: Callable[..., jax.Array] | None = None
 
 
-_NO_HOOKS = Einsums()
+_PLAIN = Einsums()
 
 
-def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS, with_remainder: bool = False) -> Outputs:
+def forward(
+    options: Options, inputs: Inputs, einsums: Einsums = _PLAIN, with_remainder: bool = False
+) -> params.Outputs:
     """Only the backward pass of a part reads the remainder, and the weights of a part are not rounded."""
     inputs = _unpaged(options, inputs)
     weights, log_sums, shifts = softmax(options, inputs, einsums)
@@ -43,7 +35,7 @@ def forward(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS, with
     rank = len(batch := inputs.batch)
     return jax.tree.map(
         lambda x: x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]),
-        Outputs(output, residual, log_sums, shifts, remainder),
+        params.Outputs(output, residual, log_sums, shifts, remainder),
     )
 
 
@@ -79,20 +71,19 @@ def backward(spec: BackwardSpec) -> dict[str, jax.Array]:
             row_sum_grad += cotangents.residual_grad
         cotangents = Cotangents(output_grad, row_sum_grad)
     given = inputs.given()
-    primals = {
-        name: jnp.broadcast_to(given[name], x.shape).astype(x.dtype) for name, x in wanted.items() if name in given
-    }
+    types = {name: like for name, like in wanted.items() if name in given}
+    primals = {name: jnp.broadcast_to(given[name], x.shape).astype(x.dtype) for name, x in types.items()}
     like, pullback = jax.vjp(results, primals)
     cotangents = jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), cotangents, like)
     grads: dict[str, jax.Array] = pullback(cotangents)[0]
     if delta_error.LOGIT_GRADS in wanted:
-        grads |= _delta_error_sums(saved, options, inputs._replace(**primals), cotangents, wanted)
+        grads |= _delta_error_sums(spec._replace(inputs=inputs._replace(**primals), cotangents=cotangents))
     return grads
 
 
-def _delta_error_sums(
-    saved: Saved, options: Options, inputs: Inputs, cotangents: Cotangents, wanted: Wanted
-) -> dict[str, jax.Array]:
+def _delta_error_sums(spec: BackwardSpec) -> dict[str, jax.Array]:
+    options, inputs, saved, cotangents, _, wanted = spec
+
     def row_sum(**changed: jax.Array) -> Any:
         return _share_of(saved, options, inputs._replace(**changed))[1]
 
@@ -110,17 +101,17 @@ def _delta_error_sums(
 
 def _share_of(saved: Saved, options: Options, inputs: Inputs) -> Cotangents:
     """What these keys add to the output and to the sum of weights, if the softmax's denominator is held fixed."""
-    scores, sinks = _scores(options, inputs, _NO_HOOKS)
+    scores, sinks = _scores(options, inputs, _PLAIN)
     shifts, log_sums = saved.shifts[..., None], jnp.where(saved.log_sums == -jnp.inf, 0, saved.log_sums)[..., None]
     weights, sink_weights = (
         jnp.exp((x - shifts) * params.unit(options, inputs) - log_sums)
         for x in (scores, -jnp.inf if sinks is None else sinks)
     )
     row_sum = weights.sum(-1) + sink_weights[..., 0]
-    return Cotangents(_weighted_values(options, inputs, weights, _NO_HOOKS), row_sum.swapaxes(-1, -2))
+    return Cotangents(_weighted_values(options, inputs, weights, _PLAIN), row_sum.swapaxes(-1, -2))
 
 
-def softmax(options: Options, inputs: Inputs, einsums: Einsums = _NO_HOOKS) -> tuple[jax.Array, jax.Array, jax.Array]:
+def softmax(options: Options, inputs: Inputs, einsums: Einsums = _PLAIN) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The weights, [*batch, N, T, S], then `log_sums` and `shifts`. No step makes a NaN, even to discard it."""
     (scores, sinks), unit = _scores(options, params.with_mask_checked(inputs), einsums), params.unit(options, inputs)
     row_max = scores.max(-1, keepdims=True, initial=-jnp.inf)

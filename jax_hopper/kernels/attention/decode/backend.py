@@ -95,4 +95,4 @@ def _run(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> 
     return results.with_residual(spec, written)
 
 
-FORWARD = Backend("decode", Feature.MMA, pointers.why_not, heuristics.choose, _run, _applies)
+FORWARD = Backend("decode", Feature.MMA, pointers.why_not, heuristics.choose, _run, applies=_applies)

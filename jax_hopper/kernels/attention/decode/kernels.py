@@ -63,9 +63,8 @@ def _attend(
     """Takes the `steps` of a sequence for one tile of rows, and stores their accumulator, row max and row sum."""
     rest, key_head = divide(tile, params.key.heads)
     part, first_head = rest % params.parts, key_head * params.key.group_size
-    positions, in_group = divide(
-        rest // params.parts * params.block_m + tl.arange(0, params.block_m)[:, None], params.key.group_size
-    )
+    packed = rest // params.parts * params.block_m + tl.arange(0, params.block_m)[:, None]
+    positions, in_group = divide(packed, params.key.group_size)
     exist, heads = positions < params.query.length, first_head + in_group
     positions = tl.minimum(positions, params.query.length - 1)
     start, stop = split_ranges.extent(params.bounds, sequence)
@@ -95,8 +94,8 @@ def _attend(
         products = pointers.product(params.key, queries, keys, params.precision) * factors
         visible = _allowed(params, place, (own_start <= columns) & (columns < own_stop))
         scores = tl.where(visible, score.apply(params.score_fn, sequence, products, bias)[0], float("-inf"))
-        state, weights, rescale = softmax.update((row_max, row_sum), scores, params.score_fn.unit_log2, LIFT=LIFT)
-        row_max, row_sum = state
+        state, weights, rescale = softmax.update((row_max, row_sum, 0.0), scores, params.score_fn.unit_log2, LIFT=LIFT)
+        row_max, row_sum = state[:2]
         if params.score_fn.dropout is not None:
             weights = tl.where(score.is_kept(params.score_fn.dropout, *place), weights, 0.0)
         acc = tl.dot(weights.to(values.dtype), values, acc * rescale, input_precision=params.precision)
@@ -169,19 +168,19 @@ def attention_decode_combine(
     if sinks is not None:
         row_max = tl.load(sinks[0] + sequence * sinks[1] + head * sinks[2])
     gain = score.output_gain(score_fn, sequence, divide(head, group)[0])
-    row_sum, acc = 1.0, tl.zeros([WIDTH], tl.float32)
+    row_sum, shift, acc = 1.0, 0.0, tl.zeros([WIDTH], tl.float32)
     for first in range(start, stop, SLOTS):
         slots = first + tl.arange(0, SLOTS)
         rows, exist = slots.to(tl.int64) * length * heads + place, slots < stop
         parts = tl.load(partial_sums + rows[:, None] * SIZE + columns, exist[:, None] & (columns < SIZE), 0.0)
         row_maxes = tl.load(partial_statistics + 2 * rows, exist, float("-inf"))
         row_sums = tl.load(partial_statistics + 2 * rows + 1, exist, 0.0)
-        state, weights, rescale = softmax.update((row_max, row_sum), row_maxes, score_fn.unit_log2, row_sums)
-        row_max, row_sum = state
+        state, weights, rescale = softmax.update((row_max, row_sum, shift), row_maxes, score_fn.unit_log2, row_sums)
+        row_max, row_sum, shift = state
         acc = acc * rescale + tl.sum(parts * weights[:, None], 0)
     acc *= gain / tl.where(row_sum == 0, 1.0, row_sum)
     tl.store(output + row.to(tl.int64) * SIZE + columns, acc.to(output.dtype.element_ty), columns < SIZE)
     if tl.program_id(0) % PARTS == 0:
         by_head = (sequence * heads + head).to(tl.int64) * length + position
         tl.store(log_sums + by_head, tl.log(row_sum))
-        tl.store(shifts + by_head, softmax.shift(row_max))
+        tl.store(shifts + by_head, shift)

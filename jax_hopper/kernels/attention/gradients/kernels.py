@@ -26,6 +26,7 @@ class BackwardParams(NamedTuple):
     statistics: Statistics
     mask: BlockMask
     score_fn: ScoreFunction
+    precision: tl.constexpr
 
 
 OPERANDS = BackwardParams._fields[:4]
@@ -62,13 +63,7 @@ def _load_side(
 
 @triton.jit
 def _recompute(
-    params: BackwardParams,
-    place: tl.tuple,
-    is_partial: tl.tensor,
-    bias: tl.tensor,
-    own: tl.tuple,
-    visited: tl.tuple,
-    PRECISION: tl.constexpr,
+    params: BackwardParams, place: tl.tuple, is_partial: tl.tensor, bias: tl.tensor, own: tl.tuple, visited: tl.tuple
 ) -> Recomputed:
     """`own` and `visited` are the tiles of rows and of columns: queries with output gradients, or keys with values.
 
@@ -86,11 +81,11 @@ def _recompute(
     offsets, shifts, deltas = [tl.load(x + at) for x in (statistics.offsets, statistics.shifts, statistics.deltas)]
     if bias is None:
         bias = score.load_bias(params.score_fn, batch, head, queries, keys)
-    products = pointers.product(params.key, own[0], visited[0], PRECISION)
-    dp = pointers.product(params.value, own[1], visited[1], PRECISION)
+    products = pointers.product(params.key, own[0], visited[0], params.precision)
+    dp = pointers.product(params.value, own[1], visited[1], params.precision)
     scores, slope = score.apply(params.score_fn, batch, products, bias)
     if is_partial:
-        scores = block_mask.apply(params.mask, batch, head, rows, first_column, columns, scores)
+        scores = block_mask.apply(params.mask, (batch, head, first_column), rows, columns, scores)
     # The bound matters if a huge product comes out a last place higher than it did in the forward pass.
     weights = tl.exp2(tl.minimum((scores - shifts) * params.score_fn.unit_log2 - offsets, 0.0, tl.PropagateNan.ALL))
     kept = weights
@@ -119,7 +114,6 @@ def portable_attention_query_grad(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PARTS: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """The two sums for `delta_error` may be None."""
     batch, head, tile, part = query_tile(params.query, BLOCK_M, PARTS)
@@ -131,9 +125,9 @@ def portable_attention_query_grad(
     for step in range(steps):
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_M, BLOCK_N)
         visited = _load_pair(params.key, params.value, (batch, first, head, part), BLOCK_N, is_partial)
-        block = _recompute(params, (batch, head, tile * BLOCK_M, first), is_partial, None, own, visited, PRECISION)
+        block = _recompute(params, (batch, head, tile * BLOCK_M, first), is_partial, None, own, visited)
         ds = (block.logit_grads * block.slope).to(own[0].part.dtype)
-        sums = tl.dot(ds, visited[0].part, sums, input_precision=PRECISION)
+        sums = tl.dot(ds, visited[0].part, sums, input_precision=params.precision)
         if query_slopes is not None:
             grad_sums += tl.sum(block.logit_grads, 1)
             weights = (block.weights * block.slope).to(tl.bfloat16)
@@ -158,7 +152,6 @@ def portable_attention_key_value_grads(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PARTS: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """The gradients have `heads` heads, each the sum over equally many query heads."""
     part = tl.program_id(0) % PARTS
@@ -176,11 +169,11 @@ def portable_attention_key_value_grads(
             corner = (batch, first, query_head, part)
             visited = _load_pair(params.query, params.output_grad, corner, BLOCK_M, is_partial)
             place = (batch, query_head, tile * BLOCK_N, first)
-            block = _recompute(params, place, is_partial, None, own, visited, PRECISION)
+            block = _recompute(params, place, is_partial, None, own, visited)
             weights = block.kept.to(own[0].part.dtype)
-            dv = tl.dot(weights, visited[1].part, dv, input_precision=PRECISION)
+            dv = tl.dot(weights, visited[1].part, dv, input_precision=params.precision)
             ds = (block.logit_grads * block.slope).to(own[0].part.dtype)
-            dk = tl.dot(ds, visited[0].part, dk, input_precision=PRECISION)
+            dk = tl.dot(ds, visited[0].part, dk, input_precision=params.precision)
     if params.score_fn.dropout is not None:
         dv *= params.score_fn.dropout.gain
     dk *= score.scale_of(params.score_fn, batch)
@@ -198,7 +191,6 @@ def portable_attention_bias_grad(
     bias_grad: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """A CTA sums one tile over a list of `batch * heads + head`."""
     rows, columns = params.query.length, params.key.length
@@ -216,7 +208,7 @@ def portable_attention_bias_grad(
         own = _load_pair(params.query, params.output_grad, (batch, query_tile * BLOCK_M, head, 0), BLOCK_M)
         visited = _load_pair(params.key, params.value, (batch, key_tile * BLOCK_N, head, 0), BLOCK_N)
         place = (batch, head, query_tile * BLOCK_M, key_tile * BLOCK_N)
-        block = _recompute(params, place, entry & 1 != 0, bias, own, visited, PRECISION)
+        block = _recompute(params, place, entry & 1 != 0, bias, own, visited)
         # Quicker than zeroing the padding of four tiles in each step.
         sums += tl.where(block.weights == 0, 0.0, block.logit_grads)
     addresses = bias_grad + (matrix.to(tl.int64) * rows + row) * columns + column
@@ -225,11 +217,7 @@ def portable_attention_bias_grad(
 
 @triton.jit
 def portable_attention_bias_sums(
-    params: BackwardParams,
-    logit_grads: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    PRECISION: tl.constexpr,
+    params: BackwardParams, logit_grads: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     """For a bias that is constant along the mask's columns: the logits' gradients, summed for each row."""
     ROWS: tl.constexpr = BLOCK_N if params.mask.transposed else BLOCK_M
@@ -242,7 +230,7 @@ def portable_attention_bias_sums(
     for step in range(steps):
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, ROWS, COLUMNS)
         visited = _load_side(params, (batch, first, head, 0), COLUMNS, not params.mask.transposed)
-        block = _recompute(params, (batch, head, tile * ROWS, first), is_partial, None, own, visited, PRECISION)
+        block = _recompute(params, (batch, head, tile * ROWS, first), is_partial, None, own, visited)
         sums += tl.sum(block.logit_grads, 1)
     _store_sums(params, logit_grads, (batch, head, tile), sums)
 
@@ -255,7 +243,6 @@ def portable_attention_scale_grad(
     scale_slopes: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """Three sums for each query: its term of the gradient, and two for `delta_error`."""
     batch, head, tile, _ = query_tile(params.query, BLOCK_M, 1)
@@ -265,7 +252,7 @@ def portable_attention_scale_grad(
     for step in range(steps):
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_M, BLOCK_N)
         visited = _load_pair(params.key, params.value, (batch, first, head, 0), BLOCK_N, is_partial)
-        block = _recompute(params, (batch, head, tile * BLOCK_M, first), is_partial, None, own, visited, PRECISION)
+        block = _recompute(params, (batch, head, tile * BLOCK_M, first), is_partial, None, own, visited)
         slopes = block.products * block.slope
         term_sums += tl.sum(block.logit_grads * slopes, 1)
         grad_sums += tl.sum(block.logit_grads, 1)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from triton import cdiv
+from triton.language import constexpr
 
 from jax_hopper.kernels.attention import block_mask, block_sparsity, padding, pointers, results, score, splits, tiling
 from jax_hopper.kernels.attention.dense_mask import Packed
@@ -42,6 +43,7 @@ class Gradients:
             statistics,
             block_mask.elementwise(*self.masking, spec.batch),
             score.function_of(spec.options, spec.inputs, spec.batch),
+            constexpr(pointers.precision(spec)),
         )
 
     def of_query(self) -> dict[str, jax.Array]:
@@ -75,7 +77,7 @@ class Gradients:
         """So many CTAs for each tile of queries, or of keys."""
         config = self.config.dkdv if by_key else self.config.dq
         mask = block_mask.for_tiles(*self.masking, self.spec.batch, config.tile, transposed=by_key)
-        arguments |= {"params": self.params._replace(mask=mask), **config.launch_arguments(self.spec)}
+        arguments |= {"params": self.params._replace(mask=mask), **config.launch_arguments()}
         ctas *= cdiv(mask.rows, config.tile[by_key])
         return launch.launch(kernel, self.target, ctas=ctas, outputs=outputs, **arguments)
 
@@ -113,6 +115,6 @@ class Gradients:
             counts=counts,
             list_length=lists.shape[-1],
             outputs={"bias_grad": jax.ShapeDtypeStruct((count, *wanted.shape), dtype)},
-            **config.launch_arguments(self.spec),
+            **config.launch_arguments(),
         )["bias_grad"]
         return partial.sum(0) if count > 1 else partial[0]

@@ -42,7 +42,8 @@ def _forward(spec: ForwardSpec, target: Target, config: tiling.TileConfig) -> di
         score_fn=score.function_of(options, inputs, batch),
         outputs=saved_types(inputs, spec.with_remainder),
         **unwritten,
-        **config.launch_arguments(spec),
+        **config.launch_arguments(),
+        PRECISION=pointers.precision(spec),
     )
     return results.with_residual(spec, written)
 

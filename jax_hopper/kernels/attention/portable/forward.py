@@ -35,7 +35,7 @@ def portable_attention_forward(
     row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
     if score_fn.sinks is not None:
         row_max = tl.zeros([BLOCK_M], tl.float32) + look_up(score_fn.sinks, batch, head)
-    row_sum = tl.full([BLOCK_M], 1.0, tl.float32)
+    row_sum, shift = tl.full([BLOCK_M], 1.0, tl.float32), tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, value.width], tl.float32)
     rounded_row_sum = row_sum
     cursor, steps = block_mask.block_range(mask, batch, head, tile, BLOCK_M, BLOCK_N)
@@ -47,9 +47,9 @@ def portable_attention_forward(
         bias = score.load_bias(score_fn, batch, head, rows[:, None], columns)
         scores = score.apply(score_fn, batch, pointers.product(key, queries, keys, PRECISION) * key_scale, bias)[0]
         if is_partial:
-            scores = block_mask.apply(mask, batch, head, rows[:, None], first, columns, scores)
-        state, weights, rescale = softmax.update((row_max, row_sum), scores, score_fn.unit_log2)
-        row_max, row_sum = state
+            scores = block_mask.apply(mask, (batch, head, first), rows[:, None], columns, scores)
+        state, weights, rescale = softmax.update((row_max, row_sum, shift), scores, score_fn.unit_log2)
+        row_max, row_sum, shift = state
         if remainder is not None:
             rounded_row_sum = rounded_row_sum * rescale + tl.sum(weights.to(values.dtype).to(tl.float32), 1)
         if score_fn.dropout is not None:
@@ -69,4 +69,4 @@ def portable_attention_forward(
     places = (batch * query.heads + head).to(tl.int64) * query.length + rows
     if part == 0:
         tl.store(log_sums + places, tl.log(row_sum), rows < query.length)
-        tl.store(shifts + places, softmax.shift(row_max), rows < query.length)
+        tl.store(shifts + places, shift, rows < query.length)

@@ -25,7 +25,5 @@ def _why_not(spec: Spec, _: Target) -> str | None:
     return None
 
 
-FORWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.forward, forward_launch.run, self_test=self_test.check)
-BACKWARD = Backend(
-    "hopper", Feature.WGMMA, _why_not, heuristics.backward, backward_launch.run, self_test=self_test.check
-)
+FORWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.forward, forward_launch.run, self_test.check)
+BACKWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.backward, backward_launch.run, self_test.check)

@@ -243,13 +243,9 @@ def hopper_attention_backward(
 ) -> None:
     """The gradients have `heads` heads, each summing equally many query heads. Those not computed here are None."""
     pipelines = BackwardPipelines.allocate(query.descriptor.dtype, CONFIG, statistics.offsets.layout)
-    first = Consumer(
-        pipelines, mask, score_fn, (value_grad, key_grad), heads, CONFIG, 0, PingPong(0, 2, CONFIG.ping_pong)
-    )
-    second = Consumer(
-        pipelines, mask, score_fn, (value_grad, key_grad), heads, CONFIG, 1, PingPong(1, 2, CONFIG.ping_pong)
-    )
-    scheduler = TileScheduler(*schedule)
+    scheduler, grads = TileScheduler(*schedule), (value_grad, key_grad)
+    first = Consumer(pipelines, mask, score_fn, grads, heads, CONFIG, 0, PingPong(0, 2, CONFIG.ping_pong))
+    second = Consumer(pipelines, mask, score_fn, grads, heads, CONFIG, 1, PingPong(1, 2, CONFIG.ping_pong))
     if CONFIG.computes_dq:
         dq = DqAccum(accum, layout, scheduler)
     if not CONFIG.computes_dq:

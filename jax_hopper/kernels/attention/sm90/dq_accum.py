@@ -16,14 +16,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from jax_hopper.kernels.attention.preprocess import CONTROL_WORDS
-from jax_hopper.kernels.attention.sm90.backward_pipelines import (
-    BATCH_HEAD,
-    DS,
-    KEYS,
-    STATS_ROW,
-    STEPS,
-    BackwardPipelines,
-)
+from jax_hopper.kernels.attention.sm90 import backward_pipelines as at
+from jax_hopper.kernels.attention.sm90.backward_pipelines import BackwardPipelines
 from jax_hopper.kernels.common.strided import divide
 from jax_hopper.kernels.sm90 import atomics, fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
@@ -108,9 +102,9 @@ class DqAccum:
         WIDTH: gl.constexpr = min(64, COLUMNS - COLUMN)
         # After the first part this returns at once, but it keeps the assembler from holding two parts in registers.
         pipelines.ds.consumer_wait(step)
-        first = self.base + pipelines.ds.metadata(step, STATS_ROW).to(gl.int64) * COLUMNS
-        grads = pipelines.ds.tile(step, DS).permute((1, 0))
-        keys = pipelines.kv.resident_tile(work, step, KEYS).slice(COLUMN, WIDTH, 1)
+        first = self.base + pipelines.ds.metadata(step, at.STATS_ROW).to(gl.int64) * COLUMNS
+        grads = pipelines.ds.tile(step, at.DS).permute((1, 0))
+        keys = pipelines.kv.resident_tile(work, step, at.KEYS).slice(COLUMN, WIDTH, 1)
         part = warpgroup_mma(grads, keys, fragments.zeros(WIDTH), use_acc=False)
         if COLUMN + WIDTH == COLUMNS:
             pipelines.ds.consumer_release(step)
@@ -124,10 +118,10 @@ def consumer(accum: DqAccum, pipelines: BackwardPipelines, CONFIG: gl.constexpr)
     """The work of the backward kernel's third warpgroup."""
     step, work = gl.to_tensor(0), gl.to_tensor(0)
     pipelines.kv.consumer_wait(work)
-    steps = pipelines.kv.metadata(work, STEPS)
+    steps = pipelines.kv.metadata(work, at.STEPS)
     while steps > 0:
         if CONFIG.fuses_dq:
-            batch_head = pipelines.kv.metadata(work, BATCH_HEAD)
+            batch_head = pipelines.kv.metadata(work, at.BATCH_HEAD)
             atomics.wait(accum.semaphore(_ZEROED, batch_head), accum.runs_per_batch_head())
         for done in range(steps):
             for column in gl.static_range(0, columns(accum.layout.size), 64):
@@ -137,7 +131,7 @@ def consumer(accum: DqAccum, pipelines: BackwardPipelines, CONFIG: gl.constexpr)
             atomics.signal(accum.semaphore(_ADDED, batch_head))
         work += 1
         pipelines.kv.consumer_wait(work)
-        steps = pipelines.kv.metadata(work, STEPS)
+        steps = pipelines.kv.metadata(work, at.STEPS)
 
 
 @gluon.jit

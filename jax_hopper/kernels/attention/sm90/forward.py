@@ -226,7 +226,7 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
         state = (Softmax.start(consumer.score_fn.unit_log2, sink), weights, acc)
         softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
-            epilogue.write_output(finished, ping_pong.consumer, acc, normaliser, unmultiplied, gain)
+            epilogue.write_output(finished, ping_pong.consumer, acc, (normaliser, unmultiplied, gain))
         if len(consumer.for_remainder) == 0:
             softmax, weights, acc = consumer.run(tile, work, step, 1, tile.steps, (softmax, weights, acc))
         else:

@@ -26,21 +26,13 @@ class Epilogue:
     shifts: gl.tensor
 
     @gluon.jit
-    def write_output(
-        self,
-        tile: WorkTile,
-        CONSUMER: gl.constexpr,
-        acc: gl.tuple,
-        normaliser: gl.tensor,
-        unmultiplied: gl.tensor,
-        gain: gl.tensor,
-    ) -> None:
+    def write_output(self, tile: WorkTile, CONSUMER: gl.constexpr, acc: gl.tuple, per_row: gl.tuple) -> None:
+        normaliser, unmultiplied, gain = per_row
         factors: gl.tuple = (normaliser * gain,)
         if len(self.arrays) > 1:
             constant = row_sums.constant(self.staging.dtype).to(gl.float32)
-            row_sum = (
-                gl.convert_layout(gl.max(acc[1], 1), fragments.PER_ROW, assert_trivial=True) + constant * unmultiplied
-            )
+            rounded = gl.convert_layout(gl.max(acc[1], 1), fragments.PER_ROW, assert_trivial=True)
+            row_sum = rounded + constant * unmultiplied
             factors += (gl.where(row_sum == 0, 0.0, gl.fdiv(constant * gain, row_sum)),)
         self._write_columns(tile, CONSUMER, 0, acc[0], factors)
 

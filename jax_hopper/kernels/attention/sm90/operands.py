@@ -41,9 +41,8 @@ def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int)
     shape = (math.prod(array.shape[:-3]), heads, length, size)
     strides = (length * heads * size, size, heads * size, 1)
     block = (1, 1, rows, columns)
-    return TensorDescriptor(
-        array, shape, strides, block, gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[array.dtype.name])
-    )
+    layout = gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[array.dtype.name])
+    return TensorDescriptor(array, shape, strides, block, layout)
 
 
 def tma_operand(
@@ -69,9 +68,8 @@ def tma_operand(
         paged = TmaPages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
     place = batch_map(array.shape[:-3], batch), heads // own_heads
     padding = zero_fill.row_bits(live, length, batch, tile[0])
-    return TmaOperand(
-        descriptor(array, rows, columns), *place, gl.constexpr(tile[0]), gl.constexpr(size), padding, paged
-    )
+    sizes = gl.constexpr(tile[0]), gl.constexpr(size)
+    return TmaOperand(descriptor(array, rows, columns), *place, *sizes, padding, paged)
 
 
 @aggregate
@@ -142,8 +140,5 @@ class Dense:
         inside = rows < self.length
         if COLUMN + tile.shape[1] > self.size:
             inside &= columns < self.size
-        gl.store(
-            self.base + ((batch.to(gl.int64) * self.length + rows) * self.heads + head) * self.size + columns,
-            tile,
-            inside,
-        )
+        first = self.base + ((batch.to(gl.int64) * self.length + rows) * self.heads + head) * self.size
+        gl.store(first + columns, tile, inside)

@@ -51,11 +51,9 @@ def apply_mask(
         allowed = gl.zeros_like(bits)
         for block in gl.static_range((COLUMNS + dense_mask.BLOCK - 1) // dense_mask.BLOCK):
             word = (column // dense_mask.BLOCK + block) * 2 + member // 2
-            allowed |= (
-                gl.load(address(mask.dense, batch, head, word, existing)) >> member % 2 * 16 & 0xFFFF
-            ) << 16 * block
+            words = gl.load(address(mask.dense, batch, head, word, existing))
+            allowed |= (words >> member % 2 * 16 & 0xFFFF) << 16 * block
         # A tile narrower than a block may start in its middle.
         bits &= allowed >> column % dense_mask.BLOCK // 4
-    return block_mask.apply_by_position(
-        mask, batch, *fragments.coordinates(row, column, COLUMNS), fragments.keep(scores, bits)
-    )
+    rows, columns = fragments.coordinates(row, column, COLUMNS)
+    return block_mask.apply_by_position(mask, batch, rows, columns, fragments.keep(scores, bits))

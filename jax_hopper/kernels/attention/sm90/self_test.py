@@ -35,11 +35,8 @@ def check(spec: Spec, target: Target, config: Any) -> str | None:
     if not ptxas.is_suspect or spec.options.page_size is not None:
         return None
     types = Inputs(**{name: _shrunk(name, spec.inputs) for name in spec.inputs.given()})
-    options = dataclasses.replace(spec.options, request=Request("attention", None), is_part=False)
-    if options.fixed_scale:
-        options = dataclasses.replace(
-            options, fixed_scale=math.copysign(types.query.shape[-1] ** -0.5, options.fixed_scale)
-        )
+    scale = spec.options.fixed_scale and math.copysign(types.query.shape[-1] ** -0.5, spec.options.fixed_scale)
+    options = dataclasses.replace(spec.options, fixed_scale=scale, request=Request("attention", None), is_part=False)
     if isinstance(config, BackwardConfig):
         # The code depends only on whether there are splits.
         config = dataclasses.replace(config, head_splits=min(config.head_splits, 2))

@@ -23,9 +23,8 @@ def row_bits(live: jax.Array | None, length: int, batch: tuple[int, ...], rows: 
     if live is None:
         return None
     bits = jnp.broadcast_to(jnp.where(live, jnp.int32(1 << _LIVE.value), jnp.int32(1)), (*batch, length))
-    bits = jnp.pad(bits.reshape(-1, length), [(0, 0), (0, -length % rows)]).reshape(
-        -1, rows // _LANES.value, _LANES.value
-    )
+    padded = jnp.pad(bits.reshape(-1, length), [(0, 0), (0, -length % rows)])
+    bits = padded.reshape(-1, rows // _LANES.value, _LANES.value)
     return (bits << jnp.arange(bits.shape[1], dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
 
 

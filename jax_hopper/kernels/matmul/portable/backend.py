@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 import triton.language as tl
+from jax.lax import Precision
 
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.common.strided import strided
@@ -17,11 +18,7 @@ from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
 # XLA's default is TF32 too. The others are three products of split operands.
-_PRECISIONS = {
-    jax.lax.Precision.DEFAULT: "tf32",
-    jax.lax.Precision.HIGH: "bf16x3",
-    jax.lax.Precision.HIGHEST: "tf32x3",
-}
+_PRECISIONS = {Precision.DEFAULT: "tf32", Precision.HIGH: "bf16x3", Precision.HIGHEST: "tf32x3"}
 _FEWEST_STEPS_IN_A_SPLIT = 4
 
 
@@ -39,13 +36,11 @@ def _config(spec: MatmulSpec, target: Target) -> PortableConfig:
     """Three stages of the largest tiles fit the 99 KiB of the smallest GPU."""
     (rows, columns), is_float32 = spec.shape[-2:], spec.inputs.lhs.dtype == jnp.float32
     block_m = 32 if rows // spec.inputs.rhs.shape[-3] <= 32 else 128
-    block_n = 64 if spec.inputs.up is not None or spec.precision != jax.lax.Precision.DEFAULT else 128
+    block_n = 64 if spec.inputs.up is not None or spec.precision != Precision.DEFAULT else 128
     block_k, stages = (32, 2) if is_float32 else (64, 3)
     tiles = math.prod(spec.batch) * math.ceil(rows / block_m) * math.ceil(columns / block_n)
-    splits = min(2 * target.multiprocessors // tiles, spec.k // block_k // _FEWEST_STEPS_IN_A_SPLIT)
-    return PortableConfig(
-        block_m, block_n, block_k, max(1, splits * spec.can_split_k), 8 if block_m > 32 else 4, stages
-    )
+    splits = min(2 * target.multiprocessors // tiles, spec.k // block_k // _FEWEST_STEPS_IN_A_SPLIT) * spec.can_split_k
+    return PortableConfig(block_m, block_n, block_k, max(1, splits), 8 if block_m > 32 else 4, stages)
 
 
 def _run(spec: MatmulSpec, target: Target, config: PortableConfig) -> dict[str, jax.Array]:

@@ -70,9 +70,8 @@ def portable_matmul(
                 up_acc = tl.dot(own, tl.trans(other), up_acc, input_precision=PRECISION)
 
         rows, columns = rows[:, None], columns[None, :]
-        acc = epilogue.scale_and_add(
-            epilogue_params, acc, epilogue.load_operands(epilogue_params, tile.batch, rows, columns)
-        )
+        operands = epilogue.load_operands(epilogue_params, tile.batch, rows, columns)
+        acc = epilogue.scale_and_add(epilogue_params, acc, operands)
         activated = epilogue.activate(epilogue_params, acc)
         if up is not None:
             activated *= up_acc

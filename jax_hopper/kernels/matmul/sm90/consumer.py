@@ -91,9 +91,8 @@ def _start_float8(
     stages: Stages, CONSUMER: gl.constexpr, step: gl.tensor, COLUMN: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.tensor:
     blank = gl.zeros([fragments.ROWS, COLUMNS], gl.float32, fragments.layout(COLUMNS, 32))
-    return warpgroup_mma(
-        stages.lhs(step, CONSUMER), stages.rhs(step, COLUMN, COLUMNS), blank, use_acc=False, is_async=True
-    )
+    lhs, rhs = stages.lhs(step, CONSUMER), stages.rhs(step, COLUMN, COLUMNS)
+    return warpgroup_mma(lhs, rhs, blank, use_acc=False, is_async=True)
 
 
 @gluon.jit

@@ -29,14 +29,14 @@ class Stages:
 
     @gluon.jit
     def allocate(
-        DTYPES: gl.constexpr, TRANSPOSED: gl.constexpr, BLOCK_K: gl.constexpr, CONFIG: gl.constexpr
+        TYPES: gl.constexpr, TRANSPOSED: gl.constexpr, BLOCK_K: gl.constexpr, CONFIG: gl.constexpr
     ) -> "Stages":
         if TRANSPOSED[1]:
-            buffers: gl.tuple = (allocate_tiles(DTYPES[1], CONFIG.stages, CONFIG.block_n, BLOCK_K),)
+            buffers: gl.tuple = (allocate_tiles(TYPES[1], CONFIG.stages, CONFIG.block_n, BLOCK_K),)
         else:
-            buffers = (allocate_tiles(DTYPES[1], CONFIG.stages, BLOCK_K, CONFIG.block_n),)
+            buffers = (allocate_tiles(TYPES[1], CONFIG.stages, BLOCK_K, CONFIG.block_n),)
         for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
-            buffers += (allocate_tiles(DTYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
+            buffers += (allocate_tiles(TYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
         return Stages(Pipeline.over(buffers, 4 * CONFIG.consumers, CTAS=CONFIG.cluster), TRANSPOSED[0], TRANSPOSED[1])
 
     @gluon.jit

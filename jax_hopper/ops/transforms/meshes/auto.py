@@ -29,11 +29,8 @@ def partitioned(
     def partition(_: Any, operands: Any, __: Any) -> Any:
         split = layout.split([_spec(operand, mesh) for operand in operands], mesh, is_isolated)
         sides = (layout.results.values(), layout.operands.values())
-        return (
-            mesh,
-            _as_manual(under(split)),
-            *(tuple(NamedSharding(mesh, split.spec(x)) for x in side) for side in sides),
-        )
+        shardings = (tuple(NamedSharding(mesh, split.spec(x)) for x in side) for side in sides)
+        return mesh, _as_manual(under(split)), *shardings
 
     whole = under(Split(mesh, {}, {}))
     call = custom_partitioning(lambda *operands: whole(*operands))
