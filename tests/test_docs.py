@@ -1,26 +1,84 @@
-"""The code in the documents runs, and their links lead somewhere."""
+"""The code in the documents runs on the kernels, and all that they name exists."""
 
+import functools
+import inspect
 import re
 from pathlib import Path
 
 import jax
 import pytest
 
+import jax_hopper
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+OPS = ("attention", "paged_attention", "ring_attention", "matmul", "gated_matmul", "ragged_dot", "dot_general")
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_code_traces_and_lowers(page):
+def each(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+
+
+@each(page for page in PAGES if blocks(page, "python") and page.name != "explain.md")
+def test_code_lowers_and_each_of_its_calls_takes_a_kernel(page, unbuilt):
     """Under one `jit`, so that a CPU need not compute layers of real size."""
-    assert "module" in jax.jit(lambda: exec(code_of(page), {})).lower().as_text()
+    code = "\n".join(blocks(page, "python"))
+
+    def run():
+        exec(code, names := {})
+        # Or JAX would drop every call before it lowered any.
+        return [
+            x for x in jax.tree.leaves([*names.values()], lambda x: isinstance(x, dict)) if isinstance(x, jax.Array)
+        ]
+
+    jax.jit(run).lower()
+    records = jax_hopper.explain(run)
+    assert {x.op for x in records} >= {op for op in OPS if f"jax_hopper.{op}(" in code}
+    assert [x for x in records if x.kernel == "xla"] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_explain_prints_what_its_page_shows(offline, capsys):
+    page = ROOT / "docs/explain.md"
+    exec(compile("\n".join(blocks(page, "python")), "model.py", "exec"), {})
+    assert capsys.readouterr().out == blocks(page, "text")[0]
+
+
+@each(PAGES)
+def test_links_lead_to_files_and_headings(page):
+    def leads_somewhere(name, anchor):
+        target = page.parent / (name or page.name)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor and target.exists() else []
+        return (
+            anchor in (re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)
+            if anchor
+            else target.exists()
+        )
+
+    assert [
+        link for link in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()) if not leads_somewhere(*link)
+    ] == []
+
+
+@each(PAGES)
+def test_source_files_that_are_named_exist(page):
+    files = [f"/{path.relative_to(ROOT)}" for path in ROOT.glob("[!.]*/**/*.py")]
+    assert [
+        x for x in re.findall(r"`([\w/]+\.py)`", page.read_text()) if not any(y.endswith(f"/{x}") for y in files)
+    ] == []
+
+
+def test_reference_has_every_public_name_with_its_parameters():
+    page = ROOT / "docs/api.md"
+    assert [name for name in jax_hopper.__all__ if f"jax_hopper.{name}" not in page.read_text()] == []
+    for block in blocks(page, "text"):
+        name, listed = re.fullmatch(r"jax_hopper\.([\w.]+)\((.*)\)\n", block, re.DOTALL).groups()
+        function = functools.reduce(getattr, name.split("."), jax_hopper)
+        parameters = [*inspect.signature(function).parameters]
+        if name == "ring_attention":
+            # It shows the options of `attention` as its own.
+            parameters[5:] = ["attention_options"]
+        assert re.findall(r"(?:^|,)\s*\**(\w+)", listed) == parameters, name

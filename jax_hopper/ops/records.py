@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, mlir
 
 from jax_hopper.spec.request import Request
 
@@ -36,10 +36,11 @@ def noted(inputs: Any, request: Request, kernel: str, refusals: Sequence[Any], c
     return inputs._make((note_p.bind(inputs[0], record=record), *inputs[1:]))
 
 
-# An identity, which is never lowered.
+# An identity.
 note_p = Primitive("jax_hopper_note")
 note_p.def_impl(lambda x, record: x)
 note_p.def_abstract_eval(lambda x, record: x)
 ad.primitive_jvps[note_p] = lambda primals, tangents, record: (note_p.bind(*primals, record=record), *tangents)
 ad.primitive_transposes[note_p] = lambda cotangent, _, record: [cotangent]
 batching.defvectorized(note_p)
+mlir.register_lowering(note_p, lambda _, x, record: [x])
