@@ -313,7 +313,7 @@ KEY = "matmul.hopper.stages"
 
 def active_config():
     """Reads this thread's overrides."""
-    return dict(tuning.OVERRIDES.get()) or None
+    return dict(tuning.active()) or None
 
 
 def test_a_config_reaches_compile_threads_and_does_not_outlast_its_run():

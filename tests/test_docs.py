@@ -1,5 +1,6 @@
 """The code in the documents runs on the kernels, and all that they name exists."""
 
+import ast
 import functools
 import inspect
 import re
@@ -24,18 +25,19 @@ def each(pages):
 
 
 @each(page for page in PAGES if blocks(page, "python") and page.name != "explain.md")
-def test_code_lowers_and_each_of_its_calls_takes_a_kernel(page, unbuilt):
-    """Under one `jit`, so that a CPU need not compute layers of real size."""
+def test_code_traces_and_each_of_its_calls_takes_a_kernel(page, unbuilt):
+    """It is only traced, so that a CPU need not compute layers of real size."""
     code = "\n".join(blocks(page, "python"))
 
     def run():
-        exec(code, names := {})
-        # Or JAX would drop every call before it lowered any.
-        return [
-            x for x in jax.tree.leaves([*names.values()], lambda x: isinstance(x, dict)) if isinstance(x, jax.Array)
-        ]
+        """Returns every array that is ever named, or JAX would drop the calls that made it."""
+        names, arrays = {}, []
+        for statement in ast.parse(code).body:
+            exec(ast.unparse(statement), names)
+            values = [value for name, value in names.items() if name != "__builtins__"]
+            arrays += [x for x in jax.tree.leaves(values) if isinstance(x, jax.Array)]
+        return arrays
 
-    jax.jit(run).lower()
     records = jax_hopper.explain(run)
     assert {x.op for x in records} >= {op for op in OPS if f"jax_hopper.{op}(" in code}
     assert [x for x in records if x.kernel == "xla"] == []

@@ -2,6 +2,8 @@
 
 import functools
 import re
+import subprocess
+import sys
 import warnings
 
 import flax.nnx as nnx
@@ -73,7 +75,8 @@ def test_each_call_is_listed_in_order_through_transforms_and_caches(implementati
     arguments = QKV[0], like(128, 128)
     plain = str(jax.make_jaxpr(model)(*arguments))
     want = [(op, implementation or "hopper") for op in ("attention", "matmul")] * 3
-    assert kernels(explain(model, *arguments)) == kernels(explain(model, *arguments)) == want
+    first, second = (explain(model, *arguments) for _ in range(2))
+    assert first == second and kernels(first) == want
     assert str(jax.make_jaxpr(model)(*arguments)) == plain
     assert set(kernels(explain(gradients(model), *arguments))) >= set(want)
 
@@ -108,6 +111,48 @@ def test_table_names_the_line_of_a_flax_model(offline):
     header, row = str(explain(lambda layer, x: layer(x), layer, like(1, 128, 64, dtype=F32))).splitlines()
     assert header.split()[:3] == ["op", "shapes", "kernel"]
     assert re.fullmatch(r"attention +(f32\[1,128,2,32\] +){3}portable +test_explain\.py:\d+ +the hopper kernel .*", row)
+
+
+def test_calls_that_are_never_lowered_are_left_out(offline):
+    def function(x):
+        matmul(x, x.astype(F32), implementation="hopper")
+        return jax.lax.platform_dependent(
+            x, cpu=lambda x: matmul(x, x, implementation="xla"), default=lambda x: matmul(x, x)
+        )
+
+    assert kernels(explain(function, like(64, 64))) == [("matmul", "hopper")]
+
+
+def test_a_ring_has_one_record_for_each_step(offline):
+    ring = functools.partial(jax_hopper.ring_attention, axis_name="ring", is_causal=True)
+    mesh = jax.make_mesh((4,), ("ring",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    mapped = jax.shard_map(ring, mesh=mesh, in_specs=P(None, "ring"), out_specs=P(None, "ring"))
+    records = explain(lambda *arrays: mapped(*arrays), *QKV)
+    assert kernels(records) == [("ring_attention", "hopper")] * 4
+    assert all(record.source.startswith(f"{__file__}:") for record in records)
+
+
+def test_state_that_nnx_changes_in_place_counts_as_a_result(offline):
+    def build():
+        dense = nnx.Linear(64, 64, dtype=jnp.bfloat16, dot_general=jax_hopper.dot_general, rngs=nnx.Rngs(0))
+        return nnx.Sequential(dense, nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+
+    def step(model, x):
+        nnx.update(model, nnx.grad(lambda model: model(x).sum().astype(F32))(model))
+
+    model, x = build(), like(8, 64)
+    assert kernels(explain(model, x)) == [("dot_general", "hopper")]
+    assert ("dot_general backward", "hopper") in kernels(explain(step, model, x))
+
+
+def test_no_other_function_is_traced_again():
+    code = """import jax
+from jax_hopper import explain, matmul
+traces = []
+f = jax.jit(lambda x: traces.append(x) or x)
+f(1.0), explain(matmul, *[jax.numpy.ones((8, 8))] * 2), f(1.0)
+assert len(traces) == 1"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_nothing_is_compiled_and_no_warning_is_used_up(offline, monkeypatch):

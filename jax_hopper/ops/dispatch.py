@@ -38,7 +38,7 @@ class _UnsuitableError(Exception):
 def request(function: str, implementation: Any) -> Request:
     if not isinstance(implementation, str | None) or implementation not in _ADMITTED:
         raise ValueError(f"implementation must be one of {list(_ADMITTED)}, got {implementation!r}.")
-    return Request(function, implementation, tuning.OVERRIDES.get())
+    return Request(function, implementation, tuning.active())
 
 
 def run[Spec](op: Op[Spec], request: Request, spec: Spec, platform: Platform, inputs: Any) -> Mapping[str, jax.Array]:

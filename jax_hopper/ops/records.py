@@ -14,10 +14,10 @@ from jax_hopper.spec.request import Request
 IS_EXPLAINING = ContextVar("is_explaining", default=False)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Record:
     op: str
-    shapes: dict[str, jax.ShapeDtypeStruct]
+    shapes: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(hash=False)
     kernel: str
     reasons: tuple[str, ...]  # Why each faster kernel was not taken.
     config: Any

@@ -3,28 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from jax_hopper.ops import backends
 
-OVERRIDES: ContextVar[tuple[tuple[str, Any], ...]] = ContextVar("overrides", default=())
-# Made on first use, since it lengthens the key of every jitted function in the process.
-_jit_key = functools.cache(jax.make_user_context)
+# Made by the first `override` alone, since a new context has every jitted function in the process traced again.
+_context = functools.cache(lambda: jax.make_user_context(()))
 
 
-@contextlib.contextmanager
-def tracing_with[Value](variable: ContextVar[Value], value: Value) -> Iterator[None]:
-    """Sets a variable that tracing reads, and keeps `jit` from reusing what it traced under another value."""
-    token = variable.set(value)
-    try:
-        with _jit_key()((_jit_key().value, value)):
-            yield
-    finally:
-        variable.reset(token)
+def active() -> tuple[tuple[str, Any], ...]:
+    return _context().value if _context.cache_info().currsize else ()
 
 
 def override(fields: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -33,7 +24,7 @@ def override(fields: Mapping[str, Any]) -> contextlib.AbstractContextManager[Non
     known = tuple(f"{op.name}.{backend.name}." for op in ops for backend in op.backends() if backend.name != "xla")
     if unknown := [key for key in fields if not key.startswith(known)]:
         raise ValueError(f"A key to override must begin with one of {', '.join(known)}, got {unknown[0]!r}.")
-    return tracing_with(OVERRIDES, (*OVERRIDES.get(), *fields.items()))
+    return _context()((*active(), *fields.items()))
 
 
 def overridden(config: Any, path: str, overrides: tuple[tuple[str, Any], ...]) -> Any:

@@ -164,7 +164,7 @@ def load_rows(
 
 @triton.jit
 def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: tl.constexpr) -> tl.tensor:
-    """`left @ right.T` over the whole head."""
+    """`lhs @ rhs.T` over the whole head."""
     if like.size <= like.width:
         sums = tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), input_precision=PRECISION)
     else:

@@ -42,6 +42,7 @@ class ScoreFunction(NamedTuple):
     fixed_scale: float | None
     traced_scale: Strided | None
     is_product: tl.constexpr  # The score is the product itself, and the scale is the unit.
+    reads_positions: tl.constexpr  # Kernels work out each score's head, query and key only if so.
     softcap: Softcap | None
     bias: Bias | None
     sinks: Strided | None  # As scores.
@@ -69,16 +70,12 @@ def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Sco
         sinks = per_head(inputs.sinks.astype(jnp.float32) / unit(options, inputs), batch)
     scale = None if inputs.scale is None else per_head(inputs.scale.astype(jnp.float32), batch)
     is_product = tl.constexpr(params.score_is_product(options, inputs))
+    reads_positions = tl.constexpr(params.reads_positions(inputs))
     unit_log2, scales = unit(options, inputs) * LOG2E.value, (inputs.key_scale, inputs.value_scale)
     return ScoreFunction(
-        *(unit_log2, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout),
+        *(unit_log2, options.fixed_scale, scale, is_product, reads_positions, softcap, bias, sinks, dropout),
         *(per_head(x, batch) for x in scales),
     )
-
-
-@triton.jit
-def reads_memory(fn: ScoreFunction) -> tl.constexpr:
-    return fn.traced_scale is not None or fn.bias is not None or fn.dropout is not None
 
 
 @triton.jit
@@ -136,7 +133,7 @@ def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def apply(fn: ScoreFunction, batch: tl.tensor, products: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and the slope of the softcap at them.
+    """The scores, and their slope by the scaled product, which is a scalar if it is 1.
 
     Each is a single rounded operation, which no compiler can fuse with what follows in one kernel and not another.
     """

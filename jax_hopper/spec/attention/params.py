@@ -111,8 +111,12 @@ def score_is_product(options: Options, inputs: Inputs) -> bool:
     return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
 
 
+def reads_positions(inputs: Inputs) -> bool:
+    return inputs.bias is not None or inputs.query_noise is not None
+
+
 def unit(options: Options, inputs: Inputs) -> float:
-    """A score is a logit over this, which the softmax folds into its exponent. It is not always the softmax scale."""
+    """Kernels keep scores divided by this, and fold it into the exponent. It is not always the softmax scale."""
     if options.fixed_scale is not None and score_is_product(options, inputs):
         return options.fixed_scale
     return options.softcap if options.softcap is not None and inputs.bias is None else 1.0

@@ -99,7 +99,7 @@ class Consumer:
         if self.config.early_dp:
             dp = start_product(values, self._own_queries(step, at.OUTPUT_GRADS), self.config.value_size)
         batch, bias = 0, 0.0
-        if score.reads_memory(self.score_fn):
+        if self.score_fn.reads_positions or self.score_fn.traced_scale is not None:
             batch, head, row, column = self._corner(work, step)
             rows, columns = fragments.coordinates(row, column, queries.shape[0])
             bias = score.load_bias(self.score_fn, batch, head, columns, rows)
@@ -109,7 +109,9 @@ class Consumer:
             scores = apply_mask(self.mask, *self._corner(work, step), scores - self._per_query(step, at.SHIFTS, scores))
         self.ping_pong.wait()
         weights = gl.exp2(gl.fma(scores, self.score_fn.unit_log2, -self._per_query(step, at.OFFSETS, scores)))
-        factors = weights if self.score_fn.softcap is None else weights * slope
+        factors = weights * slope if len(slope.shape) else weights
+        IS_P: gl.constexpr = len(slope.shape) == 0 and self.score_fn.dropout is None
+        gl.static_assert(IS_P or self.config.early_dp, "A late dP is multiplied by P alone.")
         if self.score_fn.dropout is not None:
             is_kept = score.is_kept(self.score_fn.dropout, batch, head, columns, rows)
             weights, factors = gl.where(is_kept, weights, 0.0), gl.where(is_kept, factors, -factors)

@@ -21,7 +21,7 @@ class ForwardConfig:
     value_width: int
     q_stages: int
     kv_stages: int
-    most_output_width: int = 128
+    most_output_width: int = 128  # Columns that the epilogue stores at a time.
 
     @property
     def block_m(self) -> int:

@@ -142,7 +142,7 @@ class Consumer:
         pipelines.keys.consumer_wait(step)
         column, is_partial = pipelines.keys.metadata(step, 0), pipelines.keys.metadata(step, 1)
         bias = 0.0
-        if self.score_fn.bias is not None or self.score_fn.dropout is not None:
+        if self.score_fn.reads_positions:
             rows, columns = fragments.coordinates(tile.row, column, keys.shape[0])
             bias = score.load_bias(self.score_fn, tile.batch, tile.head, rows, columns)
 

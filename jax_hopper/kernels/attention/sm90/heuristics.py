@@ -8,18 +8,14 @@ from triton import cdiv
 from jax_hopper.kernels.attention import block_sparsity, splits
 from jax_hopper.kernels.attention.sm90 import schedule
 from jax_hopper.kernels.attention.sm90.config import SHARED_MEMORY, BackwardConfig, ForwardConfig, tile_width
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, reads_positions
 from jax_hopper.toolchain.target import Target
-
-
-def _loads_for_each_score(spec: Spec) -> bool:
-    return spec.inputs.bias is not None or spec.inputs.query_noise is not None
 
 
 def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
     inputs = spec.inputs
     widths = tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
-    block_n = 64 if max(widths) > 128 or _loads_for_each_score(spec) else 128
+    block_n = 64 if max(widths) > 128 or reads_positions(spec.inputs) else 128
     is_plain = inputs.given().keys() <= {"query", "key", "value", "sinks", "key_start", "key_stop"}
     is_long = min(inputs.query.shape[-3], schedule.typical_span(spec)) > 1024
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
@@ -49,7 +45,7 @@ def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
     key_width, value_width = map(tile_width, sizes)
     # Atomic additions come in no fixed order, so a `reproducible` dQ takes a kernel of its own.
     whole = BackwardConfig(*sizes, key_width, value_width, computes_dq=not spec.options.reproducible)
-    takes_registers = _loads_for_each_score(spec) or spec.options.softcap is not None
+    takes_registers = reads_positions(spec.inputs) or spec.options.softcap is not None
     if key_width + value_width <= 128:
         # Wider heads gain nothing by ping-pong.
         return replace(whole, early_dp=True, ping_pong=not takes_registers)

@@ -19,7 +19,7 @@ def _pieces(size: int) -> tuple[tuple[int, int], ...]:
 
 @gluon.jit
 def start_product(lhs: gl.shared_memory_descriptor, rhs: gl.shared_memory_descriptor, SIZE: gl.constexpr) -> gl.tensor:
-    """Starts `left @ right.T`, over only as many columns of the tiles as hold data."""
+    """Starts `lhs @ rhs.T`, over only as many columns of the tiles as hold data."""
     PIECES: gl.constexpr = _pieces(SIZE)
     product = fragments.zeros(rhs.shape[0])
     if PIECES[0][1] == rhs.shape[1]:

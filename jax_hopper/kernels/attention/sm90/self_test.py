@@ -31,7 +31,7 @@ _MOST_ERROR = 0.03
 
 def check(spec: Spec, target: Target, config: Any) -> str | None:
     ptxas = assembler.suited_to(target)
-    # A paged kernel is built to await each `wgmma` there, as any other is.
+    # A paged kernel needs no test, since for such an assembler it is built to wait for each `wgmma` at once.
     if not ptxas.is_suspect or spec.options.page_size is not None:
         return None
     types = Inputs(**{name: _shrunk(name, spec.inputs) for name in spec.inputs.given()})
