@@ -13,6 +13,7 @@ import jax_hopper
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+SOURCES = ("benchmarks", "examples", "jax_hopper", "tests")
 OPS = ("attention", "paged_attention", "ring_attention", "matmul", "gated_matmul", "ragged_dot", "dot_general")
 
 
@@ -67,7 +68,7 @@ def test_links_lead_to_files_and_headings(page):
 
 @each(PAGES)
 def test_source_files_that_are_named_exist(page):
-    files = [f"/{path.relative_to(ROOT)}" for path in ROOT.glob("[!.]*/**/*.py")]
+    files = [f"/{path.relative_to(ROOT)}" for folder in SOURCES for path in (ROOT / folder).rglob("*.py")]
     assert [
         x for x in re.findall(r"`([\w/]+\.py)`", page.read_text()) if not any(y.endswith(f"/{x}") for y in files)
     ] == []

@@ -43,7 +43,7 @@ def _matmul() -> Sequence[Backend[MatmulSpec, Any]]:
     return sm90.MATMUL, _XLA_ON_HOPPER, portable.MATMUL
 
 
-# It beats the portable kernel there, where alone both were timed. It has no "high" precision, and would run "highest".
+# XLA beats the portable kernel on Hopper; no other GPU was timed. It has no "high" precision, and would run "highest".
 _XLA_ON_HOPPER = Backend[MatmulSpec, None](
     "xla",
     Feature.WGMMA,

@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_hopper import ToolchainError
+from jax_hopper import ToolchainError, attention
+from jax_hopper.ops.transforms import operation
+from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec.attention import xla
 from jax_hopper.spec.attention.params import Inputs
 from jax_hopper.toolchain import stack, target
+from tests.accuracy import gradients
 from tests.attention import cases, judge
 from tests.machine import lower_for_cuda
 
@@ -72,7 +75,7 @@ def test_sound_kernel_is_tested_once_in_each_direction_for_any_batch(stand_in):
     assert list(map(len, stand_in.found)) == [1, 3] and stand_in.used == ["hopper"] * 4
 
 
-@pytest.mark.parametrize(("spoilt", "used"), [("output", ["portable", "hopper"]), ("value", ["hopper", "portable"])])
+@pytest.mark.parametrize(("spoilt", "used"), [("output", ["portable", "portable"]), ("value", ["hopper", "portable"])])
 def test_miscompiled_kernel_is_never_used(spoilt, used, stand_in):
     stand_in.spoilt = spoilt
     message = f"failed its self-test: the {spoilt}.* is off by .* ptxas 1[23].*Upgrade the NVIDIA driver"
@@ -87,6 +90,16 @@ def test_sample_is_run_with_the_config_of_the_whole_call(stand_in):
     """Its own few tiles would not fuse dQ."""
     lower("hopper", cases.CASES["many_tiles"]())
     assert stand_in.tested[1].fuses_dq
+
+
+def test_shards_of_an_auto_mesh_are_tested_while_xla_partitions(stand_in, monkeypatch):
+    """A shard has a config of its own, which is first met inside XLA's callback."""
+    monkeypatch.setattr(operation, "Platform", lambda *_: Platform("cuda", None))
+    mesh = jax.make_mesh((4,), ("heads",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    query, key = (cases.normal(1, 40, heads, 16) for heads in (4, 1))
+    query = jax.device_put(query, jax.NamedSharding(mesh, jax.P(None, None, "heads")))
+    jax.jit(gradients(attention)).lower(query, key, key).compile()
+    assert [x.head_splits for x in stand_in.tested if hasattr(x, "head_splits")] == [2, 1]
 
 
 def test_sample_keeps_what_a_kernel_is_compiled_for():

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_hopper.kernels.attention.sm90 import backward_launch, forward_launch
+from jax_hopper.kernels.attention.sm90 import backward_launch, forward_launch, heuristics
 from jax_hopper.kernels.attention.sm90.config import BackwardConfig
 from jax_hopper.spec.attention import params, xla
 from jax_hopper.spec.attention.params import AXES, DIFFERENTIABLE, BackwardSpec, ForwardSpec, Inputs, Options, Spec
@@ -38,6 +38,10 @@ def check(spec: Spec, target: Target, config: Any) -> str | None:
     scale = spec.options.fixed_scale and math.copysign(types.query.shape[-1] ** -0.5, spec.options.fixed_scale)
     options = dataclasses.replace(spec.options, fixed_scale=scale, request=Request("attention", None), is_part=False)
     if isinstance(config, BackwardConfig):
+        # It needs statistics of the very scores that it makes, which only its own forward kernel is sure to give.
+        forward = ForwardSpec(spec.options, spec.inputs, params.saved_types(spec.inputs, True))
+        if fault := check(forward, target, heuristics.forward(forward, target)):
+            return fault
         # The code depends only on whether there are splits.
         config = dataclasses.replace(config, head_splits=min(config.head_splits, 2))
     errors = _errors_once(options, types, isinstance(spec, BackwardSpec) or spec.with_remainder, target, config)
