@@ -38,9 +38,14 @@ def payloads(program):
         yield zlib.decompress(raw)
 
 
+def _inner_fields(fields, number):
+    """Of a nested message, which protobuf lets stand in several parts."""
+    return list(protobuf.fields(b"".join(value for own, value in fields if own == number)))
+
+
 def _launch(payload):
-    call = list(protobuf.fields(dict(protobuf.fields(payload))[_CALL]))
-    kernel = dict(protobuf.fields(b"".join(value for number, value in call if number == _KERNEL)))
+    call = _inner_fields(protobuf.fields(payload), _CALL)
+    kernel = dict(_inner_fields(call, _KERNEL))
     name, _, image = (kernel.pop(number) for number in (_NAME, _PTX, _MODULE_IMAGE))
     settings = kernel, [field for field in call if field[0] != _KERNEL]
     return Launch(name.decode(), dict(protobuf.fields(image))[_CUBIN], repr(settings))
@@ -72,17 +77,10 @@ def differences(old, new):
     return {name: texts for name, texts in parts.items() if texts[0] != texts[1]}
 
 
-def _lower_all(folder, names):
-    for name in names:
-        if not (path := folder / f"{name}.mlir").exists():
-            os.environ["JAX_HOPPER_TARGET"] = variants.VARIANTS[name].architecture
-            path.write_text(variants.VARIANTS[name].lower().as_text())
-
-
 def _start(package_root, folder, names):
     """In a process of its own, which finds that root's package first and these variants after it."""
     folder.mkdir(parents=True, exist_ok=True)
-    code = f"from {__spec__.name} import _lower_all, Path; _lower_all(Path({str(folder)!r}), {names!r})"
+    code = f"import {variants.__name__} as variants; variants.save({str(folder)!r}, {names!r})"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     return subprocess.Popen([sys.executable, "-c", code], cwd=package_root, env=environment)
 

@@ -4,7 +4,9 @@ They use the public API alone, so that `compare.py` can lower them with the pack
 """
 
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -135,3 +137,11 @@ VARIANTS = {
     "portable matmul, gated": gated(512, 512, 512, wrt=("x",), architecture="sm_80"),
     "portable matmul, ragged": ragged(**_PORTABLE),
 }
+
+
+def save(folder, names):
+    """Writes the lowered program of each that the folder lacks."""
+    for name in names:
+        if not (path := Path(folder, f"{name}.mlir")).exists():
+            os.environ["JAX_HOPPER_TARGET"] = VARIANTS[name].architecture
+            path.write_text(VARIANTS[name].lower().as_text())
