@@ -16,7 +16,8 @@ from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, thorough
 QUICK_THROUGH_XLA = re.compile(
     r"size64_causal|sizes7_3|lengths(1_1|63_65_causal)$|no_batch|scale-|traced_scale0.2|softcap$|sinks_alone|window\(8"
     r"|offset-|traced_offset|length_zero|documents|empty_ranges|mask\(270|hidden_row|bias_summed|bias_of|dropout$"
-    r"|float32_highest$|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|subnormal|nan_(?!past_lengths_long)"
+    r"|float32_highest$|alike_.*highest|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|subnormal"
+    r"|nan_(?!past_lengths_long)"
 )
 QUICK_TO_INTERPRET = re.compile(
     r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"

@@ -1,6 +1,7 @@
 """`merge_attention`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -48,3 +49,13 @@ OUTPUT, RESIDUAL = cases.normal(3, 2, 4), cases.normal(3, 2, dtype=np.float32)
 def test_bad_parts_are_named(parts, message):
     with pytest.raises(ValueError, match=message):
         jax_hopper.merge_attention(*parts)
+
+
+def test_query_gradient_meets_the_float32_rule_where_keys_are_alike():
+    def in_parts(query, key, value, **options):
+        parts = zip(jnp.split(key, 4, 1), jnp.split(value, 4, 1), strict=True)
+        return jax_hopper.merge_attention(
+            *(jax_hopper.attention(query, *x, return_residual=True, **options) for x in parts)
+        )[0]
+
+    judge.check(cases.alike(0.05, T=64, dtype=np.float32, precision="highest"), None, in_parts)

@@ -67,6 +67,11 @@ def test_ring_of_devices_meets_the_accuracy_rule(name, layout, devices):
     judge.check(RINGS[name](64), None, rings.on_mesh(rings.mesh(devices), layout))
 
 
+@pytest.mark.parametrize("name", ["alike", "alike in float32"])
+def test_ring_in_plain_jax_meets_it_where_keys_are_alike(name):
+    judge.check(RINGS[name](64), "xla", rings.mapped(4, "contiguous"))
+
+
 @pytest.mark.parametrize("implementation", machine.ROUTES)
 def test_logits_of_a_million_meet_it_too(implementation):
     """A float32 residual could not tell the steps' weights apart."""

@@ -36,9 +36,8 @@ def checked(
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
     fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])
-    fields |= dropout(
-        sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
-    )
+    pattern = given.dropout_rng, given.dropout_rate, given.broadcast_dropout
+    fields |= dropout(sizes, varying, *pattern, given.deterministic)
     fields["precision"] = precision.settled(given.precision, fields["query"].dtype)
     fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "request": request}
     return separated(fields)
@@ -78,9 +77,7 @@ def _batched_like(query: jax.Array, array: jax.Array) -> jax.Array:
 
 def check_heads(query: tuple[int, ...], key: tuple[int, ...], shapes: str) -> None:
     if query[-2] % key[-2] if key[-2] else query[-2]:
-        raise ValueError(
-            f"The {query[-2]} heads of query must be a multiple of the {key[-2]} heads of key, got {shapes}."
-        )
+        raise ValueError(f"The {query[-2]} heads of query must be a multiple of the {key[-2]} of key, got {shapes}.")
     if query[-1] == 0:
         raise ValueError(f"The head size of query and key must be at least 1, got {shapes}.")
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
+from jax_hopper.spec.attention import delta_error
 from jax_hopper.spec.attention.params import wide_type
 
 
@@ -45,6 +46,8 @@ def combine(outputs: Sequence[jax.Array], log_sums: Sequence[jax.Array]) -> tupl
     row_max = functools.reduce(jnp.maximum, log_sums)
     empty = row_max == -jnp.inf
     row_max = jax.lax.stop_gradient(jnp.where(empty, 0, row_max))
+    scores = jnp.where(empty[..., None], 0, jnp.stack(log_sums, -1))
+    row_max = delta_error.tracking_mean(row_max[..., None], scores, jax.nn.softmax(scores))[..., 0]
     weights = [jnp.exp(log_sum - row_max) for log_sum in log_sums]
     row_sum = jnp.where(empty, 1, functools.reduce(operator.add, weights))
     terms = (output * (weight / row_sum)[..., None] for output, weight in zip(outputs, weights, strict=True))

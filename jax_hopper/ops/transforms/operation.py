@@ -25,6 +25,7 @@ type Arrays = Mapping[str, jax.Array]
 type Types = Mapping[str, jax.ShapeDtypeStruct]
 # From a call's options and operands, computes results of the given types.
 type Compute = Callable[[Any, Any, Types], Arrays]
+_OPERATIONS: dict[Primitive, "Operation"] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,9 +157,6 @@ class Operation:
         is_isolated = hasattr(context, "manual_axes") and count(context.manual_axes, context.mesh) > 1
         fingerprint = platform.fingerprint((self._primitive.name, call))
         return auto.partitioned(functools.partial(under, on_device), layout, sizes, is_isolated, fingerprint)
-
-
-_OPERATIONS: dict[Primitive, Operation] = {}
 
 
 def as_lowered(equation: Any, platform: Platform) -> Any:

@@ -45,6 +45,15 @@ def removed(grads: dict[str, jax.Array], residual_grad: jax.Array | None) -> dic
     return kept
 
 
+@jax.custom_jvp
+def tracking_mean(shift: jax.Array, scores: jax.Array, weights: jax.Array) -> jax.Array:
+    """A softmax ignores its shift. One that moves with the scores' weighted mean has autodiff take out the excess."""
+    return shift
+
+
+tracking_mean.defjvps(None, lambda tangent, _, __, ___, weights: (weights * tangent).sum(-1, keepdims=True), None)
+
+
 def _times(excess: jax.Array, slopes: jax.Array) -> jax.Array:
     # The residual of a query that sees nothing is infinite, and its gradient may be anything.
     return jnp.where(slopes == 0, 0, excess) * slopes.astype(excess.dtype)

@@ -119,12 +119,16 @@ def softmax(options: Options, inputs: Inputs, einsums: Einsums = _PLAIN) -> tupl
         row_max = jnp.maximum(row_max, sinks)
     empty = row_max == -jnp.inf
     row_max = jax.lax.stop_gradient(jnp.where(empty, 0, row_max))
-    weights = jnp.exp((scores - row_max) * unit)
-    row_sum = weights.sum(-1, keepdims=True)
-    if sinks is not None:
-        row_sum += jnp.exp((sinks - row_max) * unit)
-    row_sum = jnp.where(empty, 1, row_sum)
-    return weights / row_sum, jnp.where(empty, -jnp.inf, jnp.log(row_sum))[..., 0], row_max[..., 0]
+
+    def normalised(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weights, sink = jnp.exp((scores - shift) * unit), 0 if sinks is None else jnp.exp((sinks - shift) * unit)
+        row_sum = jnp.where(empty, 1, weights.sum(-1, keepdims=True) + sink)
+        return weights / row_sum, row_sum
+
+    is_narrow = params.has_remainder(inputs)
+    shift = row_max if is_narrow else delta_error.tracking_mean(row_max, scores, normalised(row_max)[0])
+    weights, row_sum = normalised(shift)
+    return weights, jnp.where(empty, -jnp.inf, jnp.log(row_sum) + (shift - row_max) * unit)[..., 0], row_max[..., 0]
 
 
 def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Array, jax.Array | None]:
