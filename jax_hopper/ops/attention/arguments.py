@@ -77,7 +77,9 @@ def _batched_like(query: jax.Array, array: jax.Array) -> jax.Array:
 
 def check_heads(query: tuple[int, ...], key: tuple[int, ...], shapes: str) -> None:
     if query[-2] % key[-2] if key[-2] else query[-2]:
-        raise ValueError(f"The {query[-2]} heads of query must be a multiple of the {key[-2]} of key, got {shapes}.")
+        raise ValueError(
+            f"The {query[-2]} heads of query must be a multiple of the {key[-2]} heads of key, got {shapes}."
+        )
     if query[-1] == 0:
         raise ValueError(f"The head size of query and key must be at least 1, got {shapes}.")
 

@@ -136,7 +136,7 @@ def _attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
     return keep(forward(options, inputs, False), with_residual)[0]
 
 
-def _attend_and_save(options: Options, with_residual: bool, primals: Any) -> tuple[Results, Any]:
+def _forward_rule(options: Options, with_residual: bool, primals: Any) -> tuple[Results, Any]:
     inputs, names = unwrapped(primals)
     results, saved = keep(forward(options, inputs, params.has_remainder(inputs)), with_residual)
     return results, (inputs, names, saved)
@@ -147,4 +147,4 @@ def _gradients(options: Options, _: bool, kept: Any, cotangents: Any) -> tuple[I
     return (placed(backward(options, inputs, saved, instantiated(cotangents), names), inputs),)
 
 
-_attend.defvjp(_attend_and_save, _gradients, symbolic_zeros=True)
+_attend.defvjp(_forward_rule, _gradients, symbolic_zeros=True)

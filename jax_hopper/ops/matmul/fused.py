@@ -77,9 +77,7 @@ class _Saved(NamedTuple):
     kept: tuple[jax.Array, ...]  # What the activation was given.
 
 
-def _contract_and_save(
-    contraction: Contraction, result: jax.ShapeDtypeStruct, primals: Any
-) -> tuple[jax.Array, _Saved]:
+def _forward_rule(contraction: Contraction, result: jax.ShapeDtypeStruct, primals: Any) -> tuple[jax.Array, _Saved]:
     inputs = Inputs(**{name: x.value for name, x in primals.given().items()})
     saves_preactivation = contraction.activation is not None
     # Float16 may lack the range for the pre-activation, though it holds the result and the gradients.
@@ -197,4 +195,4 @@ def _scaled(array: jax.Array, inputs: Mapping[str, jax.Array], scales: tuple[str
     return array
 
 
-_contract.defvjp(_contract_and_save, _gradients, symbolic_zeros=True)
+_contract.defvjp(_forward_rule, _gradients, symbolic_zeros=True)

@@ -59,7 +59,7 @@ def attend(schedule: RingSchedule, options: Options, with_residual: bool, inputs
     return fused.keep(forward(fused.forward, schedule, options, inputs, device), with_residual)[0]
 
 
-def _attend_and_save(
+def _forward_rule(
     schedule: RingSchedule, options: Options, with_residual: bool, primals: Any, device: Any
 ) -> tuple[Results, Any]:
     inputs, names = fused.unwrapped(primals)
@@ -100,4 +100,4 @@ def _summed(parts: list[_Grads]) -> _Grads:
     return {name: functools.reduce(jnp.add, (merge.widened(x[name]) for x in parts if name in x)) for name in parts[0]}
 
 
-attend.defvjp(_attend_and_save, _gradients, symbolic_zeros=True)
+attend.defvjp(_forward_rule, _gradients, symbolic_zeros=True)
