@@ -36,8 +36,9 @@ def checked(
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
     fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])
-    pattern = given.dropout_rng, given.dropout_rate, given.broadcast_dropout
-    fields |= dropout(sizes, varying, *pattern, given.deterministic)
+    fields |= dropout(
+        sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
+    )
     fields["precision"] = precision.settled(given.precision, fields["query"].dtype)
     fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "request": request}
     return separated(fields)

@@ -69,7 +69,8 @@ def paged_attention(
     }
     options, inputs = arguments.separated({**fields, "dropout_rate": 0.0, "reproducible": False})
     is_broken = pages.lacks_a_page(options, inputs)
-    if plain := dispatch.for_plain_jax(request, inputs) if sizes.keys else inputs:
+    plain = dispatch.for_plain_jax(request, inputs) if sizes.keys else inputs
+    if plain is not None:
         # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
         output, residual, *_ = xla.forward(options, plain._replace(key_length=jnp.where(is_broken, 0, lengths)))
         results: Any = _with_nan(is_broken, output), _with_nan(is_broken, residual)

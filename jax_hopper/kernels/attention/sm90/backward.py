@@ -248,17 +248,12 @@ def hopper_attention_backward(
     scheduler, grads = TileScheduler(*schedule), (value_grad, key_grad)
     first = Consumer(pipelines, mask, score_fn, grads, heads, CONFIG, 0, PingPong(0, 2, CONFIG.ping_pong))
     second = Consumer(pipelines, mask, score_fn, grads, heads, CONFIG, 1, PingPong(1, 2, CONFIG.ping_pong))
-    if CONFIG.computes_dq:
-        dq = DqAccum(accum, layout, scheduler)
     if not CONFIG.computes_dq:
         gl.warp_specialize(
             [
                 (_consumer, (first,)),
                 (_consumer, (second,)),
-                (
-                    producer,
-                    (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG),
-                ),
+                (producer, (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG)),
             ],
             [4, 1],
             [232, 40],
@@ -268,25 +263,20 @@ def hopper_attention_backward(
             [
                 (_consumer, (first,)),
                 (_consumer, (second,)),
-                (dq_accum.consumer, (dq, pipelines, CONFIG)),
-                (
-                    producer,
-                    (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG),
-                ),
+                (dq_accum.consumer, (DqAccum(accum, layout, scheduler), pipelines, CONFIG)),
+                (producer, (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG)),
             ],
             [4, 4, 1],
             [208, 64, 32],
         )
     else:
+        dq = DqAccum(accum, layout, scheduler)
         gl.warp_specialize(
             [
                 (_consumer, (first,)),
                 (_consumer, (second,)),
                 (dq_accum.consumer, (dq, pipelines, CONFIG)),
-                (
-                    producer,
-                    (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG),
-                ),
+                (producer, (pipelines, query, key, value, output_grad, statistics, mask, scheduler, heads, CONFIG)),
                 (dq_accum.zero_ahead, (dq,)),
                 (dq_accum.convert_behind, (dq, query_grad)),
                 (dq_accum.convert_behind, (dq, query_grad)),
