@@ -46,6 +46,12 @@ def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
         judge.check(call, implementation)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["alike_token_float32", "alike_token_float32_highest", "gpt2_float32"])
+def test_xla_meets_the_float32_rule_where_it_could_use_tf32(name):
+    judge.check(CASES[name](), "xla")
+
+
 @pytest.mark.parametrize("implementation", KERNELS)
 def test_query_gradient_of_a_trained_layer_is_level_with_naive_attention_in_norm(implementation):
     """Its largest error lies in the first few rows, and would hide that all the others are off."""

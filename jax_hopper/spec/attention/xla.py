@@ -223,8 +223,10 @@ def _live(options: Options, inputs: Inputs) -> tuple[ArrayLike, ArrayLike]:
 
 
 def _einsum(options: Options, formula: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    product = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=wide_type(left.dtype))
-    return product(formula, left, right)
+    # On a GPU the lower levels mean TF32, which loses what tells keys apart if they have much in common.
+    is_raised = left.dtype == jnp.float32 and isinstance(options.precision, jax.lax.Precision)
+    precision = "highest" if is_raised else options.precision
+    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=wide_type(left.dtype))
 
 
 def _group(array: jax.Array, axis: int, by: jax.Array) -> jax.Array:
