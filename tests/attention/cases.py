@@ -62,14 +62,25 @@ add("long_narrow", batch=(1,), N=1, T=1100, S=1300)
 # Their tiles of 192 queries have one and two warpgroups to spare.
 add("long_narrow_causal", batch=(1,), N=1, T=2200, is_causal=True, sinks=normal(1))
 add("long_narrow_window", batch=(1,), N=2, T=1200, S=1400, local_window_size=(1100, 40), query_offset=700)
-# Many tiles, and many keys for each query: the Hopper kernel then zeroes and converts its own dQ accumulator.
+# Several tiles for each CTA, and several for each block of queries.
 add("many_tiles", batch=(5,), T=70, S=800, N=9, D=128)
 add("many_tiles_grouped", batch=(3,), T=130, S=1100, N=30, K=15, D=72, dtype=F16, is_causal=True, query_offset=900)
 add("many_tiles_narrow", batch=(5,), T=200, S=900, N=9, is_causal=True, query_offset=750)
 add("many_tiles_traced_scale", batch=(6,), T=20, S=900, N=7, D=96, scale=np.array(0.2, F32))
-add("many_tiles_two_passes", batch=(5,), T=65, S=800, N=9, D=192, Dv=128)
+add("many_tiles_192", batch=(5,), T=65, S=800, N=9, D=192, Dv=128)
 add("many_tiles_wide", batch=(3,), T=65, S=1500, N=5, D=256, local_window_size=(0, 800), softcap=30.0)
+add(
+    "many_tiles_wide_documents",
+    **{"batch": (20,), "T": 260, "N": 3, "D": 256, **dropout(broadcast_dropout=False)},
+    segment_ids=np.stack([documents(10 + 12 * n, 250 - 12 * n) for n in range(20)]),
+)
 add("many_short_tiles", batch=(20,), T=260, N=7, D=128, Dv=64, is_causal=True)
+# The Hopper backward kernel takes these with pairs of CTAs. In the long ones, the last pair's second has no keys.
+add("pairs", batch=(3,), T=130, S=1250, N=20, K=10, D=128, dtype=F16)
+add("pairs_causal", batch=(1,), T=700, S=2100, N=2, K=1, D=128, is_causal=True, query_offset=1300)
+add("pairs_wide", batch=(3,), T=200, S=1050, N=6, K=3, D=256, is_causal=True, query_offset=800)
+add("pairs_wide_lengths", T=200, S=380, D=256, query_seq_lengths=ints(60, 200), key_value_seq_lengths=ints(380, 70))
+add("pairs_160_dropout", T=150, S=380, D=160, Dv=128, **dropout(), softcap=20.0)
 add("multi_query", N=7, K=1, D=128, T=150)
 add("no_batch_axis", batch=(), T=100, bias=normal(100, 100), key_value_seq_lengths=np.int32(70))
 add("three_batch_axes", batch=(2, 3, 2), T=70, N=1, bias=normal(2, 1, 2, 1, 70, 70), mask=coin(3, 1, 1, 70, 70))
@@ -90,6 +101,13 @@ add(
     return_residual=True,
 )
 add("reproducible", reproducible=True, D=128, N=4, K=2, is_causal=True)
+add("reproducible_window", reproducible=True, T=700, N=4, K=2, local_window_size=(300, 20), query_offset=-100)
+add("reproducible_pairs", reproducible=True, T=200, S=1100, D=256, key_value_seq_lengths=ints(1100, 500))
+add(
+    "reproducible_documents",
+    **{"T": 700, "D": 128, "is_causal": True, "reproducible": True},
+    segment_ids=np.stack([documents(400, 1, 250, -49), documents(-270, 430)]),
+)
 add("reproducible_wide", reproducible=True, D=256, bias=normal(1, 2, 200, 200))
 
 for window in ((8, 0), (0, 8), 70, (None, 3), (200, None), (0, 0)):
@@ -123,6 +141,11 @@ for shape in ((2, 4, 150, 133), (2, 1, 150, 133), (4, 1, 133), (2, 1, 150, 1), (
     add(f"bias{shape}", T=150, S=133, N=4, K=2, bias=normal(*shape), is_causal=True, return_residual=True)
 add("bias_and_key_mask", batch=(6,), T=96, D=32, bias=normal(1, 2, 96, 96), mask=coin(6, 1, 1, 96))
 add("bias_of_minus_infinity", D=128, bias=np.where(coin(200, 200) & coin(200, 1), normal(200, 200, dtype=F32), -np.inf))
+
+# Steep enough that the later rows of the first head have huge scores.
+_ALIBI = np.array([4.0, 0.01], F32)[:, None, None] * np.arange(400, dtype=F32)
+add("bias_by_key_steep", T=400, D=128, bias=_ALIBI, is_causal=True)
+add("bias_by_key_rich", T=150, S=270, D=128, bias=normal(2, 2, 1, 270), softcap=9.0, **dropout())
 
 add("dropout", **dropout(), is_causal=True)
 add("dropout_by_head", **dropout(0.5, broadcast_dropout=False), D=128, N=4, K=2, dtype=F16)
@@ -192,6 +215,7 @@ def shifted(shift, **arguments):
 
 
 CASES["logits_below_any_stand_in_for_infinity"] = functools.partial(shifted, -65536, is_causal=True)
+CASES["low_logits_wide"] = functools.partial(shifted, -65536, D=256, S=380)
 CASES["low_logits_in_a_ragged_last_block"] = functools.partial(shifted, -128, T=70, S=192, D=128)
 
 

@@ -10,7 +10,7 @@ import pytest
 import jax_hopper
 from tests.attention import judge, reference
 from tests.attention.cases import CASES
-from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, thorough
+from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, KERNELS_ON_GPU, thorough
 
 # Without a GPU a default run takes these, which between them have every feature. The rest are thorough.
 QUICK_THROUGH_XLA = re.compile(
@@ -22,7 +22,7 @@ QUICK_THROUGH_XLA = re.compile(
 QUICK_TO_INTERPRET = re.compile(
     r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
     r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
-    r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits"
+    r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits_in"
     r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(doc|rich|float32))|sharp"
     r"|nan_(past_lengths$|past_the|outside_a_fixed|between|before_(the_first_id|a_left)|at_negative|seen_by|under_a_mask_)"
 )
@@ -44,6 +44,18 @@ def test_results_and_gradients_meet_the_accuracy_rule(name, implementation):
             judge.run(call, implementation)
     else:
         judge.check(call, implementation)
+
+
+@pytest.mark.parametrize("implementation", KERNELS_ON_GPU)
+@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize(("scale", "factor"), [(0.09, 2**15), (-0.09, 2**15), (1e-25, 2**40), (1e21, 2**-37)])
+def test_traced_scale_of_any_size_or_sign_gives_the_softmax(scale, factor, size, implementation):
+    """The Hopper kernels fold only a usual scale into the exponent, and only for usual scores."""
+    call = judge.random_call(T=300, D=size, is_causal=True, scale=scale)
+    for name in ("query", "key"):
+        call.arrays[name] *= factor
+    results, (arrays, _) = judge.function(call, implementation)
+    judge.assert_accurate(call, jax.device_get(jax.jit(results)(arrays, {"scale": np.float32(scale)})))
 
 
 @pytest.mark.gpu

@@ -20,6 +20,7 @@ HOPPER_VARIANTS = [
     thorough("size256"),
     *map(thorough, ("size128_float16_grouped", "long_narrow_causal", "sizes72_72", "sizes192_128", "everything128")),
     *map(thorough, ("reproducible_wide", "bias_and_key_mask", "documents", "many_tiles", "many_tiles_wide")),
+    *map(thorough, ("pairs", "pairs_wide_lengths", "pairs_160_dropout", "bias_by_key_rich", "everything256")),
 ]
 
 

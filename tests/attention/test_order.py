@@ -1,12 +1,15 @@
 """The order in which the Hopper kernels take their tiles."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_hopper
-from tests import machine
+from jax_hopper.ops import tuning
+from tests import accuracy, machine
 from tests.attention import judge
 from tests.attention.cases import CASES, coin, documents
 
@@ -49,13 +52,29 @@ WALKS = {
 
 
 @pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.parametrize("name", WALKS)
-def test_tile_that_serves_several_heads_visits_each_block_of_each_once(name, monkeypatch):
+def test_tile_that_serves_several_heads_visits_each_block_of_each_once(name, reproducible, monkeypatch):
     """Arrays small enough to judge would otherwise get a tile for each query head."""
     from jax_hopper.kernels.attention import splits
 
     monkeypatch.setattr(splits, "enough_tiles", lambda _: 1)
-    judge.check(judge.random_call(N=6, K=2, D=128, **WALKS[name]), "hopper")
+    judge.check(judge.random_call(N=6, K=2, D=128, reproducible=reproducible, **WALKS[name]), "hopper")
+
+
+@pytest.mark.gpu("hopper")
+def test_pair_agrees_on_each_step_while_its_consumers_run_ahead():
+    """With two stages of dS, long tiles of grouped heads hang if the second CTA reads a step's duties too late."""
+    keys = jax.random.split(jax.random.key(0), 3)
+    arrays = [jax.random.normal(key, (4, 8192, n, 128), jnp.bfloat16) for key, n in zip(keys, (32, 8, 8), strict=True)]
+
+    def gradients(**config):
+        attend = functools.partial(jax_hopper.attention, is_causal=True, implementation="hopper")
+        with tuning.override({f"attention_backward.hopper.{name}": x for name, x in config.items()}):
+            return jax.jit(accuracy.gradients(attend))(*arrays)
+
+    for got, want in zip(gradients(ctas=2, q_stages=2, ds_stages=2), gradients(ctas=1), strict=True):
+        assert jnp.linalg.norm((got - want).astype(jnp.float32)) < 1e-3 * jnp.linalg.norm(want.astype(jnp.float32))
 
 
 def schedules(launched, batch, length, heads, key_heads, size=128, **options):
@@ -72,12 +91,11 @@ def schedules(launched, batch, length, heads, key_heads, size=128, **options):
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 8192), (4, 8192), (32, 1024)])
 def test_last_swizzle_group_outlasts_its_longest_causal_tile(batch, length, launched):
-    for batch_heads, tiles, swizzle, last_swizzle in schedules(launched, batch, length, 32, 32, is_causal=True):
+    both = schedules(launched, batch, length, 32, 32, is_causal=True)
+    clusters = [each["grid"] for each in launched if "schedule" in each]
+    for (batch_heads, tiles, swizzle, last_swizzle), count in zip(both, clusters, strict=True):
         # The mean tile is half as long as the longest.
-        assert (
-            swizzle <= last_swizzle <= batch_heads
-            and last_swizzle * tiles / 2 >= machine.target.resolve().multiprocessors
-        )
+        assert swizzle <= last_swizzle <= batch_heads and last_swizzle * tiles / 2 >= count
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,8 @@ def test_miscompiled_kernel_is_never_used(spoilt, used, stand_in):
 
 
 def test_sample_is_run_with_the_config_of_the_whole_call(stand_in):
-    """Its own few tiles would not fuse dQ."""
-    lower("hopper", cases.CASES["many_tiles"]())
-    assert stand_in.tested[1].fuses_dq
+    lower("hopper", cases.CASES["pairs"]())
+    assert stand_in.tested[1].ctas == 2
 
 
 def test_shards_of_an_auto_mesh_are_tested_while_xla_partitions(stand_in, monkeypatch):
@@ -112,7 +111,8 @@ def test_sample_keeps_what_a_kernel_is_compiled_for():
 @pytest.mark.gpu("hopper")
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])
 @pytest.mark.parametrize(
-    "name", ["size128_causal", "size256", "many_tiles", "long_narrow_causal", "sizes192_128", "everything64"]
+    "name",
+    ["size128_causal", "size256", "pairs_wide", "many_tiles", "long_narrow_causal", "sizes192_128", "everything64"],
 )
 def test_kernels_from_the_older_assembler_are_right(name, implementation, old_driver):
     judge.check(cases.CASES[name](), implementation)

@@ -41,6 +41,12 @@ def arrive_as_warp(barrier, condition=True):
 
 
 @gluon.jit
+def expect_as_warp(barrier, byte_count):
+    _lanes_arrive(barrier, True)
+    ptx.expect_as_warp(barrier, byte_count)
+
+
+@gluon.jit
 def arrive_in_all(barrier, CTAS: gl.constexpr, condition):
     # Only its own CTA reads the metadata, so the lanes make up the count there.
     for _ in gl.static_range(CTAS):
@@ -56,5 +62,5 @@ def _with(module, **replacements):
 
 def install():
     pipeline.mbarrier = _with(mbarrier, init=init, expect=expect)
-    pipeline.ptx = _with(ptx, arrive_as_warp=arrive_as_warp)
+    pipeline.ptx = _with(ptx, arrive_as_warp=arrive_as_warp, expect_as_warp=expect_as_warp)
     pipeline.cluster = _with(cluster, arrive_in_all=arrive_in_all)

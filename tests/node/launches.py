@@ -49,10 +49,10 @@ _EPILOGUE = {"bias": (264,), "activation": "gelu"}
 FAMILIES = {
     "hopper_attention": {
         "two_warpgroups": _hopper(random_call, (1,), 270, N=2, K=1, D=128, is_causal=True),
-        "split_columns": _hopper(random_call, (1,), 140, N=2, D=256, dtype=F16),
-        "two_passes": _hopper(random_call, (1,), 140, 270, N=2, D=192, Dv=128),
+        "wide_heads": _hopper(random_call, (1,), 140, N=2, D=256, dtype=F16),
+        "pairs_wide": _hopper(random_call, (1,), 140, 330, N=2, D=192, Dv=128),
         "masks_from_lists": _hopper(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED),
-        "fused_dq": _hopper(random_call, (1,), 130, 780, N=3, D=72),
+        "pairs": _hopper(random_call, (1,), 130, 1160, N=1, D=120),
         "promotion": _hopper(random_call, (1,), 60, 3300, N=1, D=32),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
     },

@@ -11,9 +11,9 @@ _PORTABLE = (
 )
 # Each of these is slow, and much like a test that stays.
 _LEFT_OUT = (
-    r"older_assembler_are_right\[(?!size128|many_tiles-hopper)",
+    r"older_assembler_are_right\[(?!size128|pairs_wide-hopper)",
     r"one_gpu_plays\[(?!causal).*-contiguous",
-    r"serves_several_heads.*\[(together|documents|one mask)",
+    r"serves_several_heads.*\[((together|documents).*False|one mask|window.*True)",
     r"any_swizzle_groups_give_right_results\[(?!4-7)",
     r"learned_scale_and_large_values|one_gpu_plays\[learned",
     r"random_contractions\[([4-9]|1\d)-",

@@ -27,17 +27,18 @@ def uneven(count, most):
 
 QUICK = {
     "attention": attention(D=128, is_causal=True),
-    "fused_dq": attention(batch=(4,), T=2048, K=8, D=128, is_causal=True),
+    "pairs": attention(batch=(4,), T=2048, K=8, D=128, is_causal=True),
     "reproducible": lambda: attention(D=128, is_causal=True, reproducible=True, bias=normal(1, 1, 1024, 1024))(),
     "decode": lambda: contiguous(random_call((40,), 1, 3000, 8, 2, 128, key_value_seq_lengths=uneven(40, 3000))),
     **{name: HUGE[name] for name in ("waves_of_one_step", "waves_float8", "waves_ragged")},
 }
 THOROUGH = {
     "three_warpgroups": attention(T=1600, return_residual=True),
-    "ping_pong_and_fused_dq": attention(batch=(2,), T=2200, N=16, K=16, is_causal=True),
+    "ping_pong": attention(batch=(2,), T=2200, N=16, K=16, is_causal=True),
     "heads_together": attention(N=16, K=8, D=128, is_causal=True),
-    "split_columns": attention(T=1000, D=256, dtype=F16, is_causal=True),
-    "two_passes": attention(T=1000, K=8, D=192, Dv=128, is_causal=True),
+    "pairs_wide": attention(T=1000, D=256, dtype=F16, is_causal=True),
+    "pairs_192": attention(T=1000, K=8, D=192, Dv=128, is_causal=True),
+    "reproducible_pairs": attention(batch=(4,), T=2048, D=256, is_causal=True, reproducible=True),
     "masks_from_lists": lambda: attention(
         D=128,
         mask=np.tri(1024, dtype=bool),

@@ -226,7 +226,8 @@ def test_kernels_for_cuda_get_one_slice(unbuilt):
     launches = [
         x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "triton_kernel_call" in x
     ]
-    assert launches and all("tensor<1x256x2x64xbf16>" in call for call in launches)
+    # Of the queries, or of their gradient's accumulator.
+    assert launches and all("<1x256x2x64xbf16>" in call or "<1x2x256x64xf32>" in call for call in launches)
 
 
 def test_dropout_differs_from_block_to_block_and_the_gradient_drops_the_same():

@@ -64,8 +64,8 @@ def for_tiles(
         lists, counts = block_sparsity.block_lists(kinds.swapaxes(-1, -2) if transposed else kinds)
         # Spare rows and columns, so that short sequences need no cubin of their own.
         spare = [(0, 0)] * (lists.ndim - 2) + [(0, 1), (0, 1 + lists.shape[-1] % 2)]
-        least_one = per_position(jnp.maximum(counts, 1), counts.shape[-1], batch)
-        mask = mask._replace(lists=strided(jnp.pad(lists, spare), batch), counts=least_one)
+        padded = strided(jnp.pad(lists, spare), batch)
+        mask = mask._replace(lists=padded, counts=per_position(counts, counts.shape[-1], batch))
     if transposed:
         dense = None if packed is None else strided(packed.by_key, batch)
         mask = mask._replace(rows=mask.columns, columns=mask.rows, left=mask.right, right=mask.left, dense=dense)
@@ -79,25 +79,10 @@ def span(mask: BlockMask, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def row_span(mask: BlockMask, batch: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `span`, but empty for a row that does not exist, and within the range of a row that is a query."""
-    start, stop = span(mask, rows)
-    if not mask.transposed:
-        if mask.key_start is not None:
-            start = tl.maximum(start, look_up(mask.key_start, batch, 0, rows))
-        if mask.key_stop is not None:
-            stop = tl.minimum(stop, look_up(mask.key_stop, batch, 0, rows))
-    return start, tl.where(rows < mask.rows, stop, 0)
-
-
-@triton.jit
-def block_range(
+def visible_range(
     mask: BlockMask, batch: tl.tensor, head: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A cursor for `block_at`, and how many blocks the tile visits.
-
-    A tile that sees nothing visits one block all the same. That block is empty, and gives the rows their zeros.
-    """
+    """A cursor for `block_at`, and how many blocks the tile sees."""
     if mask.lists is not None:
         cursor = address(mask.lists, batch, head, tile, 0)
         count = look_up(mask.counts, batch, head, tile)
@@ -105,8 +90,17 @@ def block_range(
         start = span(mask, tile * ROWS)[0]
         stop = span(mask, tl.minimum((tile + 1) * ROWS, mask.rows) - 1)[1]
         cursor = tl.where(start < stop, start // COLUMNS, 0)
-        count = tl.where(start < stop, (stop + COLUMNS - 1) // COLUMNS - cursor, 1)
+        count = tl.where(start < stop, (stop + COLUMNS - 1) // COLUMNS - cursor, 0)
     return cursor, count
+
+
+@triton.jit
+def block_range(
+    mask: BlockMask, batch: tl.tensor, head: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `visible_range`, but a tile that sees nothing visits one empty block, which gives its rows their zeros."""
+    cursor, count = visible_range(mask, batch, head, tile, ROWS, COLUMNS)
+    return cursor, tl.maximum(count, 1)
 
 
 @triton.jit
@@ -126,28 +120,27 @@ def block_at(
 
 
 @triton.jit
-def apply_by_position(
-    mask: BlockMask, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor
-) -> tl.tensor:
-    """Applies the restrictions other than `row_span` and the dense mask."""
-    if mask.transposed:
-        if mask.key_start is not None:
-            scores = tl.where(rows >= look_up(mask.key_start, batch, 0, columns), scores, float("-inf"))
-        if mask.key_stop is not None:
-            scores = tl.where(rows < look_up(mask.key_stop, batch, 0, columns), scores, float("-inf"))
-    if mask.query_segments is not None:
-        row_ids = look_up(mask.key_segments if mask.transposed else mask.query_segments, batch, 0, rows)
-        column_ids = look_up(mask.query_segments if mask.transposed else mask.key_segments, batch, 0, columns)
-        scores = tl.where((row_ids == column_ids) & (row_ids >= 0), scores, float("-inf"))
-    return scores
-
-
-@triton.jit
 def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
     """Applies every restriction to at most 64 columns. `place` is the batch, the head and the first of them."""
     batch, head, first = place
-    start, stop = row_span(mask, batch, rows)
+    start, stop = span(mask, rows)
+    stop = tl.where(rows < mask.rows, stop, 0)
+    if mask.transposed:
+        queries, keys = columns, rows
+        if mask.key_start is not None:
+            scores = tl.where(keys >= look_up(mask.key_start, batch, 0, queries), scores, float("-inf"))
+        if mask.key_stop is not None:
+            scores = tl.where(keys < look_up(mask.key_stop, batch, 0, queries), scores, float("-inf"))
+    else:
+        queries, keys = rows, columns
+        if mask.key_start is not None:
+            start = tl.maximum(start, look_up(mask.key_start, batch, 0, queries))
+        if mask.key_stop is not None:
+            stop = tl.minimum(stop, look_up(mask.key_stop, batch, 0, queries))
     visible = (start <= columns) & (columns < stop)
     if mask.dense is not None:
         visible &= dense_mask.allows(mask.dense, batch, head, tl.minimum(rows, mask.rows - 1), first, columns)
-    return apply_by_position(mask, batch, rows, columns, tl.where(visible, scores, float("-inf")))
+    if mask.query_segments is not None:
+        ids = look_up(mask.query_segments, batch, 0, queries)
+        visible &= (ids == look_up(mask.key_segments, batch, 0, keys)) & (ids >= 0)
+    return tl.where(visible, scores, float("-inf"))

@@ -15,7 +15,6 @@ from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
 PADDING = tl.constexpr(64)
-CONTROL_WORDS = 2
 
 
 class Statistics(NamedTuple):
@@ -34,11 +33,12 @@ class Statistics(NamedTuple):
 
 class Preprocessed(NamedTuple):
     statistics: Statistics
-    control: jax.Array  # A zero for a schedule to count in, whether any shift is not zero, and more zeros.
-    zeros: jax.Array  # `zero_columns` for each padded query, written here while memory is being swept anyway.
+    # A zero for a schedule to count in, for each batch-head index whether any shift is not zero, and from the next
+    # multiple of eight bytes `more_zeros`.
+    control: jax.Array
 
 
-def preprocess(spec: BackwardSpec, target: Target, zero_columns: int = 0, words: int = CONTROL_WORDS) -> Preprocessed:
+def preprocess(spec: BackwardSpec, target: Target, more_zeros: int = 0) -> Preprocessed:
     saved, cotangents, batch = spec.saved, spec.cotangents, spec.batch
 
     def whole(array: jax.Array) -> jax.Array:
@@ -48,7 +48,6 @@ def preprocess(spec: BackwardSpec, target: Target, zero_columns: int = 0, words:
     padded_length = triton.cdiv(length, PADDING.value) * PADDING.value
     places = math.prod(batch) * heads * padded_length
     per_query = jax.ShapeDtypeStruct((places,), jnp.float32)
-    zeros = jax.ShapeDtypeStruct((places, zero_columns) if zero_columns else (1,), jnp.float32)
     results = launch.launch(
         attention_backward_preprocess,
         target,
@@ -56,16 +55,15 @@ def preprocess(spec: BackwardSpec, target: Target, zero_columns: int = 0, words:
         saved=jax.tree.map(whole, saved),
         cotangents=jax.tree.map(whole, cotangents),
         sizes=(length, heads, padded_length),
-        control=jnp.zeros(words, jnp.int32),
-        outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query, "zeros": zeros},
+        control=jnp.zeros(2 * (1 + math.prod(batch) * heads // 2) + more_zeros, jnp.int32),
+        outputs={"offsets": per_query, "shifts": per_query, "deltas": per_query},
         updates=("control",),
         warps=8,
         SIZE=size,
         WIDTH=min(triton.next_power_of_2(size), 128),
-        ZERO_COLUMNS=zero_columns,
     )
     statistics = Statistics(results["offsets"], results["shifts"], results["deltas"], heads, padded_length)
-    return Preprocessed(statistics, results["control"], results["zeros"])
+    return Preprocessed(statistics, results["control"])
 
 
 @triton.jit
@@ -77,10 +75,8 @@ def attention_backward_preprocess(
     offsets: tl.tensor,
     shifts: tl.tensor,
     deltas: tl.tensor,
-    zeros: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
-    ZERO_COLUMNS: tl.constexpr,
 ) -> None:
     length, heads, padded_length = sizes
     # Neighbours take neighbouring heads, which lie side by side in memory. Going backwards leaves the first in L2.
@@ -111,6 +107,4 @@ def attention_backward_preprocess(
     tl.store(offsets + place + rows, tl.where(sees_nothing, float("inf"), log_sum * LOG2E))
     tl.store(deltas + place + rows, tl.where(sees_nothing, 0.0, delta))
     tl.store(shifts + place + rows, shift)
-    tl.store(control + 1 + 0 * rows, 1, shift != 0)
-    for column in tl.static_range(0, ZERO_COLUMNS, 32):
-        tl.store(zeros + place * ZERO_COLUMNS + column * PADDING + tl.arange(0, PADDING * 32), 0.0)
+    tl.store(control + 1 + batch * heads + head + 0 * rows, 1, shift != 0)

@@ -14,11 +14,6 @@ def with_residual(spec: ForwardSpec, written: dict[str, jax.Array]) -> dict[str,
     return written | {"residual": residual.swapaxes(-1, -2)}
 
 
-def query_grad_type(spec: BackwardSpec) -> jax.ShapeDtypeStruct:
-    """With a traced scale, kernels give the gradient of the scaled query, which XLA scales and then rounds."""
-    return spec.wanted["query"] if spec.inputs.scale is None else spec.wanted["query"].update(dtype=jnp.float32)
-
-
 def gradients(spec: BackwardSpec, statistics: Statistics, computed: dict[str, jax.Array]) -> dict[str, jax.Array]:
     inputs, grads = spec.inputs, dict(computed)
     if inputs.sinks is not None:
@@ -26,8 +21,6 @@ def gradients(spec: BackwardSpec, statistics: Statistics, computed: dict[str, ja
         grads["sinks"] = sink_grads.sum(-1)
         if delta_error.LOGIT_GRADS in grads:
             grads[delta_error.LOGIT_GRADS] += sink_grads[..., : inputs.query.shape[-3]]
-    if inputs.scale is not None:
-        grads["query"] *= inputs.scale.astype(jnp.float32)[..., None, None, None]
     if not spec.options.is_part:
         grads = delta_error.removed(grads, spec.cotangents.residual_grad)
     return {name: params.sum_to(grad, spec.wanted[name]) for name, grad in grads.items() if name in spec.wanted}

@@ -1,7 +1,7 @@
 """The score function: how a product of query and key becomes a score, and which weights dropout keeps."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import triton
@@ -15,7 +15,6 @@ from jax_hopper.spec.attention.params import Inputs, Options, lengths, unit
 
 LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
-_FIRST_MIX, _SECOND_MIX = map(tl.constexpr, params.DROPOUT_MIX)
 
 
 class Softcap(NamedTuple):
@@ -25,14 +24,14 @@ class Softcap(NamedTuple):
 
 
 class Bias(NamedTuple):
-    array: Strided
+    array: Any  # `Strided`, or None for a kernel that loads the bias by other means.
     last_query: int
     keys: int  # In units of its alignment.
 
 
 class Dropout(NamedTuple):
-    query_noise: Strided
-    key_noise: Strided
+    query_noise: Strided | None
+    key_noise: Strided | None
     threshold: int  # Less 2**31, so that it fits int32.
     gain: float
 
@@ -42,7 +41,6 @@ class ScoreFunction(NamedTuple):
     fixed_scale: float | None
     traced_scale: Strided | None
     is_product: tl.constexpr  # The score is the product itself, and the scale is the unit.
-    reads_positions: tl.constexpr  # Kernels work out each score's head, query and key only if so.
     softcap: Softcap | None
     bias: Bias | None
     sinks: Strided | None  # As scores.
@@ -70,10 +68,9 @@ def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Sco
         sinks = per_head(inputs.sinks.astype(jnp.float32) / unit(options, inputs), batch)
     scale = None if inputs.scale is None else per_head(inputs.scale.astype(jnp.float32), batch)
     is_product = tl.constexpr(params.score_is_product(options, inputs))
-    reads_positions = tl.constexpr(params.reads_positions(inputs))
     unit_log2, scales = unit(options, inputs) * LOG2E.value, (inputs.key_scale, inputs.value_scale)
     return ScoreFunction(
-        *(unit_log2, options.fixed_scale, scale, is_product, reads_positions, softcap, bias, sinks, dropout),
+        *(unit_log2, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout),
         *(per_head(x, batch) for x in scales),
     )
 
@@ -132,29 +129,28 @@ def _tanh(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def apply(fn: ScoreFunction, batch: tl.tensor, products: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def apply(fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The scores, and their slope by the scaled product, which is a scalar if it is 1.
 
     Each is a single rounded operation, which no compiler can fuse with what follows in one kernel and not another.
     """
     slope = 1.0
     if fn.softcap is not None:
-        products = _tanh(products * (scale_of(fn, batch) * fn.softcap.inverse), fn.softcap.quick)
+        products = _tanh(products * (scale * fn.softcap.inverse), fn.softcap.quick)
         slope = 1.0 - products * products
         if fn.bias is not None:
-            products = _multiply_add(products, fn.softcap.bound, bias)
+            products = multiply_add(products, fn.softcap.bound, bias)
     elif not fn.is_product:
-        products = _multiply_add(products, scale_of(fn, batch), bias)
+        products = multiply_add(products, scale, bias)
     return products, slope
 
 
 @triton.jit
-def _multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
-    return tl.fma(x, tl.broadcast(x, tl.cast(factor, tl.float32))[1], tl.broadcast(x, term.to(tl.float32))[1])
+def multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
+    return tl.fma(x, tl.broadcast(x, tl.cast(factor, tl.float32))[1], tl.broadcast(x, tl.cast(term, tl.float32))[1])
 
 
 @triton.jit
 def is_kept(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    words = look_up(dropout.query_noise, batch, head, queries) ^ look_up(dropout.key_noise, batch, 0, keys)
-    words *= _FIRST_MIX
-    return (words ^ words >> 16) * _SECOND_MIX >= tl.cast(dropout.threshold ^ -(2**31), tl.uint32)
+    words = look_up(dropout.query_noise, batch, head, queries) * look_up(dropout.key_noise, batch, 0, keys)
+    return words >= tl.cast(dropout.threshold ^ -(2**31), tl.uint32)

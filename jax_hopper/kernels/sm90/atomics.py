@@ -1,7 +1,13 @@
-"""Counters in global memory, through which CTAs share out work and signal its end."""
+"""Counters and semaphores in global memory, through which CTAs share out work and signal its end.
+
+A semaphore has 64 bits: tickets taken in the upper half, and signals in the lower. It is read with relaxed loads, since
+all that an acquiring one adds on Hopper is to empty L1. So what it guards must be reached past L1, by atomics or `.cg`.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+SEMAPHORE_WORDS = gl.constexpr(2)
 
 
 @gluon.jit
@@ -17,35 +23,34 @@ def fetch_add(counter: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load(counter: gl.tensor) -> gl.tensor:
-    """A recent count, the same for the whole warp."""
+def take_ticket(semaphore: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Gives the whole warp the numbers of earlier tickets and of signals."""
     return gl.inline_asm(
-        "{ .reg .b32 own; ld.relaxed.gpu.global.s32 own, [$1]; shfl.sync.idx.b32 $0, own, 0, 31, -1; }",
-        "=r,l",
-        [counter],
-        gl.int32,
+        "{ .reg .pred leader; .reg .b32 low, high; .reg .b64 old; mov.b32 low, %laneid; setp.eq.b32 leader, low, 0;"
+        " mov.b64 old, 0; @leader atom.relaxed.gpu.global.add.u64 old, [$2], 0x100000000; mov.b64 {low, high}, old;"
+        " shfl.sync.idx.b32 $0, high, 0, 31, -1; shfl.sync.idx.b32 $1, low, 0, 31, -1; }",
+        "=r,=r,l",
+        [semaphore],
+        (gl.int32, gl.int32),
     )
 
 
 @gluon.jit
-def signal(counter: gl.tensor) -> None:
-    """Adds one for each warp, once all that the warp has written can be seen from every CTA."""
+def signal(semaphore: gl.tensor) -> None:
+    """Once for the warp, when every CTA can see the writes that it has made or has waited for."""
     gl.inline_asm(
         "{ .reg .pred leader; bar.warp.sync -1; elect.sync _|leader, -1;"
-        " @leader red.release.gpu.global.add.s32 [$0], 1; }",
+        " @leader red.release.gpu.global.add.u64 [$0], 1; }",
         "l",
-        [counter],
+        [semaphore],
     )
 
 
 @gluon.jit
-def wait(counter: gl.tensor, count: gl.tensor) -> None:
-    """Until there are so many signals. Each acquiring load empties L1, so a long wait polls with relaxed ones."""
+def wait(semaphore: gl.tensor, signals: gl.tensor) -> None:
     gl.inline_asm(
-        "{ .reg .pred short; .reg .b32 seen;"
-        " acquire: ld.acquire.gpu.global.s32 seen, [$0]; setp.lt.s32 short, seen, $1; @!short bra done;"
-        " poll: nanosleep.u32 500; ld.relaxed.gpu.global.s32 seen, [$0]; setp.lt.s32 short, seen, $1; @short bra poll;"
-        " bra acquire; done: bar.warp.sync -1; }",
+        "{ .reg .pred short; .reg .b32 seen; .reg .b64 both; poll: ld.relaxed.gpu.global.u64 both, [$0];"
+        " cvt.u32.u64 seen, both; setp.lt.s32 short, seen, $1; @short bra poll; bar.warp.sync -1; }",
         "l,r",
-        [counter, count],
+        [semaphore, signals],
     )

@@ -1,7 +1,14 @@
-"""CTAs that share loads. The kernel is compiled as for lone CTAs, and `launch(..., cluster=)` joins them."""
+"""CTAs that share loads or sums. The kernel is compiled as for lone CTAs, and `launch(..., cluster=)` joins them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from jax_hopper.kernels.sm90 import ptx
+from jax_hopper.kernels.sm90.aggregate import aggregate
+
+# A warp's 16 rows of a box of 64 columns.
+WARP_BYTES = gl.constexpr(2048)
 
 
 @gluon.jit
@@ -56,3 +63,65 @@ def load_for_all(
         "r,r,r,r,r,b",
         [own(tile, CTAS), own(barrier, CTAS), at[0], at[1], at[2], condition],
     )
+
+
+@gluon.jit
+def _in_partner(memory: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.inline_asm("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [memory, rank(2) ^ 1], gl.int32)
+
+
+@gluon.jit
+def copy_rows(
+    source: gl.shared_memory_descriptor,
+    target: gl.shared_memory_descriptor,
+    offsets: gl.tuple,
+    barrier: gl.shared_memory_descriptor,
+) -> None:
+    """Each warp copies its own `WARP_BYTES` to the partner's `target`, and counts them at the partner's `barrier`."""
+    gl.inline_asm(
+        "{ .reg .pred leader; .reg .b32 warp, from, to; mov.b32 warp, %tid.x; bfe.u32 warp, warp, 5, 2;"
+        f" mad.lo.u32 from, warp, {WARP_BYTES}, $0; mad.lo.u32 to, warp, {WARP_BYTES}, $1;"
+        " bar.warp.sync -1; elect.sync _|leader, -1;"
+        " @leader cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+        f" [to], [from], {WARP_BYTES}, [$2]; }}",
+        "r,r,r",
+        [own(source, 2) + offsets[0], _in_partner(target) + offsets[1], _in_partner(barrier)],
+    )
+
+
+@aggregate
+class Channel:
+    """Carries words, none negative, from one warp of the first CTA of a pair to the same warp of the second."""
+
+    word: gl.shared_memory_descriptor
+    barrier: gl.shared_memory_descriptor  # In the second CTA, that the word has come. In the first, that it was read.
+
+    @gluon.jit
+    def allocate() -> "Channel":
+        barrier = mbarrier.allocate_mbarrier()
+        mbarrier.init(barrier, count=1)
+        return Channel(gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])), barrier)
+
+    @gluon.jit
+    def from_first(self, index: gl.tensor, word: gl.tensor) -> gl.tensor:
+        barrier = own(self.barrier, 2)
+        if rank(2) == 0:
+            ptx.wait(barrier, index & 1 ^ 1)
+            gl.inline_asm(
+                "{ .reg .pred leader; elect.sync _|leader, -1;"
+                " @leader st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $2, [$1]; }",
+                "r,r,r",
+                [_in_partner(self.word), _in_partner(self.barrier), word],
+            )
+        else:
+            ptx.expect_as_warp(barrier, 4)
+            ptx.wait(barrier, index & 1)
+            word = ptx.load_word(own(self.word, 2), 0)
+            # Unless the arrival depends on it, the next word can come before `wgmma` lets this load run.
+            gl.inline_asm(
+                "{ .reg .pred leader; bar.warp.sync -1; elect.sync _|leader, -1; setp.ge.and.s32 leader, $1, 0, leader;"
+                " @leader mbarrier.arrive.shared::cluster.b64 _, [$0]; }",
+                "r,r",
+                [_in_partner(self.barrier), word],
+            )
+        return word

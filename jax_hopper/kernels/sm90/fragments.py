@@ -9,9 +9,6 @@ from triton.experimental.gluon import language as gl
 from jax_hopper.kernels.sm90 import ptx
 
 ROWS = gl.constexpr(64)
-WARP_ROWS = gl.constexpr(16)
-# In thread order, from one warp's strip of rows to the next one's.
-STRIP_STRIDE = gl.constexpr(8 * WARP_ROWS.value)
 
 # Shape [64, 4]: one number for each thread of a row's quad.
 QUADS = gl.constexpr(
@@ -65,10 +62,10 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def pack(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def pack(x: gl.tensor, DTYPE: gl.constexpr, RELU: gl.constexpr = False) -> gl.tensor:
     """Rounds to 16 bits, two to a word. Unlike a cast, it stays where it is written and survives a loop intact."""
     even, odd = x.reshape([ROWS, x.shape[1] // 2, 2]).split()
-    return ptx.round_pair(even, odd, DTYPE)
+    return ptx.round_pair(even, odd, DTYPE, RELU)
 
 
 @gluon.jit
@@ -92,6 +89,50 @@ def widen(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def as_lhs(words: gl.tensor, rhs: gl.shared_memory_descriptor) -> gl.tensor:
     LAYOUT: gl.constexpr = gl.DotOperandLayout(0, layout(rhs.shape[1]), 2)
     return gl.convert_layout(unpack(words, rhs.dtype), LAYOUT, assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _operand_order(words: int) -> gl.DistributedLinearLayout:
+    quads = QUADS.value
+    in_registers = quads.reg_bases + [[0, 1 << bit] for bit in range(2, words.bit_length() - 1)]
+    return gl.DistributedLinearLayout(in_registers, quads.lane_bases, quads.warp_bases, [], [64, words])
+
+
+@gluon.jit
+def in_operand_order(words: gl.tensor) -> gl.tensor:
+    """For assembly: the order of the registers of `wgmma` and of `stmatrix`."""
+    return gl.convert_layout(words, _operand_order(words.shape[1]), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _matrix_code(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str, ...], ...]) -> str:
+    (tile,), (offset,), (zero,), words = inputs + outputs
+    code = f"{{ .reg .b32 first, place; add.u32 first, {tile}, {zero}; add.u32 first, first, {offset};"
+    for word in range(0, len(words), 4):
+        registers, kind = f"{{{', '.join(words[word : word + 4])}}}", "matrix.sync.aligned.m8n8.x4.shared.b16"
+        code += f" xor.b32 place, first, {8 * word};"
+        code += f" ld{kind} {registers}, [place];" if outputs else f" st{kind} [place], {registers};"
+    return code + " }"
+
+
+@gluon.jit
+def _matrix_places(tile: gl.tensor, ROW: gl.constexpr, step: gl.tensor) -> gl.tuple:
+    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    row = ROW + thread // 32 * 16 + thread % 16
+    return tile, 128 * row + 16 * (thread // 16 % 2 ^ row % 8), ptx.opaque_zero(step)
+
+
+@gluon.jit
+def store_words(tile: gl.tensor, ROW: gl.constexpr, words: gl.tensor, step: gl.tensor) -> None:
+    """Into a tile of 64 columns, from that row on. Gluon's store would wait for the whole warpgroup."""
+    gl.inline_asm(_matrix_code, ("r", "r", "r", "r"), _matrix_places(tile, ROW, step) + (in_operand_order(words),))
+
+
+@gluon.jit
+def load_words(tile: gl.tensor, step: gl.tensor) -> gl.tensor:
+    """The reverse of `store_words`. Each warp reads only its own rows."""
+    TYPE: gl.constexpr = gl.distributed_type(gl.int32, [ROWS, 32], _operand_order(32))
+    return gl.inline_asm(_matrix_code, ("=&r", "r", "r", "r"), _matrix_places(tile, 0, step), TYPE)
 
 
 @gluon.jit
@@ -170,16 +211,6 @@ def from_thread_order(flat: gl.tensor) -> gl.tensor:
     return gl.convert_layout(x, layout(COLUMNS), assert_trivial=True)
 
 
-@gluon.jit
-def load_strip(strip: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """For a lone warp: one warp's rows of a tile that lies in global memory in thread order."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [1, 1], [1, 0])
-    eighths = gl.arange(0, COLUMNS // 8, gl.SliceLayout(1, LAYOUT))[:, None]
-    within = gl.arange(0, STRIP_STRIDE, gl.SliceLayout(0, LAYOUT))[None, :]
-    x = gl.load(strip + (eighths * (8 * ROWS) + within), cache_modifier=".cg")
-    return x.reshape([COLUMNS // 8, 8, 4, 2, 2]).permute((3, 1, 0, 2, 4)).reshape([WARP_ROWS, COLUMNS])
-
-
 THREAD_ORDER = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
@@ -191,7 +222,7 @@ def _runs_of(run: int, rows: int, columns: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(
         reg_bases=[[0, column] for column in in_registers] + [[8, 0]],
         lane_bases=[[0, column] for column in in_lanes] + [[1, 0], [2, 0], [4, 0]],
-        warp_bases=[[row, 0] for row in (16, 32) if row < rows],
+        warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
         shape=[rows, columns],
     )

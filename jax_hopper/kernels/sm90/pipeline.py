@@ -21,26 +21,40 @@ class Pipeline:
 
     buffers: gl.tuple
     words: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor  # With one more, for an item that is held.
-    empty: gl.shared_memory_descriptor
-    ctas: gl.constexpr  # Of a cluster whose producers fill each other's stages, and so wait for all its consumers.
+    # For each stage that it is full, then one for an item that is held, and then for each stage that it is empty.
+    barriers: gl.shared_memory_descriptor
+    ctas: gl.constexpr  # In the cluster.
+    is_shared: gl.constexpr  # Their producers write to each other's stages, and so wait for all their consumers.
 
     @gluon.jit
     def over(
-        buffers: gl.tuple, CONSUMER_WARPS: gl.constexpr, PRODUCER_WARPS: gl.constexpr = 1, CTAS: gl.constexpr = 1
+        buffers: gl.tuple,
+        CONSUMER_WARPS: gl.constexpr,
+        PRODUCER_WARPS: gl.constexpr = 1,
+        CTAS: gl.constexpr = 1,
+        IS_SHARED: gl.constexpr = False,
     ) -> "Pipeline":
-        STAGES: gl.constexpr = buffers[0].shape[0]
-        words = gl.allocate_shared_memory(gl.int32, [STAGES, _METADATA_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        full = mbarrier.allocate_mbarrier(STAGES + 1)
-        mbarrier.init(full.index(STAGES), count=1)
-        empty = mbarrier.allocate_mbarrier(STAGES)
-        for stage in gl.static_range(STAGES):
-            mbarrier.init(full.index(stage), count=PRODUCER_WARPS)
-            mbarrier.init(empty.index(stage), count=CTAS * CONSUMER_WARPS)
-        return Pipeline(buffers, words, full, empty, CTAS)
+        return Pipeline.of_stages(buffers[0].shape[0], buffers, CONSUMER_WARPS, PRODUCER_WARPS, CTAS, IS_SHARED)
 
     @gluon.jit
-    def _stage(self, index: gl.tensor) -> gl.tensor:
+    def of_stages(
+        STAGES: gl.constexpr,
+        buffers: gl.tuple,
+        CONSUMER_WARPS: gl.constexpr,
+        PRODUCER_WARPS: gl.constexpr,
+        CTAS: gl.constexpr,
+        IS_SHARED: gl.constexpr = False,
+    ) -> "Pipeline":
+        words = gl.allocate_shared_memory(gl.int32, [STAGES, _METADATA_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        barriers = mbarrier.allocate_mbarrier(2 * STAGES + 1)
+        mbarrier.init(barriers.index(STAGES), count=1)
+        for stage in gl.static_range(STAGES):
+            mbarrier.init(barriers.index(stage), count=PRODUCER_WARPS)
+            mbarrier.init(barriers.index(STAGES + 1 + stage), count=(CTAS if IS_SHARED else 1) * CONSUMER_WARPS)
+        return Pipeline(buffers, words, barriers, CTAS, IS_SHARED)
+
+    @gluon.jit
+    def stage(self, index: gl.tensor) -> gl.tensor:
         return (index.to(gl.uint32) % self.words.shape[0]).to(gl.int32)
 
     @gluon.jit
@@ -48,62 +62,74 @@ class Pipeline:
         return (index.to(gl.uint32) // self.words.shape[0] & 1).to(gl.int32)
 
     @gluon.jit
-    def _in_stage(self, memory: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+    def for_assembly(self, memory: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
         if self.ctas == 1:
-            return memory.index(self._stage(index))
+            return memory
         else:
-            return cluster.own(memory.index(self._stage(index)), self.ctas)
+            return cluster.own(memory, self.ctas)
+
+    @gluon.jit
+    def full(self, index: gl.tensor) -> gl.shared_memory_descriptor:
+        return self.barriers.index(self.stage(index))
+
+    @gluon.jit
+    def _empty(self, index: gl.tensor) -> gl.shared_memory_descriptor:
+        return self.barriers.index(self.words.shape[0] + 1 + self.stage(index))
 
     @gluon.jit
     def tile(self, index: gl.tensor, BUFFER: gl.constexpr = 0) -> gl.shared_memory_descriptor:
-        return self.buffers[BUFFER].index(self._stage(index))
+        return self.buffers[BUFFER].index(self.stage(index))
 
     @gluon.jit
     def resident_tile(self, index: gl.tensor, step: gl.tensor, BUFFER: gl.constexpr = 0) -> gl.shared_memory_descriptor:
         """A tile that many steps use. Hoisted out of their loop, its `wgmma` descriptors would spill."""
-        return self.buffers[BUFFER].index(self._stage(index) + ptx.opaque_zero(step))
+        return self.buffers[BUFFER].index(self.stage(index) + ptx.opaque_zero(step))
 
     @gluon.jit
     def producer_acquire(self, index: gl.tensor, metadata: gl.tuple = ()) -> None:
         """Waits until the consumers have released the stage, and writes its metadata."""
-        ptx.wait(self._in_stage(self.empty, index), self._phase(index) ^ 1)
+        ptx.wait(self.for_assembly(self._empty(index)), self._phase(index) ^ 1)
         for word in gl.static_range(len(metadata)):
-            ptx.store_word(self._in_stage(self.words, index), word, metadata[word])
+            ptx.store_word(self.for_assembly(self.words.index(self.stage(index))), word, metadata[word])
 
     @gluon.jit
     def producer_expect_tx(
         self, index: gl.tensor, BYTES: gl.constexpr, is_held: gl.tensor = False
     ) -> gl.shared_memory_descriptor:
         """Returns the barrier for the TMA loads whose arrival commits the stage."""
-        barrier = self.full.index(gl.where(is_held, self.words.shape[0], self._stage(index)))
+        barrier = self.barriers.index(gl.where(is_held, self.words.shape[0], self.stage(index)))
         mbarrier.expect(barrier, BYTES)
         return barrier
 
     @gluon.jit
     def producer_wait_for_held(self) -> None:
-        barrier = self.full.index(self.words.shape[0])
+        barrier = self.for_assembly(self.barriers.index(self.words.shape[0]))
         ptx.wait(barrier, gl.to_tensor(0))
         # An empty phase follows, so that the next held item has the same parity.
         ptx.arrive_as_warp(barrier)
 
     @gluon.jit
-    def producer_commit(self, index: gl.tensor) -> None:
-        ptx.arrive_as_warp(self._in_stage(self.full, index))
+    def producer_commit(self, index: gl.tensor, byte_count: gl.tensor = None) -> None:
+        """The stage may also wait for so many bytes for each warp."""
+        if byte_count is None:
+            ptx.arrive_as_warp(self.for_assembly(self.full(index)))
+        else:
+            ptx.expect_as_warp(self.for_assembly(self.full(index)), byte_count)
 
     @gluon.jit
     def consumer_wait(self, index: gl.tensor) -> None:
-        ptx.wait(self._in_stage(self.full, index), self._phase(index))
+        ptx.wait(self.for_assembly(self.full(index)), self._phase(index))
 
     @gluon.jit
     def metadata(self, index: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
-        return ptx.load_word(self._in_stage(self.words, index), WORD)
+        return ptx.load_word(self.for_assembly(self.words.index(self.stage(index))), WORD)
 
     @gluon.jit
     def consumer_release(self, index: gl.tensor, condition: gl.tensor = True) -> None:
-        if self.ctas == 1:
-            ptx.arrive_as_warp(self.empty.index(self._stage(index)), condition)
+        if self.is_shared:
+            cluster.arrive_in_all(self._empty(index), self.ctas, condition)
         else:
-            cluster.arrive_in_all(self.empty.index(self._stage(index)), self.ctas, condition)
+            ptx.arrive_as_warp(self.for_assembly(self._empty(index)), condition)
 
 
 @gluon.jit

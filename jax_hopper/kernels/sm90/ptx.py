@@ -16,6 +16,17 @@ def arrive_as_warp(barrier: gl.shared_memory_descriptor, condition: gl.tensor = 
 
 
 @gluon.jit
+def expect_as_warp(barrier: gl.shared_memory_descriptor, byte_count: gl.tensor) -> None:
+    """As `arrive_as_warp`, but the barrier also waits for so many bytes."""
+    gl.inline_asm(
+        "{ .reg .pred leader; bar.warp.sync -1; elect.sync _|leader, -1;"
+        " @leader mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; }",
+        "r,r",
+        [barrier, gl.to_tensor(byte_count)],
+    )
+
+
+@gluon.jit
 def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
     gl.inline_asm(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni again; }",
@@ -54,9 +65,10 @@ def log2(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def round_pair(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def round_pair(low: gl.tensor, high: gl.tensor, DTYPE: gl.constexpr, RELU: gl.constexpr) -> gl.tensor:
     """Words that each hold two float32 numbers, rounded to 16 bits."""
-    CODE: gl.constexpr = f"cvt.rn.{'bf16x2' if DTYPE == gl.bfloat16 else 'f16x2'}.f32 $0, $2, $1;"
+    PAIR: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
+    CODE: gl.constexpr = f"cvt.rn{'.relu' if RELU else ''}.{PAIR}.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], gl.int32, is_pure=False, pack=1)
 
 

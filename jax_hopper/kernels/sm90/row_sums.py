@@ -49,21 +49,13 @@ def start_product(
         [
             product,
             sums,
-            gl.convert_layout(words, _word_order(rhs.shape[0]), assert_trivial=True),
+            fragments.in_operand_order(words),
             rhs,
             constants,
             has_begun,
         ],
         (product.type, sums.type),
     )
-
-
-@gluon.constexpr_function
-def _word_order(k: int) -> gl.DistributedLinearLayout:
-    """That of an instruction's operands."""
-    quads = fragments.QUADS.value
-    in_registers = quads.reg_bases + [[0, 1 << bit] for bit in range(2, k.bit_length() - 2)]
-    return gl.DistributedLinearLayout(in_registers, quads.lane_bases, quads.warp_bases, [], [64, k // 2])
 
 
 @gluon.constexpr_function

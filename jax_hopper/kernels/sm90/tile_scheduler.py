@@ -36,12 +36,6 @@ class TileScheduler:
         return atomics.fetch_add(self.counter)
 
     @gluon.jit
-    def wait_until_near(self, head: gl.tensor, lead: gl.tensor) -> None:
-        """Returns at least `lead` tiles before `fetch` gives the head's first."""
-        later, size = self._group_at(self.heads - 1 - head)
-        atomics.wait(self.counter, (self.heads - later - size) * self.tiles_per_head - lead)
-
-    @gluon.jit
     def is_valid(self, tile_index: gl.tensor) -> gl.tensor:
         return tile_index < self.heads * self.tiles_per_head
 

@@ -166,6 +166,6 @@ def dropout(sizes: Sizes, varying: frozenset[Any], rng: Any, rate: Any, broadcas
             for_queries = jax.random.fold_in(for_queries, jax.lax.axis_index(axes))
     return {
         "dropout_rate": rate,
-        "query_noise": jax.random.bits(for_queries, (*patterns, sizes.queries), jnp.uint32),
-        "key_noise": sizes.shared(jax.random.bits(for_keys, (sizes.keys,), jnp.uint32)),
+        "query_noise": jax.random.bits(for_queries, (*patterns, sizes.queries), jnp.uint32) | 1,
+        "key_noise": sizes.shared(jax.random.bits(for_keys, (sizes.keys,), jnp.uint32) | 1),
     }

@@ -70,7 +70,7 @@ def backward(
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items() if name in names}
     if not is_last:
         del types["query"]
-        types[DQ_ACCUM] = dq_accum.accum_type(inputs)
+        types[DQ_ACCUM] = dq_accum.accum_type(inputs.query, inputs.batch)
     if options.is_part:
         types |= delta_error.types(inputs, inputs.batch, "scale" in names)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.

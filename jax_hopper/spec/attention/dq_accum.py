@@ -9,16 +9,20 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.attention.params import DQ_ACCUM, BackwardSpec, Inputs, wide_type
+from jax_hopper.spec.attention.params import DQ_ACCUM, BackwardSpec, wide_type
 
 AXES = ("heads", "padded_queries", "padded_size")
-_TILE = 64, 32
 
 
-def accum_type(inputs: Inputs) -> jax.ShapeDtypeStruct:
-    length, heads, size = inputs.query.shape[-3:]
-    shape = (*inputs.batch, heads, length + -length % _TILE[0], size + -size % _TILE[1])
-    return jax.ShapeDtypeStruct(shape, wide_type(inputs.query.dtype))
+def columns(size: int) -> int:
+    """Wide heads have a multiple of 64, so that two CTAs can share them."""
+    return size + -size % (32 if size <= 128 else 64)
+
+
+def accum_type(query: jax.Array | jax.ShapeDtypeStruct, batch: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    length, heads, size = query.shape[-3:]
+    shape = (*batch, heads, length + -length % 64, columns(size))
+    return jax.ShapeDtypeStruct(shape, wide_type(query.dtype))
 
 
 def added_by_xla(spec: BackwardSpec, backward: Callable[[BackwardSpec], dict[str, jax.Array]]) -> dict[str, jax.Array]:

@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
     key_length: jax.Array | None = None
     query_segments: jax.Array | None = None
     key_segments: jax.Array | None = None
-    # Random words, from which `DROPOUT_MIX` makes one for each pair.
+    # Odd random words. A pair's word is their product, so that every implementation drops the same.
     query_noise: jax.Array | None = None
     key_noise: jax.Array | None = None
     # For a paged cache, whose key and value hold the slots of all pages in a row, and may be narrower than the query.
@@ -83,9 +83,6 @@ AXES = {
 }
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 
-# A pair's word is `x = (query_noise ^ key_noise) * first; (x ^ x >> 16) * second`. Every implementation drops the same.
-DROPOUT_MIX = (0x7FEB352D, 0x846CA68B)
-
 
 def lengths(options: Options, inputs: Inputs) -> tuple[int, int]:
     """How many queries and keys a sequence has room for."""
@@ -111,8 +108,8 @@ def score_is_product(options: Options, inputs: Inputs) -> bool:
     return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
 
 
-def reads_positions(inputs: Inputs) -> bool:
-    return inputs.bias is not None or inputs.query_noise is not None
+def has_bias_rows(inputs: Inputs) -> bool:
+    return inputs.bias is not None and inputs.bias.shape[-2] > 1
 
 
 def unit(options: Options, inputs: Inputs) -> float:

@@ -206,9 +206,7 @@ def _restrictions(options: Options, inputs: Inputs) -> list[jax.Array]:
 
 
 def _survives_dropout(query_noise: jax.Array, key_noise: jax.Array, rate: float) -> jax.Array:
-    first, second = map(np.uint32, params.DROPOUT_MIX)
-    words = (query_noise[..., None] ^ key_noise[..., None, None, :]) * first
-    return (words ^ words >> 16) * second >= np.uint32(params.dropout_threshold(rate))
+    return query_noise[..., None] * key_noise[..., None, None, :] >= np.uint32(params.dropout_threshold(rate))
 
 
 def _live(options: Options, inputs: Inputs) -> tuple[ArrayLike, ArrayLike]:

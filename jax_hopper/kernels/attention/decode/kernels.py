@@ -71,7 +71,7 @@ def _attend(
     own_start, own_stop = split_ranges.key_range(params.bounds, sequence, positions)
     own_start, own_stop = tl.maximum(own_start, start), tl.minimum(own_stop, stop)
     queries = pointers.load_rows(params.query, sequence, positions, heads, exist, part)
-    factors = score.key_scale_of(params.score_fn, sequence, key_head)
+    scale, factors = score.scale_of(params.score_fn, sequence), score.key_scale_of(params.score_fn, sequence, key_head)
     if params.in_float16:
         queries, powers = _in_float16(queries)
         factors *= powers
@@ -93,7 +93,7 @@ def _attend(
         bias = score.load_bias(params.score_fn, *place)
         products = pointers.product(params.key, queries, keys, params.precision) * factors
         visible = _allowed(params, place, (own_start <= columns) & (columns < own_stop))
-        scores = tl.where(visible, score.apply(params.score_fn, sequence, products, bias)[0], float("-inf"))
+        scores = tl.where(visible, score.apply(params.score_fn, scale, products, bias)[0], float("-inf"))
         state, weights, rescale = softmax.update((row_max, row_sum, 0.0), scores, params.score_fn.unit_log2, LIFT=LIFT)
         row_max, row_sum = state[:2]
         if params.score_fn.dropout is not None:

@@ -83,7 +83,7 @@ def _recompute(
         bias = score.load_bias(params.score_fn, batch, head, queries, keys)
     products = pointers.product(params.key, own[0], visited[0], params.precision)
     dp = pointers.product(params.value, own[1], visited[1], params.precision)
-    scores, slope = score.apply(params.score_fn, batch, products, bias)
+    scores, slope = score.apply(params.score_fn, score.scale_of(params.score_fn, batch), products, bias)
     if is_partial:
         scores = block_mask.apply(params.mask, (batch, head, first_column), rows, columns, scores)
     # The bound matters if a huge product comes out a last place higher than it did in the forward pass.
@@ -132,8 +132,7 @@ def portable_attention_query_grad(
             grad_sums += tl.sum(block.logit_grads, 1)
             weights = (block.weights * block.slope).to(tl.bfloat16)
             slope_sums = tl.dot(weights, visited[0].part.to(tl.bfloat16), slope_sums)
-    if params.score_fn.fixed_scale is not None:
-        sums *= params.score_fn.fixed_scale
+    sums *= score.scale_of(params.score_fn, batch)
     sizes = (params.query.length, params.query.heads)
     pointers.store(query_grad, sizes, corner, sums, params.query.size)
     if query_slopes is not None:

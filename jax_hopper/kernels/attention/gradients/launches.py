@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from triton import cdiv
 from triton.language import constexpr
 
-from jax_hopper.kernels.attention import block_mask, block_sparsity, padding, pointers, results, score, splits, tiling
+from jax_hopper.kernels.attention import block_mask, block_sparsity, padding, pointers, score, splits, tiling
 from jax_hopper.kernels.attention.dense_mask import Packed
 from jax_hopper.kernels.attention.gradients import kernels
 from jax_hopper.kernels.attention.preprocess import Statistics
@@ -50,7 +50,7 @@ class Gradients:
         """With the sums for `delta_error`, where the call needs them."""
         parts, sums = pointers.parts(self.params.query), delta_error.types(self.spec.inputs, self.spec.batch, False)
         unwritten: dict[str, Any] = {} if sums else dict.fromkeys((delta_error.LOGIT_GRADS, delta_error.QUERY_SLOPES))
-        outputs, ctas = {"query_grad": results.query_grad_type(self.spec), **sums}, math.prod(self.batch_heads) * parts
+        outputs, ctas = {"query_grad": self.spec.wanted["query"], **sums}, math.prod(self.batch_heads) * parts
         written = self._launch(kernels.portable_attention_query_grad, False, ctas, outputs, PARTS=parts, **unwritten)
         return {"query": written.pop("query_grad"), **written}
 

@@ -31,7 +31,7 @@ def portable_attention_forward(
     rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     queries = pointers.load(query, pointers.at(query, batch, head), tile * BLOCK_M, part, BLOCK_M)
     key_head, value_head = pointers.at(key, batch, head), pointers.at(value, batch, head)
-    key_scale = score.key_scale_of(score_fn, batch, head // key.group_size)
+    scale, key_scale = score.scale_of(score_fn, batch), score.key_scale_of(score_fn, batch, head // key.group_size)
     row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
     if score_fn.sinks is not None:
         row_max = tl.zeros([BLOCK_M], tl.float32) + look_up(score_fn.sinks, batch, head)
@@ -45,7 +45,7 @@ def portable_attention_forward(
         keys = pointers.load(key, key_head, first, part, BLOCK_N)
         values = pointers.load(value, value_head, first, part, BLOCK_N, is_partial).part.to(queries.part.dtype)
         bias = score.load_bias(score_fn, batch, head, rows[:, None], columns)
-        scores = score.apply(score_fn, batch, pointers.product(key, queries, keys, PRECISION) * key_scale, bias)[0]
+        scores = score.apply(score_fn, scale, pointers.product(key, queries, keys, PRECISION) * key_scale, bias)[0]
         if is_partial:
             scores = block_mask.apply(mask, (batch, head, first), rows[:, None], columns, scores)
         state, weights, rescale = softmax.update((row_max, row_sum, shift), scores, score_fn.unit_log2)

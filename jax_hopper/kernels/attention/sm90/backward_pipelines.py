@@ -3,18 +3,31 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
+from jax_hopper.kernels.sm90 import cluster
 from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.kernels.sm90.cluster import Channel
 from jax_hopper.kernels.sm90.pipeline import Pipeline, allocate_tiles
 
 # For each pipeline, its buffers and then the words of its metadata. A work tile of no steps marks the end.
-KEYS, VALUES = map(gl.constexpr, range(2))
-STEPS, BATCH, HEAD, FIRST_KEY, BATCH_HEAD = map(gl.constexpr, range(5))
+KEYS, VALUES, PARTNER_KEYS = map(gl.constexpr, range(3))
+STEPS, BATCH, HEAD, SCALE, FIRST_KEY = map(gl.constexpr, range(5))
 
-QUERIES, OUTPUT_GRADS, OFFSETS, SHIFTS, DELTAS = map(gl.constexpr, range(5))
-STATS_ROW, FIRST_QUERY, QUERY_HEAD, NEEDS_MASK = map(gl.constexpr, range(4))
+# A tile that sees nothing takes one empty step, which gives it its zeros. A slow step has shifts to subtract, or
+# a scale that cannot be deferred.
+QUERIES, OUTPUT_GRADS = map(gl.constexpr, range(2))
+FIRST_QUERY, IS_EMPTY, QUERY_HEAD, NEEDS_MASK, IS_SLOW = map(gl.constexpr, range(5))
 
-# Its metadata is the `STATS_ROW` alone: that of the block's first query in `Statistics`.
-DS, P = map(gl.constexpr, range(2))
+DS, PARTNER_DS = map(gl.constexpr, range(2))
+
+# `acquired` has no buffers. These follow its `FIRST_QUERY`, `BATCH`, `QUERY_HEAD` and `SCALE`.
+# A negative block marks the end.
+BLOCK, DUTIES = map(gl.constexpr, range(4, 6))
+# The bits of `DUTIES`: the first tile at a block stores, and the last converts.
+STORES, CONVERTS = map(gl.constexpr, (1, 2))
+
+# A cluster's channels: for the index of each tile, and for each step's `DUTIES`.
+TILES, STEP_DUTIES = map(gl.constexpr, range(2))
 
 
 @aggregate
@@ -22,22 +35,55 @@ class BackwardPipelines:
     kv: Pipeline
     qdo: Pipeline
     ds: Pipeline
+    acquired: Pipeline
+    added: Pipeline  # It passes the stages of `acquired` on to the releaser.
+    by_query: Staged  # These two are in the stages of `qdo`.
+    by_key: Staged
+    weights: gl.tuple  # A pipeline in the buffers of `ds`, if one consumer makes P and the other dS.
+    channels: gl.tuple  # Of a pair.
 
     @gluon.jit
-    def allocate(DTYPE: gl.constexpr, CONFIG: gl.constexpr, STATISTICS_LAYOUT: gl.constexpr) -> "BackwardPipelines":
-        kv = (
+    def allocate(DTYPE: gl.constexpr, CONFIG: gl.constexpr, by_query: Vectors, by_key: Vectors) -> "BackwardPipelines":
+        kv: gl.tuple = (
             allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.key_width),
             allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.value_width),
         )
-        qdo: gl.tuple = (
+        qdo = (
             allocate_tiles(DTYPE, CONFIG.q_stages, CONFIG.block_m, CONFIG.key_width),
             allocate_tiles(DTYPE, CONFIG.q_stages, CONFIG.block_m, CONFIG.value_width),
         )
-        for _ in gl.static_range(3):
-            qdo += (gl.allocate_shared_memory(gl.float32, [CONFIG.q_stages, CONFIG.block_m], STATISTICS_LAYOUT),)
         ds: gl.tuple = (allocate_tiles(DTYPE, CONFIG.ds_stages, CONFIG.block_n, CONFIG.block_m),)
-        if not CONFIG.splits_keys:
+        channels: gl.tuple = ()
+        IS_PAIR: gl.constexpr = CONFIG.ctas > 1
+        if IS_PAIR:
+            kv += (allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.key_width // 2),)
             ds += (allocate_tiles(DTYPE, CONFIG.ds_stages, CONFIG.block_n, CONFIG.block_m),)
-        DQ_WARPS: gl.constexpr = 4 * CONFIG.computes_dq
-        DS_WARPS: gl.constexpr = 4 if CONFIG.splits_keys else 8 + DQ_WARPS
-        return BackwardPipelines(Pipeline.over(kv, 8 + DQ_WARPS), Pipeline.over(qdo, 8), Pipeline.over(ds, DS_WARPS, 8))
+            channels = (Channel.allocate(), Channel.allocate())
+        # Eight warps hold dK and dV. For dQ, four consume, one acquires and one releases.
+        return BackwardPipelines(
+            Pipeline.over(kv, 13, 1, CONFIG.ctas, IS_PAIR),
+            Pipeline.over(qdo, 9, 1, CONFIG.ctas),
+            Pipeline.over(ds, 4, 8 if CONFIG.splits_keys else 4, CONFIG.ctas, IS_PAIR),
+            Pipeline.of_stages(4, (), 1, 1, CONFIG.ctas),
+            Pipeline.of_stages(4, (), 1, 4, CONFIG.ctas),
+            Staged.allocate(by_query, CONFIG.q_stages),
+            Staged.allocate(by_key, CONFIG.q_stages),
+            () if CONFIG.splits_keys else (Pipeline.of_stages(CONFIG.ds_stages, (), 4, 4, CONFIG.ctas),),
+            channels,
+        )
+
+    @gluon.jit
+    def join(self) -> None:
+        """Each role begins with this, and ends with it so that no CTA leaves while its partner writes to it."""
+        if len(self.channels) > 0:
+            cluster.join()
+
+    @gluon.jit
+    def rank(self) -> gl.tensor:
+        return cluster.rank(self.kv.ctas)
+
+    @gluon.jit
+    def from_first(self, CHANNEL: gl.constexpr, index: gl.tensor, word: gl.tensor) -> gl.tensor:
+        if len(self.channels) > 0:
+            word = self.channels[CHANNEL].from_first(index, word)
+        return word

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from triton import next_power_of_2
 
-# Bytes for tiles: what a CTA may have, less room for barriers, metadata and the arguments of worker warps.
+MOST_SHARED_MEMORY = 227 * 1024  # Bytes that a CTA may have.
+# Of that, for the forward kernel's tiles. The rest is for barriers, metadata and the arguments of worker warps.
 SHARED_MEMORY = 224 * 1024
-# What the constants for a remainder leave of that room for stages and for the arguments that vary.
-_ROOM_BESIDE_CONSTANTS = 736
+# What the forward kernel's fixed needs leave of that room, and what the constants for a remainder take of it.
+_SPARE_BYTES, _CONSTANTS_BYTES = 2784, 2048
 _STAGE_BYTES = 48  # Two barriers and the metadata.
 # Bytes that backward tiles may share. If they keep in step, L2 need hold only a part at a time.
 LOCKSTEP_BUDGET = 32 << 20
@@ -37,9 +38,11 @@ class ForwardConfig:
         per_query = self.q_stages * self.key_width + self.output_width
         return 2 * (self.block_m * per_query + self.kv_stages * self.block_n * (self.key_width + self.value_width))
 
-    def with_room_for_remainder(self, argument_bytes: int) -> "ForwardConfig":
+    def with_room(self, argument_bytes: int, by_query: int, by_key: int, with_remainder: bool) -> "ForwardConfig":
+        """For so many vectors too."""
         needed = argument_bytes + _STAGE_BYTES * (self.consumers * self.q_stages + 2 * self.kv_stages)
-        is_full = self.shared_memory + needed > SHARED_MEMORY + _ROOM_BESIDE_CONSTANTS
+        needed += 4 * (by_query * self.q_stages * self.block_m + by_key * self.kv_stages * self.block_n)
+        is_full = self.shared_memory + needed + _CONSTANTS_BYTES * with_remainder > SHARED_MEMORY + _SPARE_BYTES
         return replace(self, most_output_width=self.output_width // 2) if is_full else self
 
 
@@ -47,24 +50,33 @@ class ForwardConfig:
 class BackwardConfig:
     key_size: int
     value_size: int
-    key_width: int
-    value_width: int
-    computes_dq: bool
-    computes_dk: bool = True
-    computes_dv: bool = True
-    splits_keys: bool = True  # Between the two consumers. If not, they split queries and columns.
+    splits_keys: bool = True  # Between the two consumers. If not, one holds dV and the other dK.
     early_dp: bool = False  # There are registers to compute the scores and dP at once.
     ping_pong: bool = False  # At the exponentials. Left alone, narrow heads' consumers fall into step.
     kv_stages: int = 1
     q_stages: int = 1
     ds_stages: int = 1
     block_m: int = 64
-    fuses_dq: bool = False  # Spare warps zero and convert the dQ accumulator.
+    ctas: int = 1  # In a cluster. A pair takes twice the keys and trades dS, which halves the additions to dQ.
+    orders_dq: bool = False  # Tiles add to the dQ accumulator in the order of their keys.
     head_splits: int = 1  # Of each GQA group, among tiles whose dK and dV XLA adds up.
 
     @property
     def block_n(self) -> int:
         return 128 if self.splits_keys else 64
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """A cluster's queries and keys in one step."""
+        return self.block_m, self.ctas * self.block_n
+
+    @property
+    def key_width(self) -> int:
+        return tile_width(self.key_size)
+
+    @property
+    def value_width(self) -> int:
+        return tile_width(self.value_size)
 
     @property
     def bytes_per_query(self) -> int:
@@ -74,34 +86,15 @@ class BackwardConfig:
     @property
     def most_steps_together(self) -> int:
         """Longer tiles start so far apart that L2 loses a block before the next comes, so they take heads singly."""
-        return LOCKSTEP_BUDGET // (self.block_m * self.bytes_per_query)
+        return self.ctas * LOCKSTEP_BUDGET // (self.block_m * self.bytes_per_query)
 
-    @property
-    def passes(self) -> tuple["BackwardConfig", ...]:
-        """What each launch is compiled for. If the first leaves out dV, a second computes only that."""
-        first = replace(self, head_splits=1)
-        second = replace(first, computes_dq=False, computes_dk=False, computes_dv=True, early_dp=False, fuses_dq=False)
-        return (first,) if self.computes_dv else (first, second)
-
-    @property
-    def key_parts(self) -> tuple[int, ...]:
-        return self._parts(self.key_size, self.key_width) if self.computes_dk else ()
-
-    @property
-    def value_parts(self) -> tuple[int, ...]:
-        return self._parts(self.value_size, self.value_width) if self.computes_dv else ()
-
-    def _parts(self, size: int, width: int) -> tuple[int, ...]:
-        """The widths of a warpgroup's accumulators. In a CTA of 16 warps, the assembler takes none above 128."""
-        if not self.splits_keys:
-            return (width // 2,)
-        return (width,) if width <= 128 else (128, tile_width(size - 128))
-
-    @property
-    def shared_memory(self) -> int:
+    def shared_memory(self, by_query: int, by_key: int) -> int:
+        """With so many vectors."""
         rows = self.kv_stages * self.block_n + self.q_stages * self.block_m
-        statistics = 3 * 4 * self.q_stages * self.block_m
-        return 2 * (rows * (self.key_width + self.value_width) + self.ds_stages * 128 * self.block_m) + statistics
+        partner_keys = (self.ctas - 1) * self.kv_stages * self.block_n * self.key_width // 2
+        ds = self.ctas * self.ds_stages * self.block_n * self.block_m
+        vectors = 4 * self.q_stages * (by_query * self.block_m + by_key * self.block_n)
+        return 2 * (rows * (self.key_width + self.value_width) + partner_keys + ds) + vectors
 
 
 def tile_width(size: int) -> int:

@@ -1,176 +1,151 @@
-"""The dQ accumulator, which every tile of keys adds to.
+"""The dQ accumulator, which tiles of keys add to as `dq_semaphore` lets them.
 
-It is float32 in global memory, in the order in which threads hold it, so that each atomic addition is 16 bytes wide.
-The preprocess kernel zeroes it, and the postprocess kernel converts it to dQ. Where tiles are long, L2 has bandwidth to
-spare, and `fuses_dq` gives both jobs to idle warps of the backward kernel. They zero a head's accumulator just before
-its tiles begin, and convert it once those have ended. The postprocess kernel then converts only what is left.
-
-Tiles wait for zeroing, which waits only for earlier tiles to be taken. Conversion waits for tiles, and nothing waits
-for it. All work is taken from counters, so no CTA depends on one that has not started.
+It is float32 in global memory, in blocks of 64 rows by batch, head and position. A block lies in the order in which
+threads hold it, so that each atomic addition is 16 bytes wide.
 """
-
-from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention.preprocess import CONTROL_WORDS
+from jax_hopper.kernels.attention import score
+from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.sm90 import backward_pipelines as at
+from jax_hopper.kernels.attention.sm90 import dq_semaphore
 from jax_hopper.kernels.attention.sm90.backward_pipelines import BackwardPipelines
+from jax_hopper.kernels.attention.sm90.dq_semaphore import Visits
+from jax_hopper.kernels.attention.sm90.operands import Dense
 from jax_hopper.kernels.common.strided import divide
-from jax_hopper.kernels.sm90 import atomics, fragments
+from jax_hopper.kernels.sm90 import fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
-from jax_hopper.kernels.sm90.fragments import ROWS, WARP_ROWS
-from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
+from jax_hopper.kernels.sm90.fragments import ROWS
+from jax_hopper.spec.attention import dq_accum
 
-# The control words go on with two work counters, and then two semaphores for each batch-head index.
-_NEXT_ZEROED, _NEXT_CONVERTED, _ZEROED, _ADDED = (gl.constexpr(CONTROL_WORDS + word) for word in range(4))
-STRIPS = gl.constexpr(ROWS.value // WARP_ROWS.value)
-# A run of blocks with so many columns in all is worth two atomic operations.
-_RUN_COLUMNS = gl.constexpr(256)
-
-
-def control_words(batch_heads: int) -> int:
-    return _ZEROED.value + 2 * batch_heads
+# Columns that the dQ consumer has registers for.
+_PART = gl.constexpr(64)
+columns = gluon.constexpr_function(dq_accum.columns)
 
 
 @gluon.constexpr_function
-def columns(size: int) -> int:
-    return size + -size % 32
-
-
-class DqLayout(NamedTuple):
-    """The accumulator lies in blocks of 64 rows, by batch, head and position."""
-
-    length: int
-    heads: int
-    blocks: int
-    blocks_per_head: int
-    blocks_per_batch_head: int
-    scale: float
-    size: gl.constexpr
+def _parts(size: int, ctas: int, rank: int) -> tuple[tuple[int, int], ...]:
+    """The first column and the width of each part that a CTA computes. A pair takes them in turn."""
+    widths = {x: min(_PART.value, (columns(size) - x) // ctas) for x in range(0, columns(size), ctas * _PART.value)}
+    return tuple((start + rank * width, width) for start, width in widths.items())
 
 
 @gluon.jit
-def _block(accum: gl.tensor, layout: DqLayout, block: gl.tensor) -> gl.tensor:
-    return accum + block.to(gl.int64) * (ROWS * columns(layout.size))
+def _places(accum: gl.tensor, block: gl.tensor, SIZE: gl.constexpr, PART: gl.constexpr) -> gl.tensor:
+    first = accum + block.to(gl.int64) * (ROWS * columns(SIZE)) + PART[0] * ROWS
+    return first + gl.arange(0, ROWS * PART[1], fragments.THREAD_ORDER)
 
 
 @gluon.jit
-def _convert(
-    accum: gl.tensor, grad: gl.tensor, layout: DqLayout, block: gl.tensor, strip: gl.tensor, COUNT: gl.constexpr
-) -> None:
-    """One warp puts `COUNT` strips of 16 rows in order, scales them and rounds them."""
-    sequence, position = divide(block, layout.blocks_per_head)
-    batch, head = divide(sequence, layout.heads)
-    row = position * ROWS + strip * WARP_ROWS
-    source = _block(accum, layout, block) + strip * fragments.STRIP_STRIDE
-    target = grad + ((batch.to(gl.int64) * layout.length + row) * layout.heads + head) * layout.size
-    stride = gl.to_tensor(layout.heads).to(gl.int64) * layout.size
-    # Pointers that advance, unlike `Dense.store`, fit in the registers of a spare warp.
-    for rows_left in range(layout.length - row, gl.maximum(layout.length - row - COUNT * WARP_ROWS, 0), -WARP_ROWS):
-        for column in gl.static_range(0, columns(layout.size), 32):
-            tile = fragments.load_strip(source + column * ROWS, 32) * layout.scale
-            tile = fragments.for_wide_stores(tile.to(grad.dtype.element_ty))
-            down = gl.arange(0, WARP_ROWS, gl.SliceLayout(1, tile.type.layout))[:, None]
-            across = column + gl.arange(0, 32, gl.SliceLayout(0, tile.type.layout))[None, :]
-            gl.store(target + down * stride + across, tile, (down < rows_left) & (across < layout.size))
-        source += fragments.STRIP_STRIDE
-        target += WARP_ROWS * stride
+def _load(places: gl.tensor, has_begun: gl.tensor) -> gl.tensor:
+    return fragments.from_thread_order(gl.load(places, has_begun, 0.0, cache_modifier=".cg"))
 
 
 @aggregate
-class DqAccum:
-    base: gl.tensor
-    layout: gl.tuple
-    scheduler: TileScheduler
+class DqConsumer:
+    """The backward kernel's third warpgroup."""
+
+    pipelines: BackwardPipelines
+    accum: gl.tensor
+    grad: Dense
 
     @gluon.jit
-    def semaphore(self, KIND: gl.constexpr, batch_head: gl.tensor) -> gl.tensor:
-        return self.scheduler.counter + KIND + 2 * batch_head.to(gl.int64)
-
-    @gluon.jit
-    def runs_per_batch_head(self) -> gl.tensor:
-        return gl.cdiv(self.layout.blocks_per_batch_head, _RUN_COLUMNS // columns(self.layout.size))
-
-    @gluon.jit
-    def add_part(
-        self, pipelines: BackwardPipelines, work: gl.tensor, step: gl.tensor, is_last: gl.tensor, COLUMN: gl.constexpr
-    ) -> None:
-        COLUMNS: gl.constexpr = columns(self.layout.size)
-        WIDTH: gl.constexpr = min(64, COLUMNS - COLUMN)
+    def _product(
+        self, place: gl.tuple, PARTS: gl.constexpr, INDEX: gl.constexpr, part: gl.tensor, ADDS: gl.constexpr
+    ) -> gl.tensor:
+        work, step, ends_tile = place
+        kv, ds = self.pipelines.kv, self.pipelines.ds
+        COLUMN: gl.constexpr = PARTS[INDEX][0]
         # After the first part this returns at once, but it keeps the assembler from holding two parts in registers.
-        pipelines.ds.consumer_wait(step)
-        first = self.base + pipelines.ds.metadata(step, at.STATS_ROW).to(gl.int64) * COLUMNS
-        grads = pipelines.ds.tile(step, at.DS).permute((1, 0))
-        keys = pipelines.kv.resident_tile(work, step, at.KEYS).slice(COLUMN, WIDTH, 1)
-        part = warpgroup_mma(grads, keys, fragments.zeros(WIDTH), use_acc=False)
-        if COLUMN + WIDTH == COLUMNS:
-            pipelines.ds.consumer_release(step)
-            pipelines.kv.consumer_release(work, is_last)
-        places = COLUMN * ROWS + gl.arange(0, ROWS * WIDTH, fragments.THREAD_ORDER)
-        gl.atomic_add(first + places, fragments.in_thread_order(part), sem="relaxed")
+        ds.consumer_wait(step)
+        keys = kv.resident_tile(work, step, at.KEYS).slice(COLUMN, part.shape[1], 1)
+        grads = ds.resident_tile(step, step, at.DS).permute((1, 0))
+        started = warpgroup_mma(grads, keys, part, use_acc=ADDS, is_async=True)
+        if kv.ctas > 1:
+            keys = kv.resident_tile(work, step, at.PARTNER_KEYS).slice(INDEX * _PART + COLUMN % _PART, part.shape[1], 1)
+            grads = ds.resident_tile(step, step, at.PARTNER_DS).permute((1, 0))
+            started = warpgroup_mma(grads, keys, started, is_async=True)
+        part = warpgroup_mma_wait(0, deps=[started])
+        if INDEX == len(PARTS) - 1:
+            ds.consumer_release(step)
+            kv.consumer_release(work, ends_tile)
+        return part
+
+    @gluon.jit
+    def add(self, place: gl.tuple, PARTS: gl.constexpr, block: gl.tensor, is_first: gl.tensor) -> None:
+        for index in gl.static_range(len(PARTS)):
+            part = self._product(place, PARTS, index, fragments.zeros(PARTS[index][1]), False)
+            places, flat = _places(self.accum, block, self.grad.size, PARTS[index]), fragments.in_thread_order(part)
+            if is_first:
+                gl.store(places, flat, cache_modifier=".cg")
+            else:
+                gl.atomic_add(places, flat, sem="relaxed")
+
+    @gluon.jit
+    def convert(self, place: gl.tuple, PARTS: gl.constexpr, block: gl.tensor, is_first: gl.tensor) -> None:
+        acquired, step = self.pipelines.acquired, place[1]
+        for index in gl.static_range(len(PARTS)):
+            part = _load(_places(self.accum, block, self.grad.size, PARTS[index]), not is_first)
+            part = self._product(place, PARTS, index, part, True)
+            batch, row = acquired.metadata(step, at.BATCH), acquired.metadata(step, at.FIRST_QUERY)
+            scale = acquired.metadata(step, at.SCALE).to(gl.float32, bitcast=True)
+            self.grad.store(batch, row, acquired.metadata(step, at.QUERY_HEAD), PARTS[index][0], part * scale)
 
 
 @gluon.jit
-def consumer(accum: DqAccum, pipelines: BackwardPipelines, CONFIG: gl.constexpr) -> None:
-    """The work of the backward kernel's third warpgroup."""
+def consumer(dq: DqConsumer) -> None:
+    CTAS: gl.constexpr = dq.pipelines.kv.ctas
+    dq.pipelines.join()
+    for rank in gl.static_range(CTAS):
+        if dq.pipelines.rank() == rank:
+            _consumer(dq, _parts(dq.grad.size, CTAS, rank))
+    dq.pipelines.join()
+
+
+@gluon.jit
+def _consumer(dq: DqConsumer, PARTS: gl.constexpr) -> None:
+    kv, acquired, added = dq.pipelines.kv, dq.pipelines.acquired, dq.pipelines.added
     step, work = gl.to_tensor(0), gl.to_tensor(0)
-    pipelines.kv.consumer_wait(work)
-    steps = pipelines.kv.metadata(work, at.STEPS)
+    kv.consumer_wait(work)
+    steps = kv.metadata(work, at.STEPS)
     while steps > 0:
-        if CONFIG.fuses_dq:
-            batch_head = pipelines.kv.metadata(work, at.BATCH_HEAD)
-            atomics.wait(accum.semaphore(_ZEROED, batch_head), accum.runs_per_batch_head())
-        for done in range(steps):
-            for column in gl.static_range(0, columns(accum.layout.size), 64):
-                accum.add_part(pipelines, work, step, done == steps - 1, column)
+        for left in range(steps, 0, -1):
+            acquired.consumer_wait(step)
+            block, duties = acquired.metadata(step, at.BLOCK), acquired.metadata(step, at.DUTIES)
+            if duties & at.CONVERTS:
+                dq.convert((work, step, left == 1), PARTS, block, duties & at.STORES != 0)
+            else:
+                dq.add((work, step, left == 1), PARTS, block, duties & at.STORES != 0)
+            added.producer_commit(step)
             step += 1
-        if CONFIG.fuses_dq:
-            atomics.signal(accum.semaphore(_ADDED, batch_head))
         work += 1
-        pipelines.kv.consumer_wait(work)
-        steps = pipelines.kv.metadata(work, at.STEPS)
-
-
-@gluon.jit
-def zero_ahead(accum: DqAccum) -> None:
-    """The work of one warp, which keeps so little ahead of the tiles that L2 may still hold its zeros."""
-    COLUMNS: gl.constexpr = columns(accum.layout.size)
-    RUN: gl.constexpr = _RUN_COLUMNS // COLUMNS
-    scheduler, blocks = accum.scheduler, accum.layout.blocks_per_batch_head
-    places = gl.arange(0, 32 * ROWS, gl.BlockedLayout([4], [32], [1], [0]))
-    batch_head, run = divide(atomics.fetch_add(scheduler.counter + _NEXT_ZEROED), accum.runs_per_batch_head())
-    while batch_head < scheduler.heads:
-        scheduler.wait_until_near(batch_head, gl.num_programs(0) // 8)
-        first = _block(accum.base, accum.layout, batch_head * blocks + run * RUN)
-        for part in range(gl.minimum(blocks - run * RUN, RUN) * (COLUMNS // 32)):
-            gl.store(first + part * (32 * ROWS) + places, 0.0)
-        atomics.signal(accum.semaphore(_ZEROED, batch_head))
-        batch_head, run = divide(atomics.fetch_add(scheduler.counter + _NEXT_ZEROED), accum.runs_per_batch_head())
-
-
-@gluon.jit
-def convert_behind(accum: DqAccum, query_grad: gl.tensor) -> None:
-    """The work of one warp, for as long as there are tiles that have not begun."""
-    scheduler = accum.scheduler
-    goes_on = gl.to_tensor(True)
-    while goes_on:
-        block = atomics.fetch_add(scheduler.counter + _NEXT_CONVERTED)
-        goes_on = block < accum.layout.blocks
-        if goes_on:
-            batch_head = divide(block, accum.layout.blocks_per_batch_head)[0]
-            atomics.wait(accum.semaphore(_ADDED, batch_head), STRIPS * scheduler.tiles_per_head)
-            _convert(accum.base, query_grad, accum.layout, block, 0, STRIPS)
-            goes_on = scheduler.is_valid(atomics.load(scheduler.counter))
+        kv.consumer_wait(work)
+        steps = kv.metadata(work, at.STEPS)
 
 
 @gluon.jit
 def hopper_attention_backward_postprocess(
-    accum: gl.tensor, control: gl.tensor, layout: DqLayout, query_grad: gl.tensor
+    visits: Visits,
+    score_fn: ScoreFunction,
+    accum: gl.tensor,
+    query_grad: gl.tensor,
+    SIZE: gl.constexpr,
+    BLOCK_N: gl.constexpr,
 ) -> None:
-    """Each of its CTAs is one warp. It goes backwards, to begin with the blocks that L2 still holds."""
-    left = layout.blocks - gl.load(control + _NEXT_CONVERTED)
-    for done in range(gl.program_id(0) // STRIPS, left, gl.num_programs(0) // STRIPS):
-        _convert(accum, query_grad, layout, layout.blocks - 1 - done, gl.program_id(0) % STRIPS, 1)
+    """A CTA stands in for the first and the last tile of one block, if no tile has visited it."""
+    block = gl.program_id(0)
+    batch_head, position = divide(block, visits.blocks_per_head)
+    batch, head = divide(batch_head, visits.heads)
+    if dq_semaphore.visitors(visits, batch, head, position, BLOCK_N)[1] == 0:
+        PARTS: gl.constexpr = _parts(SIZE, 1, 0)
+        grad = Dense(query_grad, visits.window.rows, visits.heads, SIZE)
+        for index in gl.static_range(len(PARTS)):
+            places = _places(accum, block, SIZE, PARTS[index])
+            if visits.later:
+                gl.store(places, 0.0)
+            else:
+                part = _load(places, visits.earlier != 0) * score.scale_of(score_fn, batch)
+                grad.store(batch, position * ROWS, head, PARTS[index][0], part)

@@ -6,17 +6,18 @@ across tiles, so a tile's last product and its output overlap the next tile's fi
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from jax_hopper.kernels.attention import block_mask, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.score import ScoreFunction
-from jax_hopper.kernels.attention.sm90 import promotion
+from jax_hopper.kernels.attention.sm90 import promotion, vectors
 from jax_hopper.kernels.attention.sm90.forward_epilogue import Epilogue, WorkTile
 from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand, tile_bytes
-from jax_hopper.kernels.attention.sm90.scores import apply_mask, start_product
+from jax_hopper.kernels.attention.sm90.scores import apply_mask, cannot_defer, defers_scale, drop, start_product
 from jax_hopper.kernels.attention.sm90.softmax import Softmax
+from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
 from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
 from jax_hopper.kernels.common.strided import divide
 from jax_hopper.kernels.sm90 import fragments, ptx, row_sums
@@ -31,21 +32,36 @@ class ForwardPipelines:
     queries: Pipeline  # A stage for each consumer. Metadata: a `WorkTile`, and the bits of its sink.
     keys: Pipeline  # Metadata: the block's first key, and whether the block is partial.
     values: Pipeline  # One step behind the keys.
+    by_query: Staged  # In the stages of the queries.
+    by_key: Staged  # In those of the values, which are held longer, but in step with the keys.
     consumers: gl.constexpr
     size: gl.constexpr  # Of a query or key, which may not fill its tile.
 
 
 @gluon.jit
-def _load(pipeline: Pipeline, index: gl.tensor, source: Head, row: gl.tensor, metadata: gl.tuple = ()) -> None:
+def _load_queries(
+    pipelines: ForwardPipelines, index: gl.tensor, source: Head, by_query: Vectors, place: gl.tuple, metadata: gl.tuple
+) -> None:
+    pipeline = pipelines.queries
     pipeline.producer_acquire(index, metadata)
-    source.load(row, pipeline.producer_expect_tx(index, tile_bytes(source.operand)), pipeline.tile(index))
+    barrier = pipeline.producer_expect_tx(index, tile_bytes(source.operand) + vectors.stage_bytes(by_query))
+    source.load(metadata[2], barrier, pipeline.tile(index))
+    pipelines.by_query.at(pipeline.stage(index)).load(by_query, place, barrier)
 
 
 @gluon.jit
-def _load_values(pipeline: Pipeline, index: gl.tensor, source: Head, rows: PaddedRows) -> None:
+def _load_values(
+    pipelines: ForwardPipelines, index: gl.tensor, source: Head, rows: PaddedRows, by_key: Vectors, place: gl.tuple
+) -> None:
+    pipeline = pipelines.values
     pipeline.producer_acquire(index)
-    barrier = pipeline.producer_expect_tx(index, tile_bytes(source.operand), rows.are_mixed())
-    source.load(rows.first, barrier, pipeline.tile(index))
+    if index == 0:
+        barrier = pipeline.producer_expect_tx(index, vectors.stage_bytes(by_key))
+    else:
+        BYTES: gl.constexpr = vectors.stage_bytes(by_key) + tile_bytes(source.operand)
+        barrier = pipeline.producer_expect_tx(index, BYTES, rows.are_mixed())
+        source.load(rows.first, barrier, pipeline.tile(index))
+    pipelines.by_key.at(pipeline.stage(index)).load(by_key, place, barrier)
 
 
 @gluon.jit
@@ -75,6 +91,8 @@ def _producer(
     query: TmaOperand,
     key: TmaOperand,
     value: TmaOperand,
+    by_query: Vectors,
+    by_key: Vectors,
     mask: BlockMask,
     score_fn: ScoreFunction,
     scheduler: TileScheduler,
@@ -92,28 +110,29 @@ def _producer(
         cursor, steps = block_mask.block_range(padded, batch, head, tile, BLOCK_M, BLOCK_N)
         queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
         sink = () if score_fn.sinks is None else (look_up(score_fn.sinks, batch, head).to(gl.int32, bitcast=True),)
+        scale = gl.to_tensor(score.scale_of(score_fn, batch))
         for done in range(steps):
             # Nearest keys first: they tend to score highest, which spares later rescaling.
             column, is_partial = block_mask.block_at(padded, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
-            _load(pipelines.keys, step, keys, column, (column, is_partial))
-            if step == 0:
-                _skip(pipelines.values, step)
-            else:
-                _load_values(pipelines.values, step, values, rows)
+            pipelines.keys.producer_acquire(step, (column, is_partial))
+            keys.load(column, pipelines.keys.producer_expect_tx(step, tile_bytes(key)), pipelines.keys.tile(step))
+            _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column))
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
             rows.fill(pipelines.values, step, 1)
             if done == 0:
                 for consumer in gl.static_range(pipelines.consumers):
                     row = tile * BLOCK_M + consumer * fragments.ROWS - spare
                     row = gl.where(row < 0, mask.rows, row)  # Past the end, nothing is read or written.
-                    _load(pipelines.queries, work + consumer, queries, row, (batch, head, row, steps) + sink)
+                    metadata = (batch, head, row, steps, scale.to(gl.int32, bitcast=True)) + sink
+                    place = (batch, batch_head, row // fragments.ROWS * fragments.ROWS)
+                    _load_queries(pipelines, work + consumer, queries, by_query, place, metadata)
             values, rows = next_values, next_rows
             step += 1
         work += pipelines.consumers
         tile_index = scheduler.next()
     # One more step carries the last tile's last product.
     _skip(pipelines.keys, step, (0, 0))
-    _load_values(pipelines.values, step, values, rows)
+    _load_values(pipelines, step, values, rows, by_key, (0, 0, 0))
     rows.fill(pipelines.values, step, 1)
     for consumer in gl.static_range(pipelines.consumers):
         _skip(pipelines.queries, work + consumer, (0, 0, 0, 0))
@@ -142,7 +161,7 @@ class Consumer:
         pipelines.keys.consumer_wait(step)
         column, is_partial = pipelines.keys.metadata(step, 0), pipelines.keys.metadata(step, 1)
         bias = 0.0
-        if self.score_fn.reads_positions:
+        if self.score_fn.bias is not None and self.score_fn.bias.array is not None:
             rows, columns = fragments.coordinates(tile.row, column, keys.shape[0])
             bias = score.load_bias(self.score_fn, tile.batch, tile.head, rows, columns)
 
@@ -159,14 +178,29 @@ class Consumer:
 
         products = warpgroup_mma_wait(1, deps=[products])
         pipelines.keys.consumer_release(step)
-        pipelines.queries.consumer_release(work, is_last)
-        scores = score.apply(self.score_fn, tile.batch, products, bias)[0]
+        by_query = pipelines.by_query.at(pipelines.queries.stage(work))
+        by_key = pipelines.by_key.at(pipelines.values.stage(step))
+        if len(by_query.buffers) == 0:
+            pipelines.queries.consumer_release(work, is_last)
+        if by_key.has("bias"):
+            bias = by_key.along_columns("bias")
+        scale = tile.scale.to(gl.float32, bitcast=True)
+        scores = products
+        if cannot_defer(self.score_fn, scale) if defers_scale(self.score_fn) else True:
+            scores = score.apply(self.score_fn, scale, scores, bias)[0]
         if is_partial:
-            scores = apply_mask(self.mask, tile.batch, tile.head, tile.row, column, scores)
-        softmax, next_weights, needs_rescale, rescale = softmax.update(scores, FIRST)
+            scores = apply_mask(self.mask, (tile.batch, tile.head, tile.row, column), by_query, by_key, scores)
+        deferred = gl.where(cannot_defer(self.score_fn, scale), 1.0, scale) if defers_scale(self.score_fn) else None
+        softmax, next_weights, needs_rescale, rescale = softmax.update(scores, deferred, FIRST)
         if self.score_fn.dropout is not None:
-            is_kept = score.is_kept(self.score_fn.dropout, tile.batch, tile.head, rows, columns)
-            softmax, next_weights = softmax.drop(next_weights, is_kept)
+            noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
+            kept = drop(self.score_fn.dropout, noise, next_weights, 0.0)
+            softmax, next_weights = softmax.drop(next_weights, kept), kept
+        if len(by_key.buffers) > 0:
+            # A release does not wait for loads from shared memory, which TMA could then overtake.
+            fence_async_shared()
+        if len(by_query.buffers) > 0:
+            pipelines.queries.consumer_release(work, is_last)
 
         acc = warpgroup_mma_wait(0, deps=started + (lhs,))[:-1]
         pipelines.values.consumer_release(step)
@@ -207,7 +241,7 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
     queries, ping_pong = consumer.pipelines.queries, consumer.ping_pong
     VALUES: gl.constexpr = consumer.pipelines.values.buffers[0].shape
     step, work = gl.to_tensor(0), gl.to_tensor(ping_pong.consumer)
-    tile = WorkTile(step, step, step, step)
+    tile = WorkTile(step, step, step, step, step)
     normaliser = gl.zeros([fragments.ROWS], gl.float32, fragments.PER_ROW)
     unmultiplied = normaliser
     HAS_DROPOUT: gl.constexpr = consumer.score_fn.dropout is not None
@@ -221,8 +255,8 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
     while (step == 0) | (tile.steps > 0):
         finished = tile
         queries.consumer_wait(work)
-        tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3)])
-        sink = queries.metadata(work, 4).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
+        tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3, 4)])
+        sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
         state = (Softmax.start(consumer.score_fn.unit_log2, sink), weights, acc)
         softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
@@ -246,6 +280,8 @@ def hopper_attention_forward(
     query: TmaOperand,
     key: TmaOperand,
     value: TmaOperand,
+    by_query: Vectors,
+    by_key: Vectors,
     mask: BlockMask,
     score_fn: ScoreFunction,
     schedule: gl.tuple,
@@ -262,6 +298,8 @@ def hopper_attention_forward(
         Pipeline.over((allocate_tiles(DTYPE, CONSUMERS * CONFIG.q_stages, fragments.ROWS, CONFIG.key_width),), 4),
         Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.key_width),), 4 * CONSUMERS),
         Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.value_width),), 4 * CONSUMERS),
+        Staged.allocate(by_query, CONSUMERS * CONFIG.q_stages),
+        Staged.allocate(by_key, CONFIG.kv_stages),
         CONSUMERS,
         query.size,
     )
@@ -280,7 +318,7 @@ def hopper_attention_forward(
             [
                 (_consumer, first),
                 (_consumer, second),
-                (_producer, (pipelines, query, key, value, mask, score_fn, scheduler)),
+                (_producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, scheduler)),
             ],
             [4, 1],
             [232, 40],
@@ -292,7 +330,7 @@ def hopper_attention_forward(
                 (_consumer, first),
                 (_consumer, second),
                 (_consumer, third),
-                (_producer, (pipelines, query, key, value, mask, score_fn, scheduler)),
+                (_producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, scheduler)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -16,6 +16,7 @@ class WorkTile:
     head: gl.tensor
     row: gl.tensor
     steps: gl.tensor
+    scale: gl.tensor  # Its bits.
 
 
 @aggregate

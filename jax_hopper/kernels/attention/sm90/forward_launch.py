@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, padding, results, score, splits
-from jax_hopper.kernels.attention.sm90 import operands, promotion, schedule
+from jax_hopper.kernels.attention.sm90 import operands, promotion, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
 from jax_hopper.kernels.sm90.fragments import ROWS
@@ -32,18 +32,20 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     mask = block_mask.for_tiles(packed, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
     live = padding.live_keys(packed, options, inputs)
+    by_query, by_key = vectors.arrays(options, inputs)
     reads: dict[str, Any] = {
         "query": operands.tma_operand(inputs.query, batch, heads, (ROWS.value, config.key_width)),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
         "value": operands.tma_operand(inputs.value, batch, heads, (config.block_n, config.value_width), live, paging),
-        "mask": mask,
-        "score_fn": score.function_of(options, inputs, batch),
+        "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
+        "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
+        **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
     }
+    config = config.with_room(_argument_bytes(reads), len(by_query), len(by_key), spec.with_remainder)
     batch_heads, tiles = math.prod(batch) * heads, cdiv(length, config.block_m)
     ctas, types = min(batch_heads * tiles, target.multiprocessors), saved_types(inputs, spec.with_remainder)
     outputs: dict[str, Any] = {name: types.pop(name) for name in ("log_sums", "shifts")}
     if spec.with_remainder:
-        config = config.with_room_for_remainder(_argument_bytes(reads))
         outputs["totals"] = promotion.totals_type(ctas * config.consumers, config.value_width)
     else:
         reads |= {"totals": None, "remainder": None}

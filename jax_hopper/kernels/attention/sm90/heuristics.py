@@ -6,51 +6,77 @@ from dataclasses import replace
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_sparsity, splits
-from jax_hopper.kernels.attention.sm90 import schedule
-from jax_hopper.kernels.attention.sm90.config import SHARED_MEMORY, BackwardConfig, ForwardConfig, tile_width
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, reads_positions
+from jax_hopper.kernels.attention.sm90 import schedule, vectors
+from jax_hopper.kernels.attention.sm90.config import (
+    MOST_SHARED_MEMORY,
+    SHARED_MEMORY,
+    BackwardConfig,
+    ForwardConfig,
+    tile_width,
+)
+from jax_hopper.spec.attention.dq_accum import columns
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, has_bias_rows
 from jax_hopper.toolchain.target import Target
+
+# Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
+_BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 24
 
 
 def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
     inputs = spec.inputs
     widths = tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
-    block_n = 64 if max(widths) > 128 or reads_positions(spec.inputs) else 128
-    is_plain = inputs.given().keys() <= {"query", "key", "value", "sinks", "key_start", "key_stop"}
+    block_n = 64 if max(widths) > 128 or has_bias_rows(inputs) else 128
+    is_plain = inputs.given().keys() <= {"query", "key", "value", "sinks", "scale", "key_start", "key_stop"}
     is_long = min(inputs.query.shape[-3], schedule.typical_span(spec)) > 1024
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
-    consumers = 3 if max(widths) <= 64 and is_long and is_plain and spec.options.softcap is None else 2
+    consumers = 3 if max(widths) <= 64 and is_long and is_plain else 2
     # Three stages would take a division in every step.
     candidates = (ForwardConfig(consumers, block_n, *widths, *stages) for stages in ((2, 4), (2, 2), (1, 2)))
     return next(config for config in candidates if config.shared_memory <= SHARED_MEMORY)
 
 
 def backward(spec: BackwardSpec, target: Target) -> BackwardConfig:
-    tiles = _backward_tiles(spec)
-    stages = ((2, 4, 2), (2, 3, 2), (2, 2, 1), (1, 2, 1))
-    candidates = (replace(tiles, kv_stages=kv, q_stages=q, ds_stages=ds) for kv, q, ds in stages)
-    config = next(candidate for candidate in candidates if candidate.shared_memory <= SHARED_MEMORY)
-    tiles_per_head = math.prod(spec.batch) * cdiv(spec.inputs.key.shape[-3], config.block_n)
+    tiles, inputs = _backward_tiles(spec), spec.inputs
+    stages = [(2, 4, 2), (2, 3, 2), (2, 2, 1), (1, 3, 1), (1, 2, 1)]
+    if not tiles.splits_keys:
+        # P and dS both pass through a stage of dS.
+        stages.insert(2, (1, 2, 2))
+    elif block_sparsity.is_traced(inputs):
+        # The producer takes longer over a step.
+        stages.insert(2, (1, 3, 2))
+    candidates = (
+        replace(tiles, ctas=ctas, kv_stages=kv, q_stages=q, ds_stages=ds)
+        for ctas in ((2, 1) if _gains_by_pairs(spec, target, tiles) else (1,))
+        for kv, q, ds in stages
+    )
+    by_query, by_key = vectors.names(inputs)
+    counts = len(vectors.statistics_names(inputs, tiles)) + len(by_query), len(by_key)
+    room = MOST_SHARED_MEMORY - _BACKWARD_OVERHEAD - _BYTES_FOR_AN_ARRAY * len(inputs.given()) * max(len(spec.batch), 1)
+    config = next(candidate for candidate in candidates if candidate.shared_memory(*counts) <= room)
+    tiles_per_head = math.prod(spec.batch) * cdiv(inputs.key.shape[-3], config.block_n)
     head_splits = max(schedule.causal_head_splits(spec, config), splits.head_splits(spec, target, tiles_per_head))
-    waves = tiles_per_head * spec.wanted["key"].shape[-2] * head_splits / target.multiprocessors
-    # A ring's accumulator is neither zeroed nor converted here, and the length of a list's tiles is not known.
-    may_fuse = config.computes_dq and not spec.accumulates and not block_sparsity.is_traced(spec.inputs)
-    # With short tiles the additions leave L2 no time. Without ping-pong, it puts narrow heads' consumers in step.
-    gains = schedule.typical_span(spec) >= 768 and waves > 2 and (config.ping_pong or config.ds_stages == 1)
-    return replace(config, head_splits=head_splits, fuses_dq=may_fuse and gains)
+    return replace(config, head_splits=head_splits)
 
 
 def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
-    sizes = spec.inputs.query.shape[-1], spec.inputs.value.shape[-1]
-    key_width, value_width = map(tile_width, sizes)
-    # Atomic additions come in no fixed order, so a `reproducible` dQ takes a kernel of its own.
-    whole = BackwardConfig(*sizes, key_width, value_width, computes_dq=not spec.options.reproducible)
-    takes_registers = reads_positions(spec.inputs) or spec.options.softcap is not None
-    if key_width + value_width <= 128:
-        # Wider heads gain nothing by ping-pong.
-        return replace(whole, early_dp=True, ping_pong=not takes_registers)
-    if key_width + value_width > 384 or takes_registers:
-        key_width, value_width = max(key_width, 128), max(value_width, 128)
-        return replace(whole, splits_keys=False, early_dp=True, key_width=key_width, value_width=value_width)
-    # Tiles of 64 keys are bound by their additions to dQ. Scoring twice, at 128 keys, costs less.
-    return whole if key_width + value_width <= 256 else replace(whole, computes_dv=False, early_dp=sizes[0] <= 192)
+    query, _, value = spec.inputs[:3]
+    config = BackwardConfig(query.shape[-1], value.shape[-1], orders_dq=spec.options.reproducible)
+    widths, has_rows = config.key_width + config.value_width, has_bias_rows(spec.inputs)
+    if widths <= 128:
+        return replace(config, early_dp=True, ping_pong=not has_rows)
+    # Wider heads gain by ping-pong only with the second transcendental of a softcap.
+    splits_keys = widths <= 256 and not has_rows
+    return replace(config, splits_keys=splits_keys, ping_pong=splits_keys and spec.options.softcap is not None)
+
+
+def _gains_by_pairs(spec: BackwardSpec, target: Target, tiles: BackwardConfig) -> bool:
+    """A pair halves the additions to dQ, but its partial blocks are twice as wide, and its CTAs wait for each other."""
+    inputs, keys, span = spec.inputs, spec.inputs.key.shape[-3], schedule.typical_span(spec)
+    can_share = tiles.key_width >= 128 and columns(tiles.key_size) % 64 == 0 and target.multiprocessors > 1
+    leaves_one_idle = -keys % (2 * tiles.block_n) >= tiles.block_n and keys < 16 * tiles.block_n
+    if not can_share or leaves_one_idle:
+        return False
+    if not tiles.splits_keys:
+        # Tiles of 64 keys are bound by those additions.
+        return span >= 256
+    return span >= 1024 and inputs.key_segments is None and inputs.mask is None and spec.options.softcap is None

@@ -27,7 +27,8 @@ def order(spec: Spec, batch_heads: int, tiles: int, swizzle: int, last_tiles: in
     """The sizes of a `TileScheduler`, whose last group is the fewest swizzle groups that hold `last_tiles`."""
     if (count := batch_heads * tiles) > _MOST_TILES:
         raise ValueError(f"The hopper kernel counts up to {_MOST_TILES} tiles, got {count}. Split the batch.")
-    if all(_open_sides(spec)):
+    is_ordered = spec.options.reproducible and isinstance(spec, BackwardSpec)
+    if all(_open_sides(spec)) and not is_ordered:
         # Tiles of equal length need no LPT order, and share more of L2 without.
         return batch_heads, tiles, 1, 1
     swizzle = max(1, min(swizzle, batch_heads))
@@ -45,14 +46,19 @@ def causal_head_splits(spec: BackwardSpec, config: BackwardConfig) -> int:
 
 def backward_swizzles(spec: BackwardSpec, target: Target, config: BackwardConfig, tiles: int) -> tuple[int, int]:
     """The `swizzle` and `last_tiles`, for so many `tiles` to a head."""
-    heads_each = spec.group_size // config.head_splits
+    clusters, heads_each = target.multiprocessors // config.ctas, spec.group_size // config.head_splits
     group_bytes = heads_each * spec.inputs.query.shape[-3] * config.bytes_per_query
     swizzle = L2_BUDGET // group_bytes
     # Taken singly, heads with so many long tiles end more unevenly than the last group can make up for.
-    if heads_each > 1 and 3 * tiles >= target.multiprocessors and 2 * group_bytes <= LOCKSTEP_BUDGET:
+    if heads_each > 1 and 3 * tiles >= clusters and 2 * group_bytes <= LOCKSTEP_BUDGET:
         swizzle = max(swizzle, 2)
+    if config.orders_dq:
+        # A tile must trail the one before by two or three steps, and the other heads' tiles fill that time.
+        queries, keys = lengths(spec.options, spec.inputs)
+        steps = heads_each * cdiv(max(typical_span(spec), 1) * queries, keys * config.block_m)
+        swizzle = max(swizzle, round((1 + config.ctas) * clusters / steps))
     # The mean causal tile is half as long as the longest.
-    return swizzle, max(1, min(2 * target.multiprocessors, tiles * _LAST_GROUP_BUDGET // group_bytes))
+    return swizzle, max(1, min(2 * clusters, tiles * _LAST_GROUP_BUDGET // group_bytes))
 
 
 def typical_span(spec: Spec) -> int:

@@ -1,4 +1,4 @@
-"""A warpgroup's block of scores: the product that gives it, and the mask of a partial block."""
+"""A warpgroup's block of scores: the product that gives it, a scale that is deferred, the mask and dropout."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,6 +6,8 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from jax_hopper.kernels.attention import block_mask, dense_mask
 from jax_hopper.kernels.attention.block_mask import BlockMask
+from jax_hopper.kernels.attention.score import Dropout, ScoreFunction
+from jax_hopper.kernels.attention.sm90.vectors import Staged
 from jax_hopper.kernels.common.strided import address
 from jax_hopper.kernels.sm90 import fragments
 
@@ -38,13 +40,35 @@ def product_count(size: int) -> int:
 
 
 @gluon.jit
-def apply_mask(
-    mask: BlockMask, batch: gl.tensor, head: gl.tensor, row: gl.tensor, column: gl.tensor, scores: gl.tensor
-) -> gl.tensor:
+def defers_scale(fn: ScoreFunction) -> gl.constexpr:
+    """A traced scale that nothing follows joins the exponent's factor, as a fixed one does, except on slow paths."""
+    return fn.traced_scale is not None and fn.softcap is None and fn.bias is None
+
+
+@gluon.jit
+def cannot_defer(fn: ScoreFunction, scale: gl.tensor) -> gl.tensor:
+    """Then every step must take the slow path."""
+    if defers_scale(fn):
+        return not ((scale > 1e-20) & (scale < 1e20))
+    else:
+        return gl.to_tensor(False)
+
+
+@gluon.jit
+def apply_mask(mask: BlockMask, corner: gl.tuple, by_row: Staged, by_column: Staged, scores: gl.tensor) -> gl.tensor:
     """As `block_mask.apply`, but the window and the dense mask become one word for each row of a thread."""
     COLUMNS: gl.constexpr = scores.shape[1]
+    batch, head, row, column = corner
     rows = row + fragments.rows()
-    start, stop = block_mask.row_span(mask, batch, rows)
+    start, stop = block_mask.span(mask, rows)
+    stop = gl.where(rows < mask.rows, stop, 0)
+    if by_row.has("key_start"):
+        start = gl.maximum(start, by_row.per_row("key_start"))
+    if by_row.has("key_stop"):
+        stop = gl.minimum(stop, by_row.per_row("key_stop"))
+    ROW_IDS: gl.constexpr = "key_segments" if mask.transposed else "query_segments"
+    if by_row.has(ROW_IDS):
+        stop = gl.where(by_row.per_row(ROW_IDS) >= 0, stop, 0)
     bits = fragments.columns_between(start - column, stop - column)
     if mask.dense is not None:
         member, existing = fragments.quad_members(), gl.minimum(rows, mask.rows - 1)[:, None]
@@ -55,5 +79,26 @@ def apply_mask(
             allowed |= (words >> member % 2 * 16 & 0xFFFF) << 16 * block
         # A tile narrower than a block may start in its middle.
         bits &= allowed >> column % dense_mask.BLOCK // 4
-    rows, columns = fragments.coordinates(row, column, COLUMNS)
-    return block_mask.apply_by_position(mask, batch, rows, columns, fragments.keep(scores, bits))
+    scores, keys = fragments.keep(scores, bits), fragments.along_rows(rows, scores)
+    if by_column.has("key_start"):
+        scores = gl.where(keys >= by_column.along_columns("key_start"), scores, float("-inf"))
+    if by_column.has("key_stop"):
+        scores = gl.where(keys < by_column.along_columns("key_stop"), scores, float("-inf"))
+    if by_row.has(ROW_IDS):
+        column_ids = by_column.along_columns("query_segments" if mask.transposed else "key_segments")
+        scores = gl.where(by_row.along_rows(ROW_IDS, scores) == column_ids, scores, float("-inf"))
+    return scores
+
+
+@gluon.jit
+def drop(dropout: Dropout, noise: gl.tuple, kept: gl.tensor, dropped: gl.tensor) -> gl.tensor:
+    """Chooses by `score.is_kept`. Left to itself, the assembler tests every pair first, and packs the predicates."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 word; .reg .pred kept; mul.lo.u32 word, $1, $2; setp.ge.u32 kept, word, $3;"
+        " selp.f32 $0, $4, $5, kept; }",
+        "=f,r,r,r,f,f",
+        [noise[0], noise[1], dropout.threshold ^ -(2**31), kept, dropped],
+        gl.float32,
+        is_pure=True,
+        pack=1,
+    )

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention.score import LN2
+from jax_hopper.kernels.attention.score import LN2, multiply_add
 from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 
@@ -45,37 +45,45 @@ class Softmax:
         return gl.exp2((row_max - _finite(self.row_max)) * self.unit_log2)
 
     @gluon.jit
-    def _raised_to(self, thread_maxes: gl.tensor, scores: gl.tensor) -> tuple["Softmax", gl.tensor, gl.tensor]:
+    def _raised_to(self, thread_maxes: gl.tensor) -> tuple["Softmax", gl.tensor, gl.tensor]:
+        """Also gives the shift, and what rescales earlier weights."""
         row_max = gl.maximum(self.row_max, gl.max(thread_maxes, 1))
         shift, offset = _split(row_max, self.unit_log2)
         rescale = gl.exp2((self.row_max - _finite(row_max)) * self.unit_log2)
         limit = gl.where(shift == 0, row_max + gl.fdiv(_HEADROOM, self.unit_log2), float("-inf"))
-        scores -= fragments.along_rows(shift, scores)
         row_sum, unmultiplied = self.row_sum * rescale[:, None], self.unmultiplied * rescale[:, None]
-        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied), scores, rescale
+        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied), shift, rescale
 
     @gluon.jit
-    def update(self, scores: gl.tensor, FIRST: gl.constexpr) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
+    def update(
+        self, scores: gl.tensor, scale: gl.tensor, FIRST: gl.constexpr
+    ) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
         """Returns the new state, the weights, whether this warp must rescale its earlier weights, and by what.
 
+        The scores still lack their `scale`, which is positive, unless it is None.
         Quicker ways to a row max, such as comparing integers or retrying on overflow, lose on some kinds of data.
         """
         thread_maxes = fragments.thread_max(scores)
-        state = self
+        state, factor = self, self.unit_log2
+        if scale is not None:
+            thread_maxes, factor = multiply_add(thread_maxes, scale, 0.0), factor * scale
         rescale = gl.full_like(self.offset, 1.0)
         needs_rescale = True if FIRST else ptx.any_in_warp(thread_maxes > self.limit[:, None])
         if needs_rescale:
-            state, scores, rescale = self._raised_to(thread_maxes, scores)
-        weights = gl.exp2(gl.fma(scores, self.unit_log2, -fragments.along_rows(state.offset, scores)))
+            state, shift, rescale = self._raised_to(thread_maxes)
+            if scale is None:
+                scores -= fragments.along_rows(shift, scores)
+            elif ptx.any_in_warp(shift != 0):
+                scores, factor = multiply_add(scores, scale, 0.0) - fragments.along_rows(shift, scores), self.unit_log2
+        weights = gl.exp2(gl.fma(scores, factor, -fragments.along_rows(state.offset, scores)))
         row_sum = state.row_sum + fragments.thread_sum(weights)
         state = Softmax(self.unit_log2, state.row_max, state.offset, state.limit, row_sum, state.unmultiplied)
         return state, weights, needs_rescale, rescale
 
     @gluon.jit
-    def drop(self, weights: gl.tensor, is_kept: gl.tensor) -> tuple["Softmax", gl.tensor]:
-        unmultiplied = self.unmultiplied + fragments.thread_sum(gl.where(is_kept, 0.0, weights))
-        state = Softmax(self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied)
-        return state, gl.where(is_kept, weights, 0.0)
+    def drop(self, weights: gl.tensor, kept: gl.tensor) -> "Softmax":
+        unmultiplied = self.unmultiplied + (fragments.thread_sum(weights) - fragments.thread_sum(kept))
+        return Softmax(self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied)
 
     @gluon.jit
     def finish(self) -> tuple[gl.tensor, gl.tensor]:

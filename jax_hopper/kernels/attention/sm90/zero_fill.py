@@ -70,7 +70,9 @@ class PaddedRows:
                 pipeline.producer_wait_for_held()
                 for buffer in gl.static_range(BUFFERS):
                     tile = pipeline.tile(index, buffer)
-                    gl.inline_asm(_fill_code(tile.shape[0], tile.shape[1]), "r,r", [tile, self.word])
+                    gl.inline_asm(
+                        _fill_code(tile.shape[0], tile.shape[1]), "r,r", [pipeline.for_assembly(tile), self.word]
+                    )
                 pipeline.producer_commit(index)
 
 

@@ -37,7 +37,11 @@ class Stages:
             buffers = (allocate_tiles(TYPES[1], CONFIG.stages, BLOCK_K, CONFIG.block_n),)
         for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
             buffers += (allocate_tiles(TYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
-        return Stages(Pipeline.over(buffers, 4 * CONFIG.consumers, CTAS=CONFIG.cluster), TRANSPOSED[0], TRANSPOSED[1])
+        return Stages(
+            Pipeline.over(buffers, 4 * CONFIG.consumers, 1, CONFIG.cluster, CONFIG.cluster > 1),
+            TRANSPOSED[0],
+            TRANSPOSED[1],
+        )
 
     @gluon.jit
     def send_tile(self, step: gl.tensor, tile: OutputTile) -> None:

@@ -1,0 +1,133 @@
+"""Arrays with one 32-bit number for each position. They travel with a block, in the stages of its pipeline."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from jax_hopper.kernels.attention import block_sparsity
+from jax_hopper.kernels.attention.block_mask import BlockMask
+from jax_hopper.kernels.attention.score import ScoreFunction
+from jax_hopper.kernels.attention.sm90.config import BackwardConfig
+from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.spec.attention.params import Inputs, Options, has_bias_rows
+from jax_hopper.toolchain.launch import TensorDescriptor
+
+_BY_QUERY = ("query_noise", "query_segments", "key_start", "key_stop")
+_BY_KEY = ("bias", "key_noise", "key_segments")
+_FOR_EACH_HEAD = ("offsets", "shifts", "deltas", "query_noise", "bias")
+
+
+class Vectors(NamedTuple):
+    descriptors: tuple[TensorDescriptor, ...]
+    names: gl.constexpr  # With spaces between them.
+    block: gl.constexpr
+
+
+def statistics_names(inputs: Inputs, config: BackwardConfig) -> tuple[str, ...]:
+    """Wide heads are short of room, and shifts are rare without a bias."""
+    return ("offsets", "deltas", "shifts") if config.splits_keys or inputs.bias is not None else ("offsets", "deltas")
+
+
+def names(inputs: Inputs) -> tuple[list[str], list[str]]:
+    """Of the call's other vectors, by query and by key."""
+    given = {*inputs.given()} - ({"bias"} if has_bias_rows(inputs) else set())
+    given |= {"key_stop"} if given & {"query_length", "key_length"} else set()
+    return [name for name in _BY_QUERY if name in given], [name for name in _BY_KEY if name in given]
+
+
+def arrays(options: Options, inputs: Inputs) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    bias = None if inputs.bias is None or has_bias_rows(inputs) else inputs.bias[..., 0, :].astype(jnp.float32)
+    given = inputs._replace(bias=bias, key_stop=block_sparsity.key_stops(options, inputs)).given()
+    by_query, by_key = ({name: given[name] for name in own} for own in names(inputs))
+    return by_query, by_key
+
+
+def describe(arrays: dict[str, jax.Array], batch: tuple[int, ...], heads: int, length: int, block: int) -> Vectors:
+    """Each of the `arrays` has that length, or more, or is broadcast to it."""
+
+    def descriptor(name: str, array: jax.Array) -> TensorDescriptor:
+        size = max(length, array.shape[-1])
+        rows = jnp.broadcast_to(array, (*batch, *[heads] * (name in _FOR_EACH_HEAD), size)).reshape(-1, size)
+        aligned = jnp.pad(rows, [(0, 0), (0, -size % 4)])
+        return TensorDescriptor.from_array(aligned, [1, block], gl.NVMMASharedLayout(0, 32, rank=2))
+
+    return Vectors(tuple(map(descriptor, arrays, arrays.values())), gl.constexpr(" ".join(arrays)), gl.constexpr(block))
+
+
+def without_lookups(mask: BlockMask, fn: ScoreFunction) -> dict[str, Any]:
+    """A kernel's `mask` and `score_fn`, less the arrays that come as vectors."""
+    if fn.dropout is not None:
+        fn = fn._replace(dropout=fn.dropout._replace(query_noise=None, key_noise=None))
+    if fn.bias is not None and fn.bias.array.row_stride is None:
+        fn = fn._replace(bias=fn.bias._replace(array=None))
+    return {
+        "mask": mask._replace(key_start=None, key_stop=None, query_segments=None, key_segments=None),
+        "score_fn": fn,
+    }
+
+
+@gluon.constexpr_function
+def _index(names: str, name: str) -> int:
+    return names.split().index(name) if name in names.split() else -1
+
+
+@gluon.constexpr_function
+def _is_for_each_head(names: str, index: int) -> bool:
+    return names.split()[index] in _FOR_EACH_HEAD
+
+
+@gluon.jit
+def stage_bytes(vectors: Vectors) -> gl.constexpr:
+    return 4 * len(vectors.descriptors) * vectors.block
+
+
+@aggregate
+class Staged:
+    """Their buffers in shared memory."""
+
+    buffers: gl.tuple
+    names: gl.constexpr
+
+    @gluon.jit
+    def allocate(vectors: Vectors, STAGES: gl.constexpr) -> "Staged":
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(0, 32, rank=1)
+        buffers = [gl.allocate_shared_memory(x.dtype, [STAGES, vectors.block], LAYOUT) for x in vectors.descriptors]
+        return Staged(buffers, vectors.names)
+
+    @gluon.jit
+    def at(self, stage: gl.tensor) -> "Staged":
+        return Staged([x.index(stage) for x in self.buffers], self.names)
+
+    @gluon.jit
+    def rows(self, FIRST: gl.constexpr) -> "Staged":
+        """A warpgroup's."""
+        return Staged([x.slice(FIRST, fragments.ROWS) for x in self.buffers], self.names)
+
+    @gluon.jit
+    def load(self, vectors: Vectors, place: gl.tuple, barrier: gl.shared_memory_descriptor) -> None:
+        """`place` is the batch, the batch-head index and the first position."""
+        for index in gl.static_range(len(self.buffers)):
+            row = place[1] if _is_for_each_head(self.names, index) else place[0]
+            tma.async_load(vectors.descriptors[index], (row, place[2]), barrier, self.buffers[index])
+
+    @gluon.jit
+    def has(self, NAME: gl.constexpr) -> gl.constexpr:
+        return _index(self.names, NAME) >= 0
+
+    @gluon.jit
+    def along_columns(self, NAME: gl.constexpr) -> gl.tensor:
+        vector = self.buffers[_index(self.names, NAME)]
+        return vector.load(gl.SliceLayout(0, fragments.layout(vector.shape[0])))[None, :]
+
+    @gluon.jit
+    def per_row(self, NAME: gl.constexpr) -> gl.tensor:
+        return self.buffers[_index(self.names, NAME)].load(fragments.PER_ROW)
+
+    @gluon.jit
+    def along_rows(self, NAME: gl.constexpr, like: gl.tensor) -> gl.tensor:
+        return fragments.along_rows(self.per_row(NAME), like)
