@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from benchmarks import timing
 from benchmarks.attention_implementations import Implementation, baselines, ours
-from benchmarks.attention_workloads import GRID, LAYERS, Workload
+from benchmarks.attention_workloads import GRID, LAYERS, OPTIONS, Workload
 from benchmarks.overrides import CompilePool
 from benchmarks.record import BACKWARD, BOTH, FORWARD, OURS, Row, failure_reason
 
-WORKLOADS = GRID + LAYERS
+WORKLOADS = GRID + LAYERS + OPTIONS
 _FLOPS = {FORWARD: 1.0, BACKWARD: 2.5, BOTH: 3.5}
 
 
@@ -78,7 +78,7 @@ class Benchmark:
     def __init__(self, workload: Workload, submit: Callable[..., Any]) -> None:
         """`submit` is that of an executor, on which the compiling starts."""
         self.workload = workload
-        self.passes = (FORWARD, BACKWARD, BOTH) if workload.target is None else (BOTH,)
+        self.passes = (FORWARD, BACKWARD, BOTH) if workload.is_in_grid else (BOTH,)
         implementations = {OURS: ours(workload), **dict(baselines(workload))}
         self._compiling = {name: submit(Programs, x, self.passes) for name, x in implementations.items()}
         sample = dataclasses.replace(
@@ -125,10 +125,13 @@ class Benchmark:
             index = {"bias": (slice(None), heads), "sinks": heads}.get(name, (slice(-1, None), slice(None), heads))
             return array[index].astype(jnp.float32)
 
+        def last_extra(name: str, array: jax.Array) -> jax.Array:
+            return array[-group if name == "bias" else -1 :] if array.ndim else array
+
         primals, extras, output_grad = _data(programs.implementation)
         want_output, want_grads = self._reference.result().passes[BOTH](
             {name: last(name, x) for name, x in primals.items()},
-            {name: x[-1:] for name, x in extras.items()},
+            {name: last_extra(name, x) for name, x in extras.items()},
             last("output", output_grad),
         )
         results = [calls[BOTH](), *([(calls[FORWARD](), calls[BACKWARD]())] if FORWARD in calls else [])]

@@ -13,6 +13,7 @@ import jax_hopper
 from benchmarks.attention_workloads import Workload
 
 PACKED_FA3 = "FA3 variable-length"
+PLAIN = "Plain call"
 
 # XLA holds every score in memory, so it is timed on a part that has no more than this, and its time scaled up.
 _MAX_XLA_SCORES = 2**30
@@ -31,16 +32,35 @@ def ours(workload: Workload, implementation: str = "triton") -> Implementation:
         "is_causal": workload.causal and not workload.causal_as_mask,
         "local_window_size": _window(workload),
         "softcap": workload.softcap,
+        "dropout_rate": workload.dropout_rate,
+        "reproducible": workload.reproducible,
         "implementation": implementation,
     }
 
     def extras() -> dict[str, Any]:
-        return {"segment_ids": workload.segment_ids()} if workload.mean_document else _masks(workload)
+        arrays = {"segment_ids": workload.segment_ids()} if workload.mean_document else _masks(workload)
+        arrays |= {"bias": workload.alibi_bias()} if workload.alibi else {}
+        arrays |= {"scale": np.float32(workload.size**-0.5)} if workload.array_scale else {}
+        return arrays | ({"dropout_rng": jax.random.key(0)} if workload.dropout_rate else {})
 
     return Implementation(workload, lambda **arrays: jax_hopper.attention(**arrays, **options), extras)
 
 
 def baselines(workload: Workload) -> Iterator[tuple[str, Implementation]]:
+    return _peers(workload) if workload.share is None else _for_an_option(workload)
+
+
+def _for_an_option(workload: Workload) -> Iterator[tuple[str, Implementation]]:
+    shape = workload.length, workload.heads, workload.key_heads, workload.size
+    yield (
+        PLAIN,
+        ours(Workload(workload.name, *shape, batch=workload.batch, causal=workload.causal))._replace(counts=False),
+    )
+    if workload.dropout_rate:
+        yield "cuDNN", _cudnn(workload)
+
+
+def _peers(workload: Workload) -> Iterator[tuple[str, Implementation]]:
     plain = dataclasses.replace(workload, softcap=None, sinks=False)
     has_mask = workload.causal_as_mask or workload.mean_document or workload.pair_bias
     if workload.dtype != jnp.float32:
@@ -51,7 +71,7 @@ def baselines(workload: Workload) -> Iterator[tuple[str, Implementation]]:
             yield PACKED_FA3, _flash3_packed(workload)
         elif not has_mask and workload == plain:
             yield "FA3", _flash3(workload)
-    if workload.target is None:
+    if workload.is_in_grid:
         yield "Pallas (float16)", _pallas(dataclasses.replace(workload, dtype=jnp.float16))
     else:
         yield "XLA", _xla(_part_that_fits(workload))
@@ -86,15 +106,16 @@ def _jax_nn(workload: Workload, implementation: Any) -> Implementation:
 
 
 def _cudnn(workload: Workload) -> Implementation:
-    if workload.size == workload.value_size:
+    if workload.size == workload.value_size and not workload.dropout_rate:
         return _jax_nn(workload, "cudnn")
 
     def attend(**arrays: jax.Array) -> jax.Array:
-        # `jax.nn` refuses a value size unlike the key size, though cuDNN takes it.
+        # `jax.nn` has no dropout, and refuses a value size unlike the key size, though cuDNN takes both.
         from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
         mask_type = MaskType.CAUSAL if workload.causal else MaskType.NO_MASK
-        return dot_product_attention(**arrays, scale=workload.size**-0.5, mask_type=mask_type)
+        scale, rate = workload.size**-0.5, workload.dropout_rate
+        return dot_product_attention(**arrays, scale=scale, mask_type=mask_type, dropout_rate=rate)
 
     return Implementation(workload, attend)
 

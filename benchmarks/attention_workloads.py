@@ -1,4 +1,4 @@
-"""The attention workloads: a grid of plain attention, and layers of real models."""
+"""The attention workloads: a grid of plain attention, layers of real models, and one option at a time."""
 
 import dataclasses
 import itertools
@@ -28,12 +28,22 @@ class Workload:
     causal_as_mask: bool = False  # A float array of [B, 1, T, T], as Flax passes it.
     mean_document: int | None = None
     pair_bias: bool = False  # Shared by the batch, with a gradient, and with a mask over keys.
+    alibi: bool = False  # As a bias of [N, 1, S], with no gradient.
+    dropout_rate: float = 0.0
+    reproducible: bool = False
+    array_scale: bool = False  # With no gradient.
     # Layers only: the speedup to reach. cuDNN leaves out a softcap or sinks.
     target: float | None = None
+    # Options only: the share of the plain call's speed to reach.
+    share: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value_size", self.value_size or self.size)
         object.__setattr__(self, "batch", self.batch or TOKENS // self.length)
+
+    @property
+    def is_in_grid(self) -> bool:
+        return self.target is None and self.share is None
 
     def primals(self) -> dict[str, jax.Array]:
         lead = (self.batch, self.length)
@@ -55,6 +65,10 @@ class Workload:
         assert self.mean_document
         starts = np.random.default_rng(0).random((self.batch, self.length)) < 1 / self.mean_document
         return np.cumsum(starts, axis=1, dtype=np.int32)
+
+    def alibi_bias(self) -> np.ndarray:
+        slopes = 2.0 ** (-8 * np.arange(1, self.heads + 1) / self.heads)
+        return (slopes[:, None, None] * np.arange(self.length)).astype(np.float32)
 
     def key_mask(self) -> np.ndarray:
         return np.random.default_rng(0).random((self.batch, 1, 1, self.length)) < 0.9
@@ -85,8 +99,20 @@ LAYERS = [
     Workload("Mistral", 16384, 32, 8, 128, causal=True, window=4096, target=1.0),
     Workload("Gemma 2", 8192, 16, 8, 256, causal=True, window=4096, softcap=50.0, target=0.8),
     Workload("gpt-oss", 8192, 64, 8, 64, causal=True, window=128, sinks=True, target=1.0),
-    Workload("DeepSeek", 4096, 128, 128, 192, value_size=128, causal=True, target=1.0),
+    Workload("DeepSeek", 4096, 128, 128, 192, value_size=128, causal=True, target=1.15),
     Workload("AlphaFold 3", 768, 4, 4, 32, batch=768, pair_bias=True, target=1.0),
     Workload("ViT", 729, 16, 16, 72, batch=64, target=0.9),
     Workload("Flax default", 2048, 12, 12, 64, dtype=jnp.float32, causal=True, causal_as_mask=True, target=1.5),
+]
+
+OPTIONS = [
+    workload
+    for size in (64, 128)
+    for workload in (
+        Workload(f"Softcap, D={size}", 5120, 24, 8, size, causal=True, softcap=30.0, share=0.85),
+        Workload(f"Reproducible, D={size}", 5120, 24, 8, size, causal=True, reproducible=True, share=0.85),
+        Workload(f"ALiBi, D={size}", 8192, 16, 16, size, causal=True, alibi=True, share=0.85),
+        Workload(f"Dropout, D={size}", 5120, 24, 8, size, causal=True, dropout_rate=0.1, share=0.75),
+        Workload(f"Array scale, D={size}", 5120, 24, 8, size, causal=True, array_scale=True, share=0.98),
+    )
 ]

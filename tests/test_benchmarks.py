@@ -15,6 +15,8 @@ import pytest
 
 import jax_hopper
 from benchmarks import (
+    attention,
+    attention_implementations,
     child,
     compare,
     decode_workloads,
@@ -30,7 +32,8 @@ from benchmarks import (
     training,
 )
 from benchmarks.__main__ import main
-from benchmarks.attention_workloads import GRID, LAYERS, Workload
+from benchmarks.attention_implementations import PLAIN, ours
+from benchmarks.attention_workloads import GRID, LAYERS, OPTIONS, Workload
 from benchmarks.llama import Llama, Ops, Shape
 from benchmarks.record import OURS, Record, RecordError
 from jax_hopper.ops import tuning
@@ -52,6 +55,12 @@ def made_up():
         "attention": [
             {"workload": x.name, "pass": y, **rates, "tflops": dict(rates["tflops"]), "peers": ["cuDNN", "FA3"]}
             for x, y in passes
+        ]
+        + [
+            {"workload": x.name, "pass": "forward and backward", "tflops": own, "peers": peers, "refusals": {}}
+            for x in OPTIONS
+            for peers in [["cuDNN"] * bool(x.dropout_rate)]
+            for own in [{OURS: 110, PLAIN: 125, **dict.fromkeys(peers, 100)}]
         ],
         "matmul": [
             {**x.row_key, "tflops": dict.fromkeys([*x.programs, *baseline], 100) | {OURS: 110}, "out_of_memory": []}
@@ -131,18 +140,37 @@ def test_attention_is_held_to_the_fastest_baseline_that_counts():
     assert suites.tables(run)["attention: forward"].endswith("at least 0.95. It is **missed** at D=64 T=1024.")
     assert target(run, "attention: D=64 forward, mean") == ["0.964", "1.050", "**no**"]
     assert target(run, "attention: forward, worst case") == ["0.500", "0.950", "**no**"]
-    assert target(run, "attention: D=64 backward, mean") == ["1.100", "1.020", "yes"]
+    assert target(run, "attention: D=64 backward, mean") == ["1.100", "1.360", "**no**"]
+    assert target(run, "attention: D=128 backward, mean") == ["1.100", "1.100", "yes"]
 
 
 def test_packed_documents_are_given_against_the_variable_length_call():
     run = made_up()
-    assert target(run, "attention: Packed documents against FA3") == ["", "1.000", "not measured"]
+    assert target(run, "attention: Packed documents against FA3") == ["", "1.150", "not measured"]
     rates_of(run, "attention", "Packed documents")[0]["FA3 variable-length"] = 125
-    assert target(run, "attention: Packed documents against FA3") == ["0.880", "1.000", "**no**"]
+    assert target(run, "attention: Packed documents against FA3") == ["0.880", "1.150", "**no**"]
     assert target(run, "attention: Packed documents against a dense mask") == ["1.100", "2.000", "**no**"]
     layers = suites.tables(run)["attention: layers"]
-    assert "against FA3 | 110 |  |  | 125 |  | **0.880** | 1.000 | **no** |" in layers
+    assert "against FA3 | 110 |  |  | 125 |  | **0.880** | 1.150 | **no** |" in layers
     assert "against a dense mask | 110 | 100 | 100 |  | 1.100 | 1.100 | 2.000 | **no** |" in layers
+
+
+def test_options_are_held_to_the_plain_call_and_dropout_meets_cudnn_too():
+    run = made_up()
+    assert target(run, "attention: Softcap, D=64, against the plain call") == ["0.880", "0.850", "yes"]
+    assert target(run, "attention: Array scale, D=128, against the plain call")[1:] == ["0.980", "**no**"]
+    assert (
+        "| Dropout, D=64 | 110 | 125 | 100 | 1.100 | 0.880 | 0.750 | yes |" in suites.tables(run)["attention: options"]
+    )
+
+
+@pytest.mark.parametrize("option", OPTIONS[:5], ids=lambda option: option.name)
+def test_each_option_is_checked_and_timed_beside_the_plain_call(option, monkeypatch):
+    monkeypatch.setattr(attention, "ours", lambda workload, *_: ours(workload, "xla"))
+    monkeypatch.setattr(attention_implementations, "ours", attention.ours)
+    monkeypatch.setattr(attention.timing, "median_seconds", lambda calls: dict.fromkeys(calls, 1.0))
+    [row] = attention.measure([dataclasses.replace(option, length=24, batch=2)])
+    assert {OURS, PLAIN} <= row["tflops"].keys() and PLAIN not in row["peers"] and 0 < row["relative_error"] < 1e-2
 
 
 def test_ragged_products_are_held_to_the_fastest_baseline_in_each_pass():

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from benchmarks import targets
-from benchmarks.attention_implementations import PACKED_FA3
-from benchmarks.attention_workloads import GRID, LAYERS, Workload
+from benchmarks.attention_implementations import PACKED_FA3, PLAIN
+from benchmarks.attention_workloads import GRID, LAYERS, OPTIONS, Workload
 from benchmarks.markdown import NamedTables, number, table
 from benchmarks.ratios import NamedRatios, Ratio, Speedups, each
 from benchmarks.record import BACKWARD, BOTH, FORWARD, OURS, Row
 
 SIZES = sorted({workload.size for workload in GRID})
-_MEAN_TARGETS, _CASE_TARGET = {FORWARD: 1.05, BACKWARD: 1.02}, 0.95
-_PACKED_TARGET = 1.0
+_MEAN_TARGETS = {FORWARD: dict.fromkeys(SIZES, 1.05), BACKWARD: {64: 1.36, 128: 1.10, 256: 1.30}}
+_CASE_TARGETS = {FORWARD: 0.95, BACKWARD: 1.0}
+_PACKED_TARGET = 1.15
 _PASSES = (FORWARD, BACKWARD, BOTH)
 _SPEEDUPS = ("Over cuDNN", "Speedup")
 
@@ -29,11 +30,12 @@ def _cases(
 
 
 def mean(rows: Sequence[Row], size: int, direction: str) -> Ratio:
-    return Ratio(_cases(rows, [x for x in GRID if x.size == size], direction), _MEAN_TARGETS.get(direction))
+    target = _MEAN_TARGETS.get(direction, {}).get(size)
+    return Ratio(_cases(rows, [x for x in GRID if x.size == size], direction), target)
 
 
 def _worst_case(rows: Sequence[Row], direction: str) -> Ratio:
-    return Ratio(_cases(rows, GRID, direction), _CASE_TARGET, is_worst_case=True)
+    return Ratio(_cases(rows, GRID, direction), _CASE_TARGETS[direction], is_worst_case=True)
 
 
 def _layer_ratios(rows: Sequence[Row], layer: Workload) -> NamedRatios:
@@ -41,6 +43,10 @@ def _layer_ratios(rows: Sequence[Row], layer: Workload) -> NamedRatios:
         yield f"{layer.name} against FA3", Ratio(_cases(rows, [layer], BOTH, [PACKED_FA3]), _PACKED_TARGET)
     against = " against a dense mask" if layer.mean_document else ""
     yield f"{layer.name}{against}", Ratio(_cases(rows, [layer], BOTH), layer.target)
+
+
+def _share(rows: Sequence[Row], option: Workload) -> Ratio:
+    return Ratio(_cases(rows, [option], BOTH, [PLAIN]), option.share)
 
 
 def ratios(rows: Sequence[Row]) -> NamedRatios:
@@ -51,6 +57,10 @@ def ratios(rows: Sequence[Row]) -> NamedRatios:
         yield from each(_cases(rows, GRID, direction), f" {direction}")
     for layer in LAYERS:
         yield from _layer_ratios(rows, layer)
+    for option in OPTIONS:
+        yield f"{option.name}, against the plain call", _share(rows, option)
+        if option.dropout_rate:
+            yield f"{option.name}, against cuDNN", Ratio(_cases(rows, [option], BOTH))
 
 
 def _names(rows: Sequence[Row]) -> list[str]:
@@ -68,7 +78,7 @@ def _grid(rows: Sequence[Row], direction: str) -> str:
     rates = table(["TFLOP/s", *names, *_SPEEDUPS], (_line(x["workload"], x, names, x["peers"]) for x in rows))
     if direction not in _MEAN_TARGETS:
         return rates
-    requirement = f"every row has a speedup of at least {_CASE_TARGET}"
+    requirement = f"every row has a speedup of at least {_CASE_TARGETS[direction]:.2f}"
     return f"{rates}\n\n{targets.for_each_row(requirement, _worst_case(rows, direction))}"
 
 
@@ -81,6 +91,18 @@ def _layers(rows: Sequence[Row]) -> str:
             shown = {"tflops": {name: row["tflops"][name] for name in (OURS, *ratio.baselines)}}
             lines.append([*_line(title, shown, names, ratio.baselines), *targets.columns(ratio)])
     return table(["TFLOP/s", *names, *_SPEEDUPS, *targets.HEADER], lines)
+
+
+def _options(rows: Sequence[Row]) -> str:
+    names, options = _names(rows), {option.name: option for option in OPTIONS}
+
+    def line(row: Row) -> list[str]:
+        share = _share(rows, options[row["workload"]])
+        # The plain call is ours too, so a share below 1 is an overhead and not a loss to a baseline.
+        own = targets.speedup(share.value, marks_loss=False)
+        return [*_line(row["workload"], row, names, row["peers"])[:-1], own, *targets.columns(share)]
+
+    return table(["TFLOP/s", *names, "Over cuDNN", "Share", *targets.HEADER], map(line, rows))
 
 
 def _means(rows: Sequence[Row]) -> str:
@@ -102,5 +124,7 @@ def tables(rows: Sequence[Row]) -> NamedTables:
             yield direction, _grid(own, direction)
     if own := of(LAYERS, BOTH):
         yield "layers", _layers(own)
+    if own := of(OPTIONS, BOTH):
+        yield "options", _options(own)
     if any(mean(rows, size, FORWARD).value for size in SIZES):
         yield "means", _means(rows)
