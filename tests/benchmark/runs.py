@@ -1,0 +1,70 @@
+"""Made-up benchmark runs, and ways to read and change them."""
+
+from benchmarks import (
+    decode_workloads,
+    matmul_workloads,
+    report,
+    scaling,
+    training,
+)
+from benchmarks.attention_implementations import PLAIN
+from benchmarks.attention_workloads import GRID, LAYERS, OPTIONS
+from benchmarks.llama import Shape
+from benchmarks.record import OURS, Record
+
+TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32)
+
+
+def made_up():
+    """A whole run, in which we are 1.1 times as fast as each baseline."""
+    rates = {"tflops": {OURS: 110, "cuDNN": 100, "FA3": 100}, "refusals": {}}
+    passes = [(x, y) for x in GRID for y in ("forward", "backward")] + [
+        (x, "forward and backward") for x in GRID + LAYERS
+    ]
+    times = {OURS: 10, "cuDNN": 11, "Float8": 6, **{f"Pages of {size}": 11 for size in decode_workloads.PAGE_SIZES}}
+    seconds = {OURS: 0.2, training.OUR_ATTENTION: 0.2, training.CUDNN: 0.22}
+    step = {"tokens": 8192, "seconds": seconds, "peak_bytes": dict.fromkeys(seconds, 4e10), "out_of_memory": ["Flax"]}
+    rows = {
+        "attention": [
+            {"workload": x.name, "pass": y, **rates, "tflops": dict(rates["tflops"]), "peers": ["cuDNN", "FA3"]}
+            for x, y in passes
+        ]
+        + [
+            {"workload": x.name, "pass": "forward and backward", "tflops": own, "peers": peers, "refusals": {}}
+            for x in OPTIONS
+            for peers in [["cuDNN"] * bool(x.dropout_rate)]
+            for own in [{OURS: 110, PLAIN: 125, **dict.fromkeys(peers, 100)}]
+        ],
+        "matmul": [
+            {**x.row_key, "tflops": dict.fromkeys([*x.programs, *baseline], 100) | {OURS: 110}, "out_of_memory": []}
+            for x in matmul_workloads.WORKLOADS
+            for baseline in [[matmul_workloads.PALLAS] * bool(x.candidates)]
+        ],
+        "decode": [
+            {"workload": x.name, "bytes": 2e7, "microseconds": dict(times), "copy_bytes_per_second": 4e12}
+            for x in decode_workloads.WORKLOADS
+        ],
+        "scaling": [
+            {"workload": x.name, "pass": y, "tflops": {"ours": 110, "plain": 100}}
+            for x in scaling.WORKLOADS
+            for y in ("forward", "backward")
+        ],
+        "training": [{"workload": training.WORKLOADS[0].name, **step}],
+    }
+    return Record("H100", {"jax": "1"}, rows)
+
+
+def rates_of(run, suite, start):
+    return [row["tflops"] for row in run.suites[suite] if row["workload"].startswith(start)]
+
+
+def slowed(suite, start, factor):
+    run = made_up()
+    for rates in rates_of(run, suite, start):
+        rates[OURS] *= factor
+    return run
+
+
+def target(run, name):
+    [line] = [line for line in report.all_targets(run).splitlines() if line.startswith(f"| {name} |")]
+    return line.removesuffix(" |").split(" | ")[2:]

@@ -1,0 +1,97 @@
+"""The benchmarks' workloads, and the checks made before one is timed."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jax_hopper
+from benchmarks import (
+    attention,
+    attention_implementations,
+    matmul,
+    matmul_workloads,
+    memory,
+    report,
+    training,
+)
+from benchmarks.attention_implementations import PLAIN, ours
+from benchmarks.attention_workloads import OPTIONS, Workload
+from benchmarks.llama import Llama, Ops
+from benchmarks.record import OURS, Record
+from tests.benchmark.runs import TINY
+from tests.machine import lower_for_cuda
+
+
+def test_only_the_pairs_that_are_seen_count():
+    workload = Workload("", 64, 2, 1, 8, value_size=16, batch=3, causal=True, window=9, mean_document=20)
+    ids, distance = workload.segment_ids(), np.subtract.outer(np.arange(64), np.arange(64))
+    seen = (ids[:, :, None] == ids[:, None]) & (distance >= 0) & (distance < 9)
+    assert workload.forward_flops() == seen.sum() * 2 * 2 * (8 + 16)
+
+
+def test_llama_has_its_published_size_and_leaves_no_product_to_xla(unbuilt):
+    [workload] = training.WORKLOADS
+    state, tokens = jax.eval_shape(workload.start)
+    assert sum(x.size for x in jax.tree.leaves(state[0])) == 1_235_814_400
+    forward = Llama(workload.shape, training.implementations()[OURS]).apply
+    text = lower_for_cuda(forward, state[0], jax.ShapeDtypeStruct((1, workload.length), tokens.dtype)).as_text()
+    assert "triton_kernel_call" in text and "stablehlo.dot_general" not in text
+
+
+@pytest.mark.thorough
+def test_implementations_agree_and_stock_flax_is_checkpointed_if_it_must_be(monkeypatch):
+    ours = Ops(functools.partial(jax_hopper.attention, is_causal=True), jax_hopper.gated_matmul, jax_hopper.dot_general)
+    theirs = Ops(functools.partial(jax.nn.dot_product_attention, is_causal=True))
+    monkeypatch.setattr(training, "implementations", lambda: {OURS: ours, training.CUDNN: theirs, training.FLAX: Ops()})
+    monkeypatch.setattr(memory, "fits", lambda _: False)
+    monkeypatch.setattr(memory, "limit", lambda: 2**30)
+    row = training._measure(TINY)
+    assert list(row["seconds"]) == list(row["peak_bytes"]) == [OURS, training.CUDNN, training.CHECKPOINTED_FLAX]
+    assert row["loss"] == pytest.approx(np.log(50), abs=1)
+
+
+@pytest.mark.parametrize("wrong", [{"loss": 10.1}, {"key": 1.1}, {"key": np.nan}])
+def test_training_refuses_an_implementation_that_disagrees(wrong):
+    want = {"loss": 10.0, "key": 1.0}
+    assert training.check("close", {"loss": 10.001, "key": 1.01}, want) == pytest.approx(0.01)
+    with pytest.raises(RuntimeError, match=next(iter(wrong))):
+        training.check("far", want | wrong, want)
+
+
+@pytest.mark.parametrize("option", OPTIONS[:5], ids=lambda option: option.name)
+def test_each_option_is_checked_and_timed_beside_the_plain_call(option, monkeypatch):
+    monkeypatch.setattr(attention, "ours", lambda workload, *_: ours(workload, "xla"))
+    monkeypatch.setattr(attention_implementations, "ours", attention.ours)
+    monkeypatch.setattr(attention.timing, "median_seconds", lambda calls: dict.fromkeys(calls, 1.0))
+    [row] = attention.measure([dataclasses.replace(option, length=24, batch=2)])
+    assert {OURS, PLAIN} <= row["tflops"].keys() and PLAIN not in row["peers"] and 0 < row["relative_error"] < 1e-2
+
+
+def test_a_tuned_baseline_counts_only_where_it_is_right_and_its_failure_stops_nothing(monkeypatch, capsys):
+    def product(lhs, rhs, _, sizes):
+        return jax.lax.ragged_dot(lhs, rhs, sizes, "highest")
+
+    def broken(*_):
+        raise ImportError("no such module")
+
+    monkeypatch.setattr(memory, "UNTUNED", {})
+    forward = next(x for x in matmul_workloads.WORKLOADS if x.forward_only)
+    tiny = dataclasses.replace(
+        forward,
+        types=[jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 4), (2, 4, 4), (8, 4))],
+        sizes=np.array([3, 5], np.int32),
+        programs={OURS: lambda *arrays: (product(*arrays),)},
+        check=functools.partial(forward.check.func, 5),
+    )
+    bad = {"broken": broken, "wrong": lambda _, __, cotangent, ___: cotangent}
+    rows = list(matmul.measure([dataclasses.replace(tiny, candidates=(x,)) for x in (bad, bad | {"right": product})]))
+    assert [list(row["tflops"]) for row in rows] == [[OURS], [OURS, matmul_workloads.PALLAS]]
+    assert rows[1]["tiles"] == ["right"] and rows[1]["relative_errors"][matmul_workloads.PALLAS] < 1e-5
+    assert "wrong: ValueError: wrong results" in capsys.readouterr().err
+    text = report.text(Record("H100", {}, {"matmul": rows[:1]}))
+    assert "ragged_dot_mgpu refused forward: broken: ImportError: no such module" in text
+    assert re.search(r"forward only \| \d+ \|  \|  \|", text)
