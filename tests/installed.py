@@ -39,7 +39,8 @@ def negated(x):
 
 
 for function, launches in (
-    (jax.grad(functools.partial(loss, "hopper")), 5),
+    # Attention's forward, preprocess and backward kernels, and the product's gradient.
+    (jax.grad(functools.partial(loss, "hopper")), 4),
     (functools.partial(loss, "portable"), 2),
     (negated, 1),
 ):
