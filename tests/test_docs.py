@@ -25,7 +25,8 @@ def each(pages):
     return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
 
 
-@each(page for page in PAGES if blocks(page, "python") and page.name != "explain.md")
+# The two that are left out have tests of their own, below and in tests/libraries.
+@each(page for page in PAGES if blocks(page, "python") and page.name not in ("explain.md", "other-libraries.md"))
 def test_code_traces_and_each_of_its_calls_takes_a_kernel(page, unbuilt):
     """It is only traced, so that a CPU need not compute layers of real size."""
     code = "\n".join(blocks(page, "python"))
