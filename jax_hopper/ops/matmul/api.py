@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.matmul import arguments, dtypes, fused
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
+from jax_hopper.spec import interception
 from jax_hopper.spec.matmul import xla
-from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, FLOAT8_TYPES, WRITTEN_TYPES, Inputs
+from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, FLOAT8_TYPES, WRITTEN_TYPES, Inputs, finish
 from jax_hopper.spec.precision import Settled, is_algorithm, settled
 from jax_hopper.spec.request import Request
 
@@ -52,6 +53,8 @@ def matmul(
         ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
         ToolchainError: If the named `implementation` cannot be built for, or run on, this machine.
     """
+    # Qwix knows a parameter by its identity, which the checks may not keep.
+    weights: Any = b
     operands = arguments.operands(a=a, b=b)
     a, b = operands.values()
     dtype = dtypes.as_in_numpy(operands) if preferred_element_type is None else dtypes.preferred(preferred_element_type)
@@ -63,6 +66,10 @@ def matmul(
         "bias": ("bias", bias, batch + rows + columns, "[..., M, N]"),
     }
     inputs = Inputs(a, b, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None})
+    activation = arguments.activation(activation, optional=True)
+    if interception.changes_matmul():
+        options = {"precision": precision, "out_sharding": out_sharding, "implementation": implementation}
+        return _unfused(inputs._replace(rhs=weights), transposed, activation, dtype, options)
 
     def product(lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
         return jnp.matmul(lhs, rhs.mT if transposed else rhs, **options)
@@ -73,7 +80,7 @@ def matmul(
         inputs,
         jax.ShapeDtypeStruct(batch + rows + columns, dtype),
         (precision, out_sharding, dispatch.request("matmul", implementation)),
-        arguments.activation(activation, optional=True),
+        activation,
     )
 
 
@@ -91,6 +98,11 @@ def gated_matmul(
 
     `x` is `[..., M, K]`, and both weights are `[..., K, N]`. The other arguments are those of `matmul`.
     """
+    if interception.changes_matmul():
+        raise ValueError(
+            "A Qwix rule matches gated_matmul, but Qwix cannot tell its two weights apart. Use a layer with "
+            "dot_general=jax_hopper.dot_general for each, or leave this module out of the rule's module_path."
+        )
     operands = arguments.operands(x=x, w_gate=w_gate, w_up=w_up)
     (x, w_gate, w_up), dtype = operands.values(), dtypes.as_in_numpy(operands)
     batch, rows, columns = arguments.product_shape(("x", "w_gate"), x.shape, w_gate.shape, False)
@@ -124,6 +136,11 @@ def ragged_dot(
     """
     if group_offset is not None:
         raise ValueError("group_offset must be None, as jax.lax.ragged_dot too requires. Slice the groups instead.")
+    request = dispatch.request("ragged_dot", implementation)
+    if interception.is_active():
+        given = lhs, rhs, group_sizes, precision, preferred_element_type
+        options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+        return interception.through_qwix(request, ragged_dot, *given, **options)
     lhs, rhs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
     sizes = arguments.group_sizes(group_sizes, lhs, rhs)
     return _evaluate(
@@ -131,7 +148,7 @@ def ragged_dot(
         ((RAGGED, "k"), (GROUPS, "k", "columns"), (RAGGED, "columns")),
         Inputs(lhs, rhs, group_sizes=sizes),
         jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), dtype),
-        (precision, out_sharding, dispatch.request("ragged_dot", implementation)),
+        (precision, out_sharding, request),
         reduction_order=reduction_order,
     )
 
@@ -151,6 +168,11 @@ def dot_general(
 
     Float8 operands and `implementation` are as in `matmul`. A `reduction_order` is for JAX versions that take one.
     """
+    request = dispatch.request("dot_general", implementation)
+    if interception.is_active():
+        given = lhs, rhs, dimension_numbers, precision, preferred_element_type
+        options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+        return interception.through_qwix(request, dot_general, *given, **options)
     lhs, rhs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
     *axes, shape = arguments.dimension_numbers(dimension_numbers, lhs.shape, rhs.shape)
     return _evaluate(
@@ -158,9 +180,28 @@ def dot_general(
         tuple(axes),
         Inputs(lhs, rhs),
         jax.ShapeDtypeStruct(shape, dtype),
-        (precision, out_sharding, dispatch.request("dot_general", implementation)),
+        (precision, out_sharding, request),
         reduction_order=reduction_order,
     )
+
+
+def _unfused(inputs: Inputs, transposed: bool, activation: str | None, dtype: Any, options: Any) -> jax.Array:
+    """`matmul` as a `dot_general` and then an epilogue, since what Qwix adds must come before the activation."""
+    if inputs.rhs.ndim != 2:
+        raise ValueError(
+            f"A Qwix rule matches matmul, so b must be a matrix, got {inputs.rhs.shape}. Use dot_general, or leave "
+            "this module out of the rule's module_path."
+        )
+    if is_fused := _is_fused(inputs, activation):
+        dtypes.check_fused([inputs.lhs, inputs.rhs], dtype)
+    wide = jnp.float32 if is_fused and dtype.itemsize < 4 else dtype
+    axes = ((inputs.lhs.ndim - 1,), (int(transposed),)), ((), ())
+    sums = dot_general(inputs.lhs, inputs.rhs, axes, preferred_element_type=wide, **options)
+    return finish(inputs, activation, sums)["result"].astype(dtype)
+
+
+def _is_fused(inputs: Inputs, activation: str | None) -> bool:
+    return activation is not None or any(name in EPILOGUE_OPERANDS for name in inputs.given())
 
 
 def _as_in_lax(lhs: ArrayLike, rhs: ArrayLike, preferred: DTypeLike | None) -> tuple[jax.Array, jax.Array, Any]:
@@ -175,6 +216,7 @@ def _matmul_axes(a: jax.Array, b: jax.Array, transposed: bool) -> tuple[Names, .
     return lhs[-a.ndim :], rhs[-b.ndim :], batch + rows + columns
 
 
+@interception.suspended()
 def _evaluate(
     product: Callable[..., jax.Array],
     axes: tuple[Names, ...],
@@ -186,8 +228,7 @@ def _evaluate(
 ) -> jax.Array:
     """`product` is JAX's own, and `axes` name those of `lhs`, `rhs` and the result."""
     precision, out_sharding, request = options
-    is_fused = activation is not None or any(name in EPILOGUE_OPERANDS for name in inputs.given())
-    operands = inputs.operands()
+    is_fused, operands = _is_fused(inputs, activation), inputs.operands()
     if is_fused:
         dtypes.check_fused([*operands.values()], result.dtype)
     common = dtypes.common([*operands.values()], result.dtype, is_fused)
