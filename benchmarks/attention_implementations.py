@@ -121,9 +121,25 @@ def _cudnn(workload: Workload) -> Implementation:
 
 
 def _xla(workload: Workload) -> Implementation:
-    if workload.softcap or workload.sinks or workload.size != workload.value_size:
-        return ours(workload, "xla")
-    return _jax_nn(workload, "xla")
+    if not workload.softcap and not workload.sinks and workload.size == workload.value_size:
+        return _jax_nn(workload, "xla")
+
+    # `jax.nn` cannot express these. Our own XLA form can, but it computes long inputs' scores twice to save memory.
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+        grouped = query.reshape(*query.shape[:2], key.shape[2], -1, workload.size)
+        scores = jnp.einsum("btkgd,bskd->bkgts", grouped, key, preferred_element_type=jnp.float32) * workload.size**-0.5
+        if workload.softcap:
+            scores = workload.softcap * jnp.tanh(scores / workload.softcap)
+        if workload.causal:
+            distance = jnp.arange(workload.length)[:, None] - jnp.arange(workload.length)
+            scores = jnp.where((distance >= 0) & (distance < (workload.window or workload.length)), scores, -jnp.inf)
+        sink = -jnp.inf if sinks is None else sinks.reshape(key.shape[2], -1, 1, 1).astype(jnp.float32)
+        shift = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sink))
+        weights = jnp.exp(scores - shift)
+        weights /= weights.sum(-1, keepdims=True) + jnp.exp(sink - shift)
+        return jnp.einsum("bkgts,bskd->btkgd", weights.astype(value.dtype), value).reshape(*query.shape[:3], -1)
+
+    return Implementation(workload, attend)
 
 
 def _part_that_fits(workload: Workload) -> Workload:

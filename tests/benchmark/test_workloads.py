@@ -19,9 +19,10 @@ from benchmarks import (
     training,
 )
 from benchmarks.attention_implementations import PLAIN, ours
-from benchmarks.attention_workloads import OPTIONS, Workload
+from benchmarks.attention_workloads import LAYERS, OPTIONS, Workload
 from benchmarks.llama import Llama, Ops
 from benchmarks.record import OURS, Record
+from tests.accuracy import assert_close, gradients
 from tests.benchmark.runs import TINY
 from tests.machine import lower_for_cuda
 
@@ -69,6 +70,17 @@ def test_each_option_is_checked_and_timed_beside_the_plain_call(option, monkeypa
     monkeypatch.setattr(attention.timing, "median_seconds", lambda calls: dict.fromkeys(calls, 1.0))
     [row] = attention.measure([dataclasses.replace(option, length=24, batch=2)])
     assert {OURS, PLAIN} <= row["tflops"].keys() and PLAIN not in row["peers"] and 0 < row["relative_error"] < 1e-2
+
+
+@pytest.mark.parametrize("name", ["Gemma 2", "gpt-oss", "DeepSeek"])
+def test_baseline_in_plain_jax_computes_the_layer(name):
+    [layer] = [x for x in LAYERS if x.name == name]
+    small = dataclasses.replace(layer, length=24, heads=4, key_heads=2, window=layer.window and 5, dtype=np.float32)
+    small = dataclasses.replace(small, softcap=layer.softcap and 1.0)
+    baseline, primals = dict(attention_implementations.baselines(small))["XLA"], small.primals()
+    with jax.default_matmul_precision("highest"):
+        got, want = (jax.jit(gradients(lambda x, f=f: f.attend(**x)))(primals) for f in (baseline, ours(small, "xla")))
+    assert_close(got, want)
 
 
 def test_a_tuned_baseline_counts_only_where_it_is_right_and_its_failure_stops_nothing(monkeypatch, capsys):
