@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = ("benchmarks", "examples", "jax_hopper", "tests")
 OPS = ("attention", "paged_attention", "ring_attention", "matmul", "gated_matmul", "ragged_dot", "dot_general")
+WITHOUT_A_KERNEL = ("attention tangent", "attention second derivative")
 
 
 def blocks(page, language):
@@ -42,7 +43,7 @@ def test_code_traces_and_each_of_its_calls_takes_a_kernel(page, unbuilt):
 
     records = jax_hopper.explain(run)
     assert {x.op for x in records} >= {op for op in OPS if f"jax_hopper.{op}(" in code}
-    assert [x for x in records if x.kernel == "xla"] == []
+    assert [x for x in records if x.kernel == "xla" and x.op not in WITHOUT_A_KERNEL] == []
 
 
 def test_explain_prints_what_its_page_shows(offline, capsys):

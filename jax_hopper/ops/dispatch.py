@@ -1,7 +1,7 @@
 """The one place that chooses what computes a call: a kernel, or XLA.
 
 Most calls are settled by `run`, once the platform and the shard's shapes are known. One that no kernel could ever take
-is settled while tracing, by `for_plain_jax`, and so keeps every derivative that JAX has.
+is settled while tracing, by `for_plain_jax`, and is then plain JAX to every transform.
 """
 
 import functools
@@ -124,6 +124,6 @@ def _fall_back(request: Request, refusal: Exception, is_on_gpu: bool) -> None:
 
 @functools.cache
 def warn_of_fallback(function: str, reason: str) -> None:
-    cost = ", which is slower and needs memory for all scores" if function.endswith("attention") else ""
+    cost = ", which is slower" if function.endswith("attention") else ""
     remedy = 'Pass implementation="xla" to accept this silently.'
     warnings.warn(f"jax_hopper.{function} is running through XLA{cost}: {reason} {remedy}", RuntimeWarning, 2)

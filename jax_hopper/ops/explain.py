@@ -16,7 +16,7 @@ from jax.interpreters import partial_eval
 
 from jax_hopper.ops import records
 from jax_hopper.ops.records import Record
-from jax_hopper.ops.transforms import operation
+from jax_hopper.ops.transforms import derivatives, operation
 from jax_hopper.ops.transforms.platform import PACKAGE, Platform
 from jax_hopper.toolchain import target
 
@@ -76,7 +76,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Recor
 def _records(jaxpr: core.Jaxpr, platform: Platform, outer_frames: Sequence[Any]) -> Iterator[Record]:
     for equation in jaxpr.eqns:
         inner = _inner_jaxprs(equation, platform)
-        lowered = operation.as_lowered(equation, platform)
+        lowered = operation.as_lowered(equation, platform) or derivatives.as_lowered(equation)
         if not (inner or lowered or equation.primitive is records.note_p):
             continue
         # A traceback ends where its trace began.

@@ -32,7 +32,7 @@ def noted(inputs: Any, request: Request, kernel: str, refusals: Sequence[Any], c
     if request.implementation in ("portable", "xla") and kernel != "decode":
         reasons.append(f"implementation={request.implementation!r} asks for it.")
     shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items()}
-    record = Record(request.function + " backward" * request.is_backward, shapes, kernel, tuple(reasons), config)
+    record = Record(request.label, shapes, kernel, tuple(reasons), config)
     return inputs._make((note_p.bind(inputs[0], record=record), *inputs[1:]))
 
 

@@ -7,4 +7,8 @@ class Request(NamedTuple):
     function: str  # The public one that was called.
     implementation: str | None
     overrides: tuple[tuple[str, Any], ...] = ()  # From `ops.tuning`.
-    is_backward: bool = False
+    derivative: str | None = None  # What the call computes, if not the function itself.
+
+    @property
+    def label(self) -> str:
+        return self.function if self.derivative is None else f"{self.function} {self.derivative}"

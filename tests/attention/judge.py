@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from tests import accuracy, machine
+from tests import accuracy, derivatives, machine
 from tests.attention import reference
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
@@ -87,6 +87,22 @@ def check(call, implementation, attend=jax_hopper.attention):
     draws = 8 if "scale" in arrays and not machine.INTERPRETING else 1
     variants = [{**arrays, "output_grad": np.roll(output_grad, draw, -1)} for draw in range(draws)]
     assert_accurate(call, _stacked(jax.device_get(results(variant, traced)) for variant in variants), variants=variants)
+
+
+def check_derivatives(call, implementation, attend=jax_hopper.attention):
+    primals = {name: x for name, x in call.arrays.items() if name in _DIFFERENTIABLE}
+    cotangents = {name.removesuffix("_grad"): x for name, x in call.arrays.items() if name not in primals}
+    kept = dropout_pattern(call)
+
+    def results(primals):
+        returned = attend(**primals, **call.options, implementation=implementation)
+        return dict(zip(("output", "residual"), jax.tree.leaves(returned), strict=False))
+
+    def exact(moved):
+        return reference.attention(call.arrays | moved, call.options, kept)
+
+    allowed = derivatives.ERRORS[call.options.get("precision") or call.dtype.name]
+    derivatives.check(results, exact, primals, cotangents, allowed)
 
 
 def assert_accurate(call, *candidates, variants=None):

@@ -108,23 +108,6 @@ def test_x64_and_strict_promotion_change_nothing(implementation):
     jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, want)
 
 
-def test_forward_mode_and_second_derivatives_point_to_xla():
-    query, key, value = (x.astype(jnp.float32) for x in operands(1, length=8))
-
-    def total(implementation, query):
-        return (jax_hopper.attention(query, key, value, implementation=implementation) ** 2).sum()
-
-    def second(implementation):
-        return jax.grad(lambda query: jax.grad(total, 1)(implementation, query).sum())(query)
-
-    with pytest.raises(TypeError, match='implementation="xla"'):
-        second(None)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(functools.partial(total, None), (query,), (query,))
-    want = jax.grad(lambda q: jax.grad(lambda q: (jax.nn.dot_product_attention(q, key, value) ** 2).sum())(q).sum())
-    assert_close(second("xla"), want(query))
-
-
 @pytest.mark.parametrize("implementation", ROUTES)
 def test_first_calls_from_several_threads(implementation):
     calls = [judge.random_call(T=60 + 10 * index, D=(48, 56)[index % 2], seed=index) for index in range(6)]

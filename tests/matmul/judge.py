@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from tests import accuracy
+from tests import accuracy, derivatives
 from tests.matmul import reference
 
 _FLOAT32_ERRORS = {None: 2e-3, "high": 1e-4, "highest": 2e-5}
@@ -75,6 +75,19 @@ def check(call, implementation):
         else:
             error, allowed = difference.max(initial=0), accuracy.allowed_error(want, naive[name], narrow)
         assert error <= allowed, f"{label} is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def check_derivatives(call, implementation):
+    primals = {name: x for name, x in call.arrays.items() if x.dtype.itemsize > 1}
+    like = jax.eval_shape(lambda: call("xla"))
+    cotangent = normal(like.shape, like.dtype, seed=9)
+
+    def exact(moved):
+        return reference.results(call.function, call.arrays | moved, call.options, cotangent)
+
+    narrow = "bfloat16" if call.dtype.itemsize == 1 else call.dtype.name
+    allowed = derivatives.ERRORS["highest" if call.options.get("precision") == "highest" else narrow]
+    derivatives.check(lambda x: {"output": call(implementation, **x)}, exact, primals, {"output": cotangent}, allowed)
 
 
 def _excess_over_one_rounding(call, difference, want, dtype):

@@ -133,16 +133,3 @@ def test_x64_and_strict_promotion_change_nothing(name, implementation):
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         got = run()
     jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), got, want)
-
-
-def test_forward_mode_and_second_derivatives_point_to_xla():
-    x, w, bias = (array.astype(np.float32) for array in operands())
-
-    def second(product):
-        return jax.grad(lambda x: jax.grad(lambda x: product(x, w, bias).sum())(x).sum())(x)
-
-    with pytest.raises(TypeError, match='implementation="xla"'):
-        second(functools.partial(layer, None))
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda x: layer(None, x, w, bias), (x,), (x,))
-    assert_close(second(functools.partial(layer, "xla")), second(lambda x, w, bias: jax.nn.gelu(x @ w + bias[None])))

@@ -39,6 +39,8 @@ class Case:
     backward: set | None = frozenset()
     result: P | None = None
 
+    reference = "xla"
+
     def results(self, function, primals, others):
         output, pullback = jax.vjp(lambda primals: function({**primals, **others}), primals)
         return output, pullback(output)[0]
@@ -49,7 +51,7 @@ class Case:
 
     @functools.cached_property
     def on_one_device(self):
-        results = functools.partial(self.results, lambda arrays: self.function(**arrays, implementation="xla"))
+        results = functools.partial(self.results, lambda arrays: self.function(**arrays, implementation=self.reference))
         return jax.jit(results)(*self.split({name: x for name, (x, _) in self.arrays.items()}))
 
     @contextlib.contextmanager

@@ -193,9 +193,9 @@ def test_device_rests_in_a_step_that_it_cannot_see(monkeypatch):
 def test_transfers_and_the_kernel_of_a_step_do_not_wait_for_each_other(layout):
     """Between two barriers stands one step."""
     steps = 0
-    for mapped in calls(program(8, layout, is_causal=True).jaxpr, "shard_map"):
+    for one_pass in calls(program(8, layout, is_causal=True).jaxpr, "custom_jvp_call"):
         causes = {}
-        for equation in mapped.params["jaxpr"].eqns:
+        for equation in one_pass.params["call_jaxpr"].eqns:
             if equation.primitive.name == "optimization_barrier":
                 steps += len(set().union(*causes.values())) == 2
                 causes = {}

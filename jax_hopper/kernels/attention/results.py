@@ -7,6 +7,7 @@ from jax_hopper.kernels.attention import score
 from jax_hopper.kernels.attention.preprocess import Statistics
 from jax_hopper.spec.attention import delta_error, params
 from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec
+from jax_hopper.spec.broadcasting import sum_to
 
 
 def with_residual(spec: ForwardSpec, written: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -23,7 +24,7 @@ def gradients(spec: BackwardSpec, statistics: Statistics, computed: dict[str, ja
             grads[delta_error.LOGIT_GRADS] += sink_grads[..., : inputs.query.shape[-3]]
     if not spec.options.is_part:
         grads = delta_error.removed(grads, spec.cotangents.residual_grad)
-    return {name: params.sum_to(grad, spec.wanted[name]) for name, grad in grads.items() if name in spec.wanted}
+    return {name: sum_to(grad, spec.wanted[name]) for name, grad in grads.items() if name in spec.wanted}
 
 
 def _sink_grads(spec: BackwardSpec, sinks: jax.Array, statistics: Statistics) -> jax.Array:

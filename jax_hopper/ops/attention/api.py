@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.attention import arguments, fused
-from jax_hopper.spec.attention import xla
+from jax_hopper.spec.attention import params, xla
 
 _HOOKS_NEED_XLA = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
 
@@ -68,7 +68,7 @@ def attention(
         return_residual: Also return the natural log-sum-exp, `[*batch, T, N]`, float32 and differentiable.
         implementation: None for a kernel wherever one can run, else XLA. `"triton"` for the best kernel or an error.
             `"hopper"` or `"portable"` for that kernel or an error, but a few queries take the decode kernel. `"xla"`
-            for plain JAX, which alone has forward-mode and second derivatives.
+            for plain JAX.
         query_offset: The first query's position among the keys: an integer, or `[*batch]` integers. None is 0, but
             raises for one query over several keys with `is_causal` or a window.
         segment_ids: `[*batch, T]` integers, or a pair for queries and keys. Equal ids attend; negative is padding.
@@ -101,7 +101,7 @@ def attention(
     reason = None if einsums == xla.Einsums() else _HOOKS_NEED_XLA
     if module is not None:
         sown_type = jnp.float32 if checks.flag("force_fp32_for_softmax", force_fp32_for_softmax) else inputs.query.dtype
-        _sow(module, xla.softmax(options, inputs, einsums)[0].astype(sown_type))
+        _sow(module, xla.softmax(options, params.with_mask_checked(inputs), einsums)[0].astype(sown_type))
     if plain := dispatch.for_plain_jax(options.request, inputs, reason):
         output, residual, *_ = xla.forward(options, plain, einsums)
         return (output, residual) if with_residual else output

@@ -1,32 +1,23 @@
-"""Attention as one operation for each direction, joined by `custom_vjp`."""
+"""Attention as one operation for each direction."""
 
-import functools
-from collections.abc import Collection, Mapping
+import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
-from jax_hopper import checkpoint_policies
-from jax_hopper.ops import backends, dispatch
+from jax_hopper.ops import backends, dispatch, records
+from jax_hopper.ops.attention.passes import QKV, AttentionPasses
+from jax_hopper.ops.transforms import derivatives, per_shard
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
-from jax_hopper.spec.attention import delta_error, dq_accum, params
-from jax_hopper.spec.attention.params import DIFFERENTIABLE, DQ_ACCUM, Cotangents, Inputs, Options, Outputs, Saved
+from jax_hopper.spec.attention import delta_error, dq_accum, params, xla
+from jax_hopper.spec.attention.params import DQ_ACCUM, Cotangents, Inputs, Options, Outputs, Saved
+from jax_hopper.spec.broadcasting import sum_to
 
-_QKV = DIFFERENTIABLE[:3]
-_AXES = {
-    **params.AXES,
-    **dict.fromkeys(("output", "output_grad", "remainder"), ("queries", "heads", "value_size")),
-    **dict.fromkeys(("residual", "residual_grad"), ("queries", "heads")),
-    **dict.fromkeys(("log_sums", "shifts"), ("heads", "queries")),
-    DQ_ACCUM: dq_accum.AXES,
-    **delta_error.AXES,
-}
+_AXES = Axes({**params.AXES, **params.RESULT_AXES, DQ_ACCUM: dq_accum.AXES, **delta_error.AXES}, ("heads",))
 
 type Results = tuple[jax.Array, jax.Array | None]
 
@@ -40,11 +31,12 @@ def _run_backward(platform: Platform, options: Options, operands: Any, wanted: T
     inputs, saved, cotangents, earlier = operands
     query = jax.ShapeDtypeStruct(wanted["key"].shape[:-3] + inputs.query.shape[-3:], inputs.query.dtype)
     spec = params.BackwardSpec(options, inputs, saved, cotangents, earlier[DQ_ACCUM], {"query": query, **wanted})
-    return dispatch.run(backends.ATTENTION_BACKWARD, options.request._replace(is_backward=True), spec, platform, inputs)
+    request = options.request._replace(derivative="backward")
+    return dispatch.run(backends.ATTENTION_BACKWARD, request, spec, platform, inputs)
 
 
-_forward = Operation("jax_hopper_attention", lambda _: Axes(_AXES, ("heads",)), _run_forward)
-_backward = Operation("jax_hopper_attention_backward", lambda _: Axes(_AXES, ("heads",)), _run_backward)
+_forward = Operation("jax_hopper_attention", lambda _: _AXES, _run_forward)
+_backward = Operation("jax_hopper_attention_backward", lambda _: _AXES, _run_backward)
 
 
 def _output_types(inputs: Inputs, with_remainder: bool) -> dict[str, jax.ShapeDtypeStruct]:
@@ -74,38 +66,26 @@ def backward(
     if options.is_part:
         types |= delta_error.types(inputs, inputs.batch, "scale" in names)
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
-    whole = {name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in _QKV}
+    whole = {name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in QKV}
     grads = _backward(options, (inputs, saved, cotangents, {DQ_ACCUM: accum}), types | whole)
-    return {name: params.sum_to(grads[name], like) for name, like in types.items()}
+    return {name: sum_to(grads[name], like) for name, like in types.items()}
 
 
-def keep(outputs: Outputs, with_residual: bool) -> tuple[Results, Saved]:
-    """What a `custom_vjp` returns and what it saves, under the name that checkpoint policies know."""
-    output, residual, *statistics = checkpoint_name(outputs, checkpoint_policies.ATTENTION)
-    return (output, residual if with_residual else None), Saved(output, *statistics)
+def plain(options: Options, inputs: Inputs, with_remainder: bool = False) -> Outputs:
+    """The forward pass in plain JAX, for the derivatives that no kernel has."""
+    return Outputs(**per_shard.call(_Plain(options), inputs.given(), _output_types(inputs, with_remainder)))
 
 
-def unwrapped(primals: Any) -> tuple[Inputs, dict[str, None]]:
-    """From what a `custom_vjp` gives its forward rule: the inputs, and the names of those that get gradients.
+@dataclasses.dataclass(frozen=True)
+class _Plain:
+    options: Options
 
-    Kernels make those of query, key and value together. Any other takes a kernel of its own, so only if it is used.
-    """
-    given = primals.given()
-    names = (*_QKV, *(name for name in DIFFERENTIABLE[3:] if name in given and given[name].perturbed))
-    return Inputs(**{name: x.value for name, x in given.items()}), dict.fromkeys(names)
+    axes = _AXES
 
-
-def instantiated(cotangents: Any) -> Cotangents:
-    output, residual = cotangents
-    return Cotangents(
-        ad.instantiate_zeros(ad.Zero(output.aval)) if isinstance(output, SymbolicZero) else output,
-        None if isinstance(residual, SymbolicZero) else residual,
-    )
-
-
-def placed(grads: Mapping[str, jax.Array], inputs: Inputs) -> Inputs:
-    primals = inputs.given()
-    return Inputs(**{name: typed.shard_like(x, jax.typeof(primals[name]).sharding.spec) for name, x in grads.items()})
+    def __call__(self, arrays: Arrays, results: Types) -> Arrays:
+        request = self.options.request
+        inputs = records.noted(Inputs(**arrays), request, "xla", [f"no kernel has attention's {request.derivative}."])
+        return xla.forward(self.options, inputs, with_remainder="remainder" in results).given()
 
 
 def like_query(results: Results, query: jax.Array) -> Results:
@@ -120,31 +100,23 @@ def like_query(results: Results, query: jax.Array) -> Results:
 def attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
     """The output and, if asked for, the residual."""
     types = dict(list(_output_types(inputs, False).items())[: 1 + with_residual])
-    results = _forward(options, typed.vary_alike(inputs), types, _with_gradient)
+    results = _forward(options, typed.vary_alike(inputs), types, _with_derivatives)
     return like_query((results["output"], results.get("residual")), inputs.query)
 
 
-def _with_gradient(options: Options, inputs: Inputs, results: Types) -> Arrays:
+def _with_derivatives(options: Options, inputs: Inputs, results: Types) -> Arrays:
     if options.page_size:
         raise TypeError('The kernels of paged_attention have no derivatives. Pass implementation="xla" for them.')
-    output, residual = _attend(options, "residual" in results, inputs)
-    return {"output": output} if residual is None else {"output": output, "residual": residual}
+    return derivatives.differentiable(_Passes(options), inputs.given(), tuple(results))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(options: Options, with_residual: bool, inputs: Inputs) -> Results:
-    return keep(forward(options, inputs, False), with_residual)[0]
+@dataclasses.dataclass(frozen=True)
+class _Passes(AttentionPasses):
+    def outputs(self, arrays: Arrays, with_remainder: bool) -> Outputs:
+        return forward(self.options, Inputs(**arrays), with_remainder)
 
+    def gradients(self, arrays: Arrays, saved: Saved, cotangents: Cotangents, names: Collection[str]) -> Arrays:
+        return backward(self.options, Inputs(**arrays), saved, cotangents, names)
 
-def _forward_rule(options: Options, with_residual: bool, primals: Any) -> tuple[Results, Any]:
-    inputs, names = unwrapped(primals)
-    results, saved = keep(forward(options, inputs, params.has_remainder(inputs)), with_residual)
-    return results, (inputs, names, saved)
-
-
-def _gradients(options: Options, _: bool, kept: Any, cotangents: Any) -> tuple[Inputs]:
-    inputs, names, saved = kept
-    return (placed(backward(options, inputs, saved, instantiated(cotangents), names), inputs),)
-
-
-_attend.defvjp(_forward_rule, _gradients, symbolic_zeros=True)
+    def plain(self, arrays: Arrays) -> Outputs:
+        return plain(self.options, Inputs(**arrays))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.ops import checks, dispatch
-from jax_hopper.ops.matmul import arguments, dtypes, fused
+from jax_hopper.ops.matmul import arguments, dtypes, passes
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul import xla
@@ -46,8 +46,7 @@ def matmul(
         preferred_element_type: The result's dtype. By default that of the operands, or bfloat16 for float8.
         out_sharding: The result's sharding on an Explicit mesh.
         implementation: None for whatever is fastest. `"triton"` for the best kernel or an error. `"hopper"` or
-            `"portable"` for that kernel or an error. `"xla"` for plain JAX, which alone has forward-mode and second
-            derivatives.
+            `"portable"` for that kernel or an error. `"xla"` for plain JAX.
 
     Raises:
         ValueError, TypeError: For a bad argument, or one that the named `implementation` does not take.
@@ -258,7 +257,7 @@ def _evaluate(
         return plain(inputs)
     contraction = Contraction(axes[0], axes[1], axes[2], precision, request, activation)
     written = result if result.dtype in WRITTEN_TYPES else result.update(dtype=jnp.float32)
-    output = fused.contract(contraction, inputs, written).astype(result.dtype)
+    output = passes.contract(contraction, inputs, written).astype(result.dtype)
     if out_sharding is None and not jax.typeof(output).sharding.mesh.explicit_axes:
         return output
     # JAX's own product says how the result is sharded, or why that is unclear.

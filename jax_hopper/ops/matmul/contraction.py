@@ -66,12 +66,15 @@ def arrange(
     }
     if inputs.group_sizes is not None:
         roles = _ragged_roles(contraction)
+        # As in some second derivatives.
+        swaps = roles.rows[0] not in contraction.lhs
     else:
         roles = _dense_roles(sizes)
-        if inputs.up is None and _ends_in(sizes["result"], roles.rows, roles.columns):
-            inputs = inputs._replace(lhs=inputs.rhs, rhs=inputs.lhs)
-            sizes |= {"lhs": sizes["rhs"], "rhs": sizes["lhs"]}
+        if swaps := inputs.up is None and _ends_in(sizes["result"], roles.rows, roles.columns):
             roles = roles._replace(rows=roles.columns, columns=roles.rows)
+    if swaps:
+        inputs = inputs._replace(lhs=inputs.rhs, rhs=inputs.lhs)
+        sizes |= {"lhs": sizes["rhs"], "rhs": sizes["lhs"]}
     batch = [(axis,) for axis in sizes["result"] if axis not in roles.rows + roles.columns + roles.groups]
     # A ragged K must run down the rows, where a copy can be cut short at any point.
     is_ragged = inputs.group_sizes is not None
@@ -107,7 +110,7 @@ def _ends_in(sizes: Mapping[str, int], run: Names, other: Names) -> bool:
 
 def _ragged_roles(contraction: Contraction) -> _Roles:
     *_, rows, columns = contraction.result
-    return _Roles((rows,), (columns,), tuple(axis for axis in contraction.lhs if axis != rows), (GROUPS,))
+    return _Roles((rows,), (columns,), tuple({*contraction.lhs} & {*contraction.rhs}), (GROUPS,))
 
 
 def _dense_roles(sizes: Mapping[str, Mapping[str, int]]) -> _Roles:

@@ -11,7 +11,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks, dispatch
-from jax_hopper.ops.attention import arguments, fused, merge
+from jax_hopper.ops.attention import arguments, fused
 from jax_hopper.ops.attention.api import attention
 from jax_hopper.ops.ring import passes
 from jax_hopper.ops.ring.layouts import Layout
@@ -64,8 +64,7 @@ def ring_attention(
     inputs, device = typed.vary_alike((inputs._replace(query_length=own_length), device))
     options = dataclasses.replace(options, window_left=None, window_right=None, is_part=True)
     if plain := dispatch.for_plain_jax(options.request, inputs):
-        wide = plain._replace(query=merge.widened(plain.query))
-        results: Any = passes.forward(xla.forward, schedule, options, wide, device)[:2]
+        results: Any = passes.plain(xla.forward, schedule, options, plain, device)[:2]
     else:
         results = fused.like_query(passes.attend(schedule, options, with_residual, inputs, device), inputs.query)
     return results if with_residual else results[0]

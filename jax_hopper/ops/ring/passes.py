@@ -1,7 +1,8 @@
 """The ring's two directions. The backward one sends the keys round again, so that no device need keep them."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -9,9 +10,14 @@ import jax.numpy as jnp
 
 from jax_hopper.ops.attention import fused, merge
 from jax_hopper.ops.attention.fused import Results
+from jax_hopper.ops.attention.passes import AttentionPasses
 from jax_hopper.ops.ring.schedule import RingSchedule
+from jax_hopper.ops.transforms import derivatives
+from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.attention import delta_error
-from jax_hopper.spec.attention.params import DQ_ACCUM, Inputs, Options, Outputs, Saved, has_remainder, split, unit
+from jax_hopper.spec.attention.params import DQ_ACCUM, Cotangents, Inputs, Options, Outputs, Saved, split, unit
+
+_DEVICE = "device"
 
 type _Grads = dict[str, Any]
 # The query's gradient so far, and those of the keys and values, which follow them round one step behind.
@@ -54,23 +60,47 @@ def _merged(unit: float, parts: list[Saved]) -> Saved:
     return Saved(output, log_sum.swapaxes(-1, -2), shifts)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def plain(
+    attend_part: Callable[..., Outputs], schedule: RingSchedule, options: Options, inputs: Inputs, device: jax.Array
+) -> Outputs:
+    # JAX cannot transpose the tangent of a `cond` that `vmap` has made a `select`.
+    schedule = dataclasses.replace(schedule, has_idle_steps=False)
+    return forward(attend_part, schedule, options, inputs._replace(query=merge.widened(inputs.query)), device)
+
+
 def attend(schedule: RingSchedule, options: Options, with_residual: bool, inputs: Inputs, device: jax.Array) -> Results:
-    return fused.keep(forward(fused.forward, schedule, options, inputs, device), with_residual)[0]
+    names = ("output", "residual")[: 1 + with_residual]
+    results = derivatives.differentiable(_Passes(options, schedule), inputs.given() | {_DEVICE: device}, names)
+    return results["output"], results.get("residual")
 
 
-def _forward_rule(
-    schedule: RingSchedule, options: Options, with_residual: bool, primals: Any, device: Any
-) -> tuple[Results, Any]:
-    inputs, names = fused.unwrapped(primals)
-    outputs = forward(fused.forward, schedule, options, inputs, device.value, has_remainder(inputs))
-    results, saved = fused.keep(outputs, with_residual)
-    return results, (inputs, names, device.value, saved)
+@dataclasses.dataclass(frozen=True)
+class _Passes(AttentionPasses):
+    schedule: RingSchedule
+
+    def outputs(self, arrays: Arrays, with_remainder: bool) -> Outputs:
+        return forward(fused.forward, *self._unpacked(arrays), with_remainder)
+
+    def gradients(self, arrays: Arrays, saved: Saved, cotangents: Cotangents, names: Collection[str]) -> Arrays:
+        return _backward(*self._unpacked(arrays), saved, cotangents, names)
+
+    def plain(self, arrays: Arrays) -> Outputs:
+        return plain(fused.plain, *self._unpacked(arrays))
+
+    def _unpacked(self, arrays: Arrays) -> tuple[RingSchedule, Options, Inputs, jax.Array]:
+        inputs = Inputs(**{name: x for name, x in arrays.items() if name != _DEVICE})
+        return self.schedule, self.options, inputs, arrays[_DEVICE]
 
 
-def _gradients(schedule: RingSchedule, options: Options, _: bool, kept: Any, given: Any) -> tuple[Inputs, None]:
-    (inputs, names, device, saved), cotangents = kept, fused.instantiated(given)
-
+def _backward(
+    schedule: RingSchedule,
+    options: Options,
+    inputs: Inputs,
+    device: jax.Array,
+    saved: Saved,
+    cotangents: Cotangents,
+    names: Collection[str],
+) -> _Grads:
     def rounded(grads: _Grads) -> _Grads:
         return {name: x.astype(getattr(inputs, name).dtype) for name, x in grads.items()}
 
@@ -89,15 +119,10 @@ def _gradients(schedule: RingSchedule, options: Options, _: bool, kept: Any, giv
         # Here, before the step's barrier, the rounding fuses with the last addition.
         return grads, (query_sums, following if departure else rounded(following))
 
-    with schedule.bound():
-        grads, (query_grad, following) = schedule.run(inputs, device, step, _summed)
-        grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual_grad)
-        grads = rounded(grads) | schedule.send(following, -schedule.distances[-1])
-    return fused.placed(grads, inputs), None
+    grads, (query_grad, following) = schedule.run(inputs, device, step, _summed)
+    grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual_grad)
+    return rounded(grads) | schedule.send(following, -schedule.distances[-1])
 
 
 def _summed(parts: list[_Grads]) -> _Grads:
     return {name: functools.reduce(jnp.add, (merge.widened(x[name]) for x in parts if name in x)) for name in parts[0]}
-
-
-attend.defvjp(_forward_rule, _gradients, symbolic_zeros=True)

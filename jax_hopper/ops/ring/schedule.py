@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.core import extend_axis_env_nd
 
 from jax_hopper.ops.attention import arguments
 from jax_hopper.ops.ring.layouts import Layout
@@ -54,10 +52,6 @@ class RingSchedule:
         devices = self.layout.devices
         pairs = [(device, (device + hop) % devices) for device in range(devices)]
         return jax.lax.ppermute(arrays, tuple(dict(self.axes)), pairs) if hop % devices else arrays
-
-    def bound(self) -> AbstractContextManager[Any]:
-        """Under `vmap`, JAX runs a backward pass with the axis mapped, but no longer known by its name."""
-        return extend_axis_env_nd(self.axes)
 
     def run(self, inputs: Inputs, device: jax.Array, step: Step, fold: Fold) -> tuple[Any, Any]:
         """The total of all parts, and what the last step carried over.

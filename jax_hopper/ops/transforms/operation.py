@@ -16,12 +16,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import Mesh, NamedSharding
 
+from jax_hopper.ops.transforms.derivatives import Arrays as Arrays
+from jax_hopper.ops.transforms.derivatives import jvp_of
 from jax_hopper.ops.transforms.meshes import auto, typed
 from jax_hopper.ops.transforms.meshes.layout import Layout, Names, Split, count
 from jax_hopper.ops.transforms.meshes.shard import Shard
 from jax_hopper.ops.transforms.platform import Platform
 
-type Arrays = Mapping[str, jax.Array]
 type Types = Mapping[str, jax.ShapeDtypeStruct]
 # From a call's options and operands, computes results of the given types.
 type Compute = Callable[[Any, Any, Types], Arrays]
@@ -46,7 +47,7 @@ class _Call:
     tree: Any  # Of the operands.
     names: Names
     results: tuple[tuple[str, jax.ShapeDtypeStruct], ...]
-    with_gradient: Compute | None = dataclasses.field(repr=False)
+    with_derivatives: Compute | None = dataclasses.field(repr=False)
 
 
 def add_up_shards(compute: Compute, shard: Shard, options: Any, operands: Any, results: Types) -> Arrays:
@@ -80,15 +81,15 @@ class Operation:
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
     def __call__(
-        self, options: Hashable, operands: Any, results: Types, with_gradient: Compute | None = None
+        self, options: Hashable, operands: Any, results: Types, with_derivatives: Compute | None = None
     ) -> dict[str, jax.Array]:
-        """`with_gradient` computes the same inside a `custom_vjp`, and takes this call's place once differentiated.
+        """`with_derivatives` computes the same through `derivatives`, and takes this call's place once differentiated.
 
         So it sees the axes that `vmap` has added by then, and can sum a shared operand's gradient inside a kernel.
         """
         leaves, tree = jax.tree.flatten_with_path(operands)
         names = tuple(jax.tree_util.keystr(path[-1:], simple=True) for path, _ in leaves)
-        call = _Call(options, tree, names, tuple(results.items()), with_gradient)
+        call = _Call(options, tree, names, tuple(results.items()), with_derivatives)
         return dict(zip(results, self._primitive.bind(*(x for _, x in leaves), call=call), strict=True))
 
     def _layout(self, call: _Call, operands: Sequence[Any]) -> Layout:
@@ -189,13 +190,9 @@ def _auto_sizes(context: Any) -> Sequence[int]:
 
 
 def _differentiate(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> Any:
-    if (with_gradient := call.with_gradient) is None:
-        raise TypeError('jax_hopper has first reverse-mode derivatives only. For any other, pass implementation="xla".')
-    moving = {at: x for at, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-
-    def results(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        operands = call.tree.unflatten([moved.get(at, x) for at, x in enumerate(primals)])
-        computed = with_gradient(call.options, operands, dict(call.results))
+    def results(*operands: jax.Array) -> list[jax.Array]:
+        assert call.with_derivatives is not None, "A pass is differentiated as a whole."
+        computed = call.with_derivatives(call.options, call.tree.unflatten(operands), dict(call.results))
         return [computed[name] for name, _ in call.results]
 
-    return jax.jvp(results, ({at: primals[at] for at in moving},), (moving,))
+    return jvp_of(results, primals, tangents)

@@ -81,6 +81,12 @@ AXES = {
     "key_scale": ("heads",),
     "value_scale": ("heads",),
 }
+# Of `Outputs` and `Cotangents`.
+RESULT_AXES = {
+    **dict.fromkeys(("output", "output_grad", "remainder"), ("queries", "heads", "value_size")),
+    **dict.fromkeys(("residual", "residual_grad"), ("queries", "heads")),
+    **dict.fromkeys(("log_sums", "shifts"), ("heads", "queries")),
+}
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 
 
@@ -156,6 +162,9 @@ class Outputs(NamedTuple):
     log_sums: jax.Array
     shifts: jax.Array
     remainder: jax.Array | None = None
+
+    def given(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self._asdict().items() if array is not None}
 
 
 class Saved(NamedTuple):
@@ -244,8 +253,3 @@ def saved_types(inputs: Inputs, with_remainder: bool) -> dict[str, jax.ShapeDtyp
     output = jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), dtype)
     remainder = {"remainder": output.update(dtype=REMAINDER_TYPE)} if with_remainder else {}
     return {"log_sums": per_query, "shifts": per_query, "output": output, **remainder}
-
-
-def sum_to(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    axes = tuple(axis for axis, size in enumerate(like.shape) if size != array.shape[axis])
-    return (array.sum(axes, keepdims=True) if axes else array).astype(like.dtype)

@@ -1,4 +1,4 @@
-"""Attention in plain JAX. It is the definition that the kernels follow, and it holds all T x S scores in memory."""
+"""Attention in plain JAX. It is the definition that the kernels follow."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_hopper.spec.attention import delta_error, dq_accum, pages, params
+from jax_hopper.spec.attention import delta_error, dq_accum, pages, params, query_blocks
 from jax_hopper.spec.attention.params import BackwardSpec, Cotangents, ForwardSpec, Inputs, Options, Saved, wide_type
+from jax_hopper.spec.attention.query_blocks import Arrays
 
 
 class Einsums(NamedTuple):
@@ -27,16 +28,24 @@ def forward(
     options: Options, inputs: Inputs, einsums: Einsums = _PLAIN, with_remainder: bool = False
 ) -> params.Outputs:
     """Only the backward pass of a part reads the remainder, and the weights of a part are not rounded."""
-    inputs = _unpaged(options, inputs)
+    inputs = params.with_mask_checked(_unpaged(options, inputs))
+    outputs = functools.partial(_outputs, einsums=einsums, with_remainder=with_remainder)
+    # A hook may keep state, or take a scale from its whole operands.
+    return params.Outputs(
+        **(query_blocks.mapped(outputs, options, inputs) if einsums == _PLAIN else outputs(options, inputs))
+    )
+
+
+def _outputs(options: Options, inputs: Inputs, einsums: Einsums, with_remainder: bool) -> Arrays:
     weights, log_sums, shifts = softmax(options, inputs, einsums)
     residual = (log_sums + shifts * params.unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
     mean, dtype = _weighted_values(options, inputs, weights, einsums), inputs.value.dtype
     output, remainder = params.split(mean, dtype) if with_remainder else (mean.astype(dtype), None)
-    rank = len(batch := inputs.batch)
-    return jax.tree.map(
-        lambda x: x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:]),
-        params.Outputs(output, residual, log_sums, shifts, remainder),
-    )
+    rank, outputs = len(batch := inputs.batch), params.Outputs(output, residual, log_sums, shifts, remainder).given()
+    return {
+        name: x if x.shape[:rank] == batch else jnp.broadcast_to(x, batch + x.shape[rank:])
+        for name, x in outputs.items()
+    }
 
 
 def _unpaged(options: Options, inputs: Inputs) -> Inputs:
@@ -49,7 +58,7 @@ def _unpaged(options: Options, inputs: Inputs) -> Inputs:
 
 
 def run_forward(spec: ForwardSpec) -> dict[str, jax.Array]:
-    return forward(spec.options, spec.inputs, with_remainder=spec.with_remainder)._asdict()
+    return forward(spec.options, spec.inputs, with_remainder=spec.with_remainder).given()
 
 
 def backward(spec: BackwardSpec) -> dict[str, jax.Array]:
@@ -101,19 +110,23 @@ def _delta_error_sums(spec: BackwardSpec) -> dict[str, jax.Array]:
 
 def _share_of(saved: Saved, options: Options, inputs: Inputs) -> Cotangents:
     """What these keys add to the output and to the sum of weights, if the softmax's denominator is held fixed."""
+    log_sums = jnp.where(saved.log_sums == -jnp.inf, 0, saved.log_sums)
+    return Cotangents(**query_blocks.mapped(_shares, options, inputs, shifts=saved.shifts, log_sums=log_sums))
+
+
+def _shares(options: Options, inputs: Inputs, shifts: jax.Array, log_sums: jax.Array) -> Arrays:
     scores, sinks = _scores(options, inputs, _PLAIN)
-    shifts, log_sums = saved.shifts[..., None], jnp.where(saved.log_sums == -jnp.inf, 0, saved.log_sums)[..., None]
     weights, sink_weights = (
-        jnp.exp((x - shifts) * params.unit(options, inputs) - log_sums)
+        jnp.exp((x - shifts[..., None]) * params.unit(options, inputs) - log_sums[..., None])
         for x in (scores, -jnp.inf if sinks is None else sinks)
     )
     row_sum = weights.sum(-1) + sink_weights[..., 0]
-    return Cotangents(_weighted_values(options, inputs, weights, _PLAIN), row_sum.swapaxes(-1, -2))
+    return Cotangents(_weighted_values(options, inputs, weights, _PLAIN), row_sum.swapaxes(-1, -2))._asdict()
 
 
 def softmax(options: Options, inputs: Inputs, einsums: Einsums = _PLAIN) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The weights, [*batch, N, T, S], then `log_sums` and `shifts`. No step makes a NaN, even to discard it."""
-    (scores, sinks), unit = _scores(options, params.with_mask_checked(inputs), einsums), params.unit(options, inputs)
+    (scores, sinks), unit = _scores(options, inputs, einsums), params.unit(options, inputs)
     row_max = scores.max(-1, keepdims=True, initial=-jnp.inf)
     if sinks is not None:
         row_max = jnp.maximum(row_max, sinks)
