@@ -74,3 +74,7 @@ def penalty(function):
 
 def tangent(function):
     return lambda *arrays: jax.jvp(function, arrays, arrays)
+
+
+def linearized(function):
+    return lambda *arrays: jax.linearize(function, *arrays)[1](*arrays)

@@ -67,13 +67,10 @@ def through_qwix(request: Request, own: Callable[..., jax.Array], lhs: Any, rhs:
 
 def changes_matmul() -> bool:
     """Whether the current module's rule adds LoRA to a `dot_general`, or quantises it."""
-    rule = _rule("dot_general")
-    return rule is not None and (rule.weight_qtype is not None or isinstance(rule, sys.modules["qwix"].LoraRule))
-
-
-def _rule(op: str) -> Any:
     if "qwix" not in sys.modules:
-        return None
+        return False
+    from qwix import LoraRule
     from qwix.pallas import get_current_rule
 
-    return get_current_rule(op)
+    rule = get_current_rule("dot_general")
+    return rule is not None and (rule.weight_qtype is not None or isinstance(rule, LoraRule))

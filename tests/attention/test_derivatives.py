@@ -14,7 +14,7 @@ from tests.accuracy import assert_close, gradients
 from tests.attention import cases, judge, reference
 from tests.attention.cases import CASES, F32, normal
 from tests.attention.test_transforms import assert_as_xla, operands
-from tests.derivatives import penalty, tangent
+from tests.derivatives import linearized, penalty, tangent
 from tests.machine import ROUTES, thorough
 from tests.programs import calls
 from tests.toolchain import h100
@@ -71,10 +71,6 @@ def _layers(attend):
     return layers
 
 
-def _linearized(function):
-    return lambda *arrays: jax.linearize(function, *arrays)[1](*arrays)
-
-
 def _few(function):
     """Of three numbers, so that a Jacobian is small."""
     return lambda *arrays: lambda factors: function(*(x * y for x, y in zip(arrays, factors, strict=True)))[0, 5, 0, 0]
@@ -83,7 +79,7 @@ def _few(function):
 PROGRAMS = {
     "tangent of layers": lambda attend: tangent(_layers(attend)),
     "penalty on layers": lambda attend: penalty(_layers(attend)),
-    "linearize": _linearized,
+    "linearize": linearized,
     "tangent of vmap": lambda attend: lambda q, k, v: tangent(jax.vmap(attend, (0, None, None)))(q, k[0], v[0]),
     "penalty on vmap": lambda attend: lambda q, k, v: penalty(jax.vmap(attend, (None, 0, 0)))(q[0], k, v),
     "vmap of penalty": lambda attend: lambda q, k, v: jax.vmap(penalty(attend), (0, None, None))(q, k[0], v[0]),

@@ -11,7 +11,7 @@ from jax.test_util import check_grads
 import jax_hopper
 from tests import derivatives, machine
 from tests.accuracy import gradients
-from tests.derivatives import penalty, tangent
+from tests.derivatives import linearized, penalty, tangent
 from tests.machine import ROUTES, thorough
 from tests.matmul import judge
 from tests.matmul.cases import CASES
@@ -52,14 +52,10 @@ def _mapped(product):
     return lambda x, *weights: jax.vmap(product, (0, None, None))(jnp.stack([x, x[::-1] / 2]), *weights)
 
 
-def _linearized(product):
-    return lambda *arrays: jax.linearize(product, *arrays)[1](*arrays)
-
-
 PROGRAMS = {
     "tangent of layers": lambda product: tangent(_layers(product)),
     "penalty on layers": lambda product: penalty(_layers(product)),
-    "linearize": _linearized,
+    "linearize": linearized,
     "penalty on vmap": lambda product: penalty(_mapped(product)),
     "vmap of penalty": lambda product: _mapped(penalty(product)),
     "gradient of vmap of tangent": lambda product: gradients(lambda *x: _mapped(tangent(product))(*x)[1]),

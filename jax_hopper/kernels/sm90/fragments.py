@@ -215,7 +215,7 @@ THREAD_ORDER = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.constexpr_function
-def _runs_of(run: int, rows: int, columns: int) -> gl.DistributedLinearLayout:
+def _runs_of(run: int, columns: int) -> gl.DistributedLinearLayout:
     """The accumulator's layout after threads of a quad have traded columns until each holds `run` adjacent ones."""
     in_lanes = {4: [8, 4], 8: [8, 16]}[run]
     in_registers = [1 << bit for bit in range(columns.bit_length() - 1) if 1 << bit not in in_lanes]
@@ -224,7 +224,7 @@ def _runs_of(run: int, rows: int, columns: int) -> gl.DistributedLinearLayout:
         lane_bases=[[0, column] for column in in_lanes] + [[1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]],
         block_bases=[],
-        shape=[rows, columns],
+        shape=[ROWS.value, columns],
     )
 
 
@@ -233,5 +233,5 @@ def for_wide_stores(x: gl.tensor) -> gl.tensor:
     """Gives each thread 16 adjacent bytes of a 16-bit tile, without going through shared memory."""
     if x.dtype.primitive_bitwidth == 16:
         # In two steps, since Triton uses shuffles only for a conversion that trades one bit.
-        x = gl.convert_layout(gl.convert_layout(x, _runs_of(4, *x.shape)), _runs_of(8, *x.shape))
+        x = gl.convert_layout(gl.convert_layout(x, _runs_of(4, x.shape[1])), _runs_of(8, x.shape[1]))
     return x

@@ -88,6 +88,8 @@ RESULT_AXES = {
     **dict.fromkeys(("log_sums", "shifts"), ("heads", "queries")),
 }
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+# Only a scale between these may join the exponent's factor.
+LEAST_UNIT, MOST_UNIT = 1e-20, 1e20
 
 
 def lengths(options: Options, inputs: Inputs) -> tuple[int, int]:
@@ -111,7 +113,7 @@ def dropout_gain(rate: float) -> float:
 
 
 def score_is_product(options: Options, inputs: Inputs) -> bool:
-    return options.softcap is None and inputs.bias is None and 1e-20 < (options.fixed_scale or 0) < 1e20
+    return options.softcap is None and inputs.bias is None and LEAST_UNIT < (options.fixed_scale or 0) < MOST_UNIT
 
 
 def has_bias_rows(inputs: Inputs) -> bool:

@@ -10,6 +10,9 @@ from jax_hopper.kernels.attention.score import Dropout, ScoreFunction
 from jax_hopper.kernels.attention.sm90.vectors import Staged
 from jax_hopper.kernels.common.strided import address
 from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.spec.attention.params import LEAST_UNIT, MOST_UNIT
+
+_LEAST_UNIT, _MOST_UNIT = map(gl.constexpr, (LEAST_UNIT, MOST_UNIT))
 
 
 @gluon.constexpr_function
@@ -49,7 +52,7 @@ def defers_scale(fn: ScoreFunction) -> gl.constexpr:
 def cannot_defer(fn: ScoreFunction, scale: gl.tensor) -> gl.tensor:
     """Then every step must take the slow path."""
     if defers_scale(fn):
-        return not ((scale > 1e-20) & (scale < 1e20))
+        return not ((scale > _LEAST_UNIT) & (scale < _MOST_UNIT))
     else:
         return gl.to_tensor(False)
 
