@@ -24,6 +24,10 @@ HOPPER_VARIANTS = [
 ]
 
 
+def spilt_bytes(binary):
+    return int(re.search(r"(\d+) bytes spill stores", binary.report)[1])
+
+
 @pytest.fixture
 def binaries(built_by):
     return lambda call, implementation: built_by(*judge.function(call, implementation))
@@ -62,7 +66,18 @@ def test_three_warpgroups_keep_their_steps_in_registers(built_by):
     """They have none to spare, and one more branch in the softmax spills hundreds of bytes."""
     array = jax.ShapeDtypeStruct((1, 4096, 1, 64), jnp.bfloat16)
     (binary,) = built_by(lambda x: jax_hopper.attention(x, x, x, implementation="hopper"), [array])
-    assert int(re.search(r"(\d+) bytes spill stores", binary.report)[1]) < 100
+    assert spilt_bytes(binary) < 100
+
+
+def test_pairs_with_block_lists_keep_their_addresses_in_uniform_registers(built_by):
+    """Every step of a causal ring is such a call. Once the CTA's rank spills, hundreds of bytes follow it."""
+
+    def gradient(x, offset):
+        return jax.vjp(lambda x: jax_hopper.attention(x, x, x, is_causal=True, query_offset=offset), x)[1](x)
+
+    arguments = jax.ShapeDtypeStruct((1, 16384, 16, 128), jnp.bfloat16), jax.ShapeDtypeStruct((), jnp.int32)
+    (binary,) = (x for x in built_by(gradient, arguments) if x.name == "hopper_attention_backward")
+    assert spilt_bytes(binary) < 250
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,11 @@ def join() -> None:
 
 @gluon.jit
 def rank(CTAS: gl.constexpr) -> gl.tensor:
-    return gl.program_id(0) % CTAS
+    """Read anew each time. One value for all roles may spill, and take all addresses out of uniform registers."""
+    if CTAS == 1:
+        return gl.to_tensor(0)
+    else:
+        return gl.inline_asm("mov.b32 $0, %cluster_ctarank;", "=r", result_types=gl.int32)
 
 
 @gluon.jit
