@@ -80,6 +80,7 @@ add("pairs", batch=(3,), T=130, S=1250, N=20, K=10, D=128, dtype=F16)
 add("pairs_causal", batch=(1,), T=700, S=2100, N=2, K=1, D=128, is_causal=True, query_offset=1300)
 add("pairs_wide", batch=(3,), T=200, S=1050, N=6, K=3, D=256, is_causal=True, query_offset=800)
 add("pairs_wide_lengths", T=200, S=380, D=256, query_seq_lengths=ints(60, 200), key_value_seq_lengths=ints(380, 70))
+add("pairs_softcap", batch=(1,), T=200, S=1250, D=128, softcap=5.0, is_causal=True, query_offset=1050)
 add("pairs_160_dropout", T=150, S=380, D=160, Dv=128, **dropout(), softcap=20.0)
 add("multi_query", N=7, K=1, D=128, T=150)
 add("no_batch_axis", batch=(), T=100, bias=normal(100, 100), key_value_seq_lengths=np.int32(70))
@@ -341,6 +342,7 @@ _STARTS = np.arange(150) // 50 * 130 + 7
 PADDED = {
     "past_lengths": {**lengths(ints(3, 3), ints(1, 3)), "T": 3, "N": 1, "dtype": F16},
     "past_lengths_long": {**lengths(ints(129, 64), ints(70, 256)), "T": 300, "D": 128},
+    "past_lengths_long_pairs": {**lengths(ints(300, 70), ints(700, 1280)), "T": 330, "S": 1280, "D": 128},
     "past_lengths_with_rich_scores": {
         **lengths(ints(100, 0), ints(130, 7)),
         **{"D": 256, "bias": normal(2, 2, 200, 200), "scale": np.array(0.1, F32), "softcap": 5.0, "sinks": normal(2)},

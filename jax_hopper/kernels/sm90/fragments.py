@@ -29,6 +29,12 @@ def layout(columns: int, k: int = 16) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, k])
 
 
+@gluon.constexpr_function
+def lhs_layout(columns: int) -> gl.DotOperandLayout:
+    """Of a 16-bit left operand, in a product that has so many columns."""
+    return gl.DotOperandLayout(0, layout(columns), 2)
+
+
 @gluon.jit
 def rows() -> gl.tensor:
     """As `arange`, but made afresh. What follows from an `arange` is hoisted, and holds registers for good."""
@@ -87,8 +93,7 @@ def widen(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_lhs(words: gl.tensor, rhs: gl.shared_memory_descriptor) -> gl.tensor:
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, layout(rhs.shape[1]), 2)
-    return gl.convert_layout(unpack(words, rhs.dtype), LAYOUT, assert_trivial=True)
+    return gl.convert_layout(unpack(words, rhs.dtype), lhs_layout(rhs.shape[1]), assert_trivial=True)
 
 
 @gluon.constexpr_function

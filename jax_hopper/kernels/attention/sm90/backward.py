@@ -48,8 +48,9 @@ def hopper_attention_backward(
 ) -> None:
     pipelines = BackwardPipelines.allocate(operands.query.descriptor.dtype, CONFIG, operands.by_query, operands.by_key)
     scheduler, grads, heads = TileScheduler(*schedule), (value_grad, key_grad), operands.heads
-    first = Consumer(pipelines, mask, score_fn, shifts, grads, heads, CONFIG, 0, PingPong(0, 2, CONFIG.ping_pong))
-    second = Consumer(pipelines, mask, score_fn, shifts, grads, heads, CONFIG, 1, PingPong(1, 2, CONFIG.ping_pong))
+    turns = PingPong(0, 2, CONFIG.ping_pong), PingPong(1, 2, CONFIG.ping_pong)
+    first = Consumer(pipelines, mask, score_fn, shifts, grads, heads, CONFIG, 0, turns[0], ((), ()))
+    second = Consumer(pipelines, mask, score_fn, shifts, grads, heads, CONFIG, 1, turns[1], ((), ()))
     dq = DqConsumer(pipelines, accum, Dense(query_grad, mask.columns, operands.query_heads, CONFIG.key_size))
     semaphores = scheduler.counter + first_semaphore
     gl.warp_specialize(

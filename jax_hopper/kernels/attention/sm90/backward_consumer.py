@@ -9,7 +9,14 @@ from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.sm90 import backward_pipelines as at
 from jax_hopper.kernels.attention.sm90.backward_pipelines import BackwardPipelines
 from jax_hopper.kernels.attention.sm90.operands import Dense
-from jax_hopper.kernels.attention.sm90.scores import apply_mask, defers_scale, drop, product_count, start_product
+from jax_hopper.kernels.attention.sm90.scores import (
+    apply_mask,
+    defers_scale,
+    drop,
+    in_pieces,
+    product_count,
+    start_product,
+)
 from jax_hopper.kernels.attention.sm90.vectors import Staged
 from jax_hopper.kernels.sm90 import cluster, fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
@@ -51,14 +58,33 @@ class Consumer:
     config: gl.constexpr
     index: gl.constexpr
     ping_pong: PingPong
+    in_registers: gl.tuple  # The pieces of the tile's keys and of its values, or none.
 
     @gluon.jit
     def _row(self) -> gl.constexpr:
         return self.index * fragments.ROWS * self.config.splits_keys
 
     @gluon.jit
-    def _own(self, work: gl.tensor, step: gl.tensor, BUFFER: gl.constexpr) -> gl.shared_memory_descriptor:
-        return self.pipelines.kv.resident_tile(work, step, BUFFER).slice(self._row(), fragments.ROWS, 0)
+    def _own(self, work: gl.tensor, step: gl.tensor, BUFFER: gl.constexpr) -> gl.tuple:
+        """This warpgroup's keys or values, in pieces."""
+        if len(self.in_registers[BUFFER]) > 0:
+            return self.in_registers[BUFFER]
+        else:
+            rows = self.pipelines.kv.resident_tile(work, step, BUFFER).slice(self._row(), fragments.ROWS, 0)
+            return in_pieces(rows, self.config.key_size if BUFFER == at.KEYS else self.config.value_size)
+
+    @gluon.jit
+    def _load(self, work: gl.tensor, BUFFER: gl.constexpr) -> gl.tuple:
+        return [piece.load(fragments.lhs_layout(self.config.block_m)) for piece in self._own(work, work, BUFFER)]
+
+    @gluon.jit
+    def holding(self, work: gl.tensor, KEYS: gl.constexpr, VALUES: gl.constexpr) -> "Consumer":
+        """With those of the tile in registers."""
+        loaded = self._load(work, at.KEYS) if KEYS else (), self._load(work, at.VALUES) if VALUES else ()
+        return Consumer(
+            *(self.pipelines, self.mask, self.score_fn, self.shifts, self.grads, self.heads),
+            *(self.config, self.index, self.ping_pong, loaded),
+        )
 
     @gluon.jit
     def _vectors(self, step: gl.tensor) -> tuple[Staged, Staged]:
@@ -97,6 +123,7 @@ class Consumer:
             bias = score.load_bias(self.score_fn, batch, head, columns, rows)
         if by_key.has("bias"):
             bias = by_key.along_rows("bias", fragments.zeros(self.config.block_m))
+        offsets = by_query.along_columns("offsets") if self.config.early_offsets else 0.0
         scores = warpgroup_mma_wait(product_count(self.config.value_size) * self.config.early_dp, deps=[products])
         if self.score_fn.softcap is not None:
             self.ping_pong.wait()
@@ -119,7 +146,8 @@ class Consumer:
                 scores = apply_mask(self.mask, self._corner(work, step), by_key, by_query, scores)
         if self.score_fn.softcap is None:
             self.ping_pong.wait()
-        return gl.exp2(gl.fma(scores, unit_log2, -by_query.along_columns("offsets"))), slope, dp
+        offsets = offsets if self.config.early_offsets else by_query.along_columns("offsets")
+        return gl.exp2(gl.fma(scores, unit_log2, -offsets)), slope, dp
 
     @gluon.jit
     def _drop(self, step: gl.tensor, kept: gl.tensor, dropped: gl.tensor) -> gl.tensor:
@@ -278,7 +306,6 @@ def _zeros(SIZE: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def run(consumer: Consumer) -> None:
     CONFIG: gl.constexpr = consumer.config
-    kv = consumer.pipelines.kv
     HOLDS_DV: gl.constexpr = CONFIG.splits_keys or consumer.index == 0
     HOLDS_DK: gl.constexpr = CONFIG.splits_keys or consumer.index == 1
     dv = _zeros(CONFIG.value_size, CONFIG.value_width) if HOLDS_DV else ()
@@ -286,16 +313,15 @@ def run(consumer: Consumer) -> None:
     step, work = gl.to_tensor(0), gl.to_tensor(0)
     consumer.pipelines.join()
     consumer.ping_pong.start()
-    kv.consumer_wait(work)
-    steps = kv.metadata(work, at.STEPS)
+    steps = consumer.pipelines.wait_for_tile(work)
     while steps > 0:
         gl.assume(steps > 0)
+        for_tile = consumer.holding(work, CONFIG.holds_keys and HOLDS_DV, CONFIG.holds_values and HOLDS_DK)
         for done in range(steps):
-            acc = consumer.step(work, step, acc, done > 0)
+            acc = for_tile.step(work, step, acc, done > 0)
             step += 1
         consumer.epilogue(work, acc)
         work += 1
-        kv.consumer_wait(work)
-        steps = kv.metadata(work, at.STEPS)
+        steps = consumer.pipelines.wait_for_tile(work)
     consumer.ping_pong.finish()
     consumer.pipelines.join()

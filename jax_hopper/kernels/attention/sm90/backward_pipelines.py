@@ -79,6 +79,12 @@ class BackwardPipelines:
             cluster.join()
 
     @gluon.jit
+    def wait_for_tile(self, work: gl.tensor) -> gl.tensor:
+        """Gives its number of steps."""
+        self.kv.consumer_wait(work)
+        return self.kv.metadata(work, STEPS)
+
+    @gluon.jit
     def rank(self) -> gl.tensor:
         return cluster.rank(self.kv.ctas)
 

@@ -52,7 +52,11 @@ class BackwardConfig:
     value_size: int
     splits_keys: bool = True  # Between the two consumers. If not, one holds dV and the other dK.
     early_dp: bool = False  # There are registers to compute the scores and dP at once.
+    early_offsets: bool = False  # Likewise to load them meanwhile, since loads queue behind other warps' `wgmma`.
     ping_pong: bool = False  # At the exponentials. Left alone, narrow heads' consumers fall into step.
+    # They stay in registers for a whole tile, which spares shared memory, the busiest unit, a read in every step.
+    holds_keys: bool = False
+    holds_values: bool = False
     kv_stages: int = 1
     q_stages: int = 1
     ds_stages: int = 1

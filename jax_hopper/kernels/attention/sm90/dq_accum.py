@@ -107,10 +107,9 @@ def consumer(dq: DqConsumer) -> None:
 
 @gluon.jit
 def _consumer(dq: DqConsumer, PARTS: gl.constexpr) -> None:
-    kv, acquired, added = dq.pipelines.kv, dq.pipelines.acquired, dq.pipelines.added
+    acquired, added = dq.pipelines.acquired, dq.pipelines.added
     step, work = gl.to_tensor(0), gl.to_tensor(0)
-    kv.consumer_wait(work)
-    steps = kv.metadata(work, at.STEPS)
+    steps = dq.pipelines.wait_for_tile(work)
     while steps > 0:
         for left in range(steps, 0, -1):
             acquired.consumer_wait(step)
@@ -122,8 +121,7 @@ def _consumer(dq: DqConsumer, PARTS: gl.constexpr) -> None:
             added.producer_commit(step)
             step += 1
         work += 1
-        kv.consumer_wait(work)
-        steps = kv.metadata(work, at.STEPS)
+        steps = dq.pipelines.wait_for_tile(work)
 
 
 @gluon.jit

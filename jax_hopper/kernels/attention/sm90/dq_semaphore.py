@@ -95,8 +95,7 @@ def acquirer(pipelines: BackwardPipelines, semaphores: gl.tensor, visits: Visits
     kv, qdo = pipelines.kv, pipelines.qdo
     step, work = gl.to_tensor(0), gl.to_tensor(0)
     pipelines.join()
-    kv.consumer_wait(work)
-    steps = kv.metadata(work, at.STEPS)
+    steps = pipelines.wait_for_tile(work)
     while steps > 0:
         batch, tile = kv.metadata(work, at.BATCH), kv.metadata(work, at.FIRST_KEY) // CONFIG.tile[1]
         scale = kv.metadata(work, at.SCALE)
@@ -120,8 +119,7 @@ def acquirer(pipelines: BackwardPipelines, semaphores: gl.tensor, visits: Visits
             pipelines.acquired.producer_commit(step)
             step += 1
         work += 1
-        kv.consumer_wait(work)
-        steps = kv.metadata(work, at.STEPS)
+        steps = pipelines.wait_for_tile(work)
     pipelines.acquired.producer_acquire(step, (0, 0, 0, 0, -1))
     pipelines.acquired.producer_commit(step)
     pipelines.join()

@@ -15,7 +15,14 @@ from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.sm90 import promotion, vectors
 from jax_hopper.kernels.attention.sm90.forward_epilogue import Epilogue, WorkTile
 from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand, tile_bytes
-from jax_hopper.kernels.attention.sm90.scores import apply_mask, cannot_defer, defers_scale, drop, start_product
+from jax_hopper.kernels.attention.sm90.scores import (
+    apply_mask,
+    cannot_defer,
+    defers_scale,
+    drop,
+    in_pieces,
+    start_product,
+)
 from jax_hopper.kernels.attention.sm90.softmax import Softmax
 from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
 from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
@@ -166,7 +173,8 @@ class Consumer:
             bias = score.load_bias(self.score_fn, tile.batch, tile.head, rows, columns)
 
         self.ping_pong.wait()
-        products = start_product(pipelines.queries.resident_tile(work, step), keys, pipelines.size)
+        queries = in_pieces(pipelines.queries.resident_tile(work, step), pipelines.size)
+        products = start_product(queries, keys, pipelines.size)
         pipelines.values.consumer_wait(step)
         if len(self.for_remainder) == 0:
             lhs = fragments.as_lhs(weights, values)

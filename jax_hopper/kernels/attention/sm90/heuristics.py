@@ -19,7 +19,7 @@ from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, has_bias
 from jax_hopper.toolchain.target import Target
 
 # Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
-_BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 24
+_BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 48
 
 
 def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
@@ -62,8 +62,10 @@ def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
     query, _, value = spec.inputs[:3]
     config = BackwardConfig(query.shape[-1], value.shape[-1], orders_dq=spec.options.reproducible)
     widths, has_rows = config.key_width + config.value_width, has_bias_rows(spec.inputs)
+    is_plain = spec.options.softcap is None and spec.inputs.key_noise is None and not has_rows
+    config = replace(config, early_offsets=not has_rows and (widths <= 128 or spec.options.softcap is None))
     if widths <= 128:
-        return replace(config, early_dp=True, ping_pong=not has_rows)
+        return replace(config, early_dp=True, ping_pong=not has_rows, holds_keys=not has_rows, holds_values=is_plain)
     # Wider heads gain by ping-pong only with the second transcendental of a softcap.
     splits_keys = widths <= 256 and not has_rows
     return replace(config, splits_keys=splits_keys, ping_pong=splits_keys and spec.options.softcap is not None)
@@ -79,4 +81,4 @@ def _gains_by_pairs(spec: BackwardSpec, target: Target, tiles: BackwardConfig) -
     if not tiles.splits_keys:
         # Tiles of 64 keys are bound by those additions.
         return span >= 256
-    return span >= 1024 and inputs.key_segments is None and inputs.mask is None and spec.options.softcap is None
+    return span >= 1024 and inputs.key_segments is None and inputs.mask is None

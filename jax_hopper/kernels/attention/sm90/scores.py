@@ -23,16 +23,21 @@ def _pieces(size: int) -> tuple[tuple[int, int], ...]:
 
 
 @gluon.jit
-def start_product(lhs: gl.shared_memory_descriptor, rhs: gl.shared_memory_descriptor, SIZE: gl.constexpr) -> gl.tensor:
-    """Starts `lhs @ rhs.T`, over only as many columns of the tiles as hold data."""
+def in_pieces(tile: gl.shared_memory_descriptor, SIZE: gl.constexpr) -> gl.tuple:
+    """The columns that hold data, as slices that `wgmma` takes."""
     PIECES: gl.constexpr = _pieces(SIZE)
-    product = fragments.zeros(rhs.shape[0])
-    if PIECES[0][1] == rhs.shape[1]:
-        product = warpgroup_mma(lhs, rhs.permute((1, 0)), product, use_acc=False, is_async=True)
-    else:
-        for piece in gl.static_range(len(PIECES)):
-            own_lhs, own_rhs = lhs.slice(*PIECES[piece], 1), rhs.slice(*PIECES[piece], 1)
-            product = warpgroup_mma(own_lhs, own_rhs.permute((1, 0)), product, use_acc=piece > 0, is_async=True)
+    slices: gl.tuple = ()
+    for piece in gl.static_range(len(PIECES)):
+        slices += (tile.slice(*PIECES[piece], 1),)
+    return slices
+
+
+@gluon.jit
+def start_product(lhs: gl.tuple, rhs: gl.shared_memory_descriptor, SIZE: gl.constexpr) -> gl.tensor:
+    """Starts `lhs @ rhs.T`. `lhs` is `in_pieces`, which may have been loaded into registers."""
+    product, pieces = fragments.zeros(rhs.shape[0]), in_pieces(rhs, SIZE)
+    for piece in gl.static_range(len(pieces)):
+        product = warpgroup_mma(lhs[piece], pieces[piece].permute((1, 0)), product, use_acc=piece > 0, is_async=True)
     return product
 
 
