@@ -343,6 +343,7 @@ PADDED = {
     "past_lengths": {**lengths(ints(3, 3), ints(1, 3)), "T": 3, "N": 1, "dtype": F16},
     "past_lengths_long": {**lengths(ints(129, 64), ints(70, 256)), "T": 300, "D": 128},
     "past_lengths_long_pairs": {**lengths(ints(300, 70), ints(700, 1280)), "T": 330, "S": 1280, "D": 128},
+    "past_lengths_long_192": {**lengths(ints(129, 64), ints(70, 290)), "T": 150, "S": 380, "D": 192, "Dv": 128},
     "past_lengths_with_rich_scores": {
         **lengths(ints(100, 0), ints(130, 7)),
         **{"D": 256, "bias": normal(2, 2, 200, 200), "scale": np.array(0.1, F32), "softcap": 5.0, "sinks": normal(2)},

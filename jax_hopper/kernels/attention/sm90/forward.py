@@ -30,8 +30,9 @@ from jax_hopper.kernels.common.strided import divide
 from jax_hopper.kernels.sm90 import fragments, ptx, row_sums
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.ping_pong import PingPong
-from jax_hopper.kernels.sm90.pipeline import Pipeline, allocate_tiles
+from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
+from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
 
 @aggregate
