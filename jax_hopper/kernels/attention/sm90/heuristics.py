@@ -32,7 +32,8 @@ def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
     inputs = spec.inputs
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
     block_n = 128 if _is_narrow(*widths) and not has_bias_rows(inputs) else 64
-    is_plain = inputs.given().keys() <= {"query", "key", "value", "sinks", "scale", "key_start", "key_stop"}
+    light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
+    is_plain = inputs.given().keys() <= light and not has_bias_rows(inputs)
     is_long = min(inputs.query.shape[-3], schedule.typical_span(spec)) > 1024
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
     consumers = 3 if max(widths) <= 64 and is_long and is_plain else 2
