@@ -1,8 +1,11 @@
 """Holds tangents and second derivatives to central differences of a float64 reference."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 _STEP = 1e-6
 # Relative errors in norm. A 16-bit second derivative passes through four or five roundings.
@@ -70,6 +73,12 @@ def penalty(function):
         return sum((x.astype(jnp.float32) ** 2).sum() for x in jax.tree.leaves(arrays))
 
     return lambda *arrays: jax.grad(lambda x: squared(jax.grad(lambda x: squared(function(*x)))(x)))(arrays)
+
+
+def refusal_by_old_jax(program):
+    """JAX 0.11 loses the rule for a second derivative inside a `scan`, which must not pass in silence."""
+    is_refused = program == "penalty on layers" and jax.__version_info__ < (0, 12)
+    return pytest.raises(NotImplementedError, match="a gradient of") if is_refused else contextlib.nullcontext()
 
 
 def tangent(function):

@@ -20,6 +20,11 @@ query, key, value = jax.random.normal(jax.random.key(0), (3, 2, 24, 2, 64))
 got, want = (f(query, key, value, is_causal=True) for f in (jax_hopper.attention, jax.nn.dot_product_attention))
 np.testing.assert_allclose(got, want, atol=1e-5)
 
+mesh = jax.make_mesh((1,), ("ring",), (jax.sharding.AxisType.Auto,))
+ring = functools.partial(jax_hopper.ring_attention, axis_name="ring", is_causal=True)
+sharded = jax.shard_map(ring, mesh=mesh, in_specs=jax.P(None, "ring"), out_specs=jax.P(None, "ring"))
+np.testing.assert_allclose(jax.jit(sharded)(query, key, value), want, atol=1e-5)
+
 
 @triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[])
 @triton.jit

@@ -95,7 +95,8 @@ PROGRAMS = {
 def test_they_compose_with_other_transforms(name, implementation):
     dtype = jnp.float16 if implementation else F32
     arrays = (x.astype(dtype) / 2 for x in operands(2, heads=2, key_heads=1, length=20))
-    assert_as_xla(lambda attend, *x: PROGRAMS[name](attend)(*x), implementation, *arrays)
+    with derivatives.refusal_by_old_jax(name):
+        assert_as_xla(lambda attend, *x: PROGRAMS[name](attend)(*x), implementation, *arrays)
 
 
 @pytest.mark.parametrize("implementation", ROUTES)

@@ -67,7 +67,8 @@ PROGRAMS = {
 @pytest.mark.parametrize(("name", "product"), [x for name in PROGRAMS for x in ((name, layer), thorough(name, gate))])
 def test_they_compose_with_other_transforms(name, product, implementation):
     arrays = (x.astype(np.float16 if implementation else np.float32) / 4 for x in operands())
-    assert_as_xla(lambda product, *x: PROGRAMS[name](product)(*x), product, implementation, *arrays)
+    with derivatives.refusal_by_old_jax(name):
+        assert_as_xla(lambda product, *x: PROGRAMS[name](product)(*x), product, implementation, *arrays)
 
 
 @pytest.mark.parametrize("name", ["plain", "silu", "gated", "ragged_empty_and_unaligned", "general_heads"])

@@ -191,7 +191,12 @@ def _auto_sizes(context: Any) -> Sequence[int]:
 
 def _differentiate(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> Any:
     def results(*operands: jax.Array) -> list[jax.Array]:
-        assert call.with_derivatives is not None, "A pass is differentiated as a whole."
+        if call.with_derivatives is None:
+            # A pass is differentiated as a whole, so its `custom_jvp` must have been inlined.
+            raise NotImplementedError(
+                "JAX 0.11 drops custom derivative rules inside a loop that it has differentiated, so it cannot "
+                'differentiate a gradient of jax_hopper\'s kernels there. Use JAX 0.12, or implementation="xla".'
+            )
         computed = call.with_derivatives(call.options, call.tree.unflatten(operands), dict(call.results))
         return [computed[name] for name, _ in call.results]
 

@@ -59,8 +59,9 @@ def _rows(inputs: Inputs) -> int | None:
     if jax.export.is_symbolic_dim(length) or jax.export.is_symbolic_dim(scores_per_query) or not scores_per_query:
         return None
     rows = 1 << max(MOST_SCORES // scores_per_query, FEWEST_ROWS).bit_length() - 1
-    shards = length and length // jax.typeof(inputs.query).sharding.shard_shape(inputs.query.shape)[-3]
-    rows += -rows % max(shards, 1)
+    # JAX 0.11 has no `shard_shape` inside `shard_map`.
+    sharding = jax.typeof(inputs.query).sharding
+    rows += -rows % math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[-3]))
     return rows if 2 * rows <= length else None
 
 
