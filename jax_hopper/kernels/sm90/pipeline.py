@@ -108,6 +108,7 @@ class Pipeline:
         ptx.wait(barrier, gl.to_tensor(0))
         # An empty phase follows, so that the next held item has the same parity.
         ptx.arrive_as_warp(barrier)
+        ptx.wait(barrier, gl.to_tensor(1))
 
     @gluon.jit
     def producer_commit(self, index: gl.tensor, byte_count: gl.tensor = None) -> None:
