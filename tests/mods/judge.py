@@ -94,7 +94,8 @@ def indices(batch, heads, queries, keys, offset=0):
     sequences = np.arange(np.prod(batch, dtype=int)).reshape(*batch, 1, 1, 1)
     places = np.arange(queries)[:, None] + np.reshape(offset, (*np.shape(offset), 1, 1, 1))
     grid = sequences, np.arange(heads)[:, None, None], places, np.arange(keys)
-    return [jnp.asarray(x, jnp.int32) for x in np.broadcast_arrays(*grid)]
+    # XLA takes minutes to fold large constants.
+    return jnp.broadcast_arrays(*jax.lax.optimization_barrier([jnp.asarray(x, jnp.int32) for x in grid]))
 
 
 def dense(query, key, value, score_mod=None, mask_mod=None, bias=None, sinks=None, scale=None, **options):
@@ -104,7 +105,8 @@ def dense(query, key, value, score_mod=None, mask_mod=None, bias=None, sinks=Non
         indices(batch, heads, queries, keys, options.get("query_offset", 0)),
         jnp.result_type(query, jnp.float32),
     )
-    seen = reference.visible(grid[0].shape, options) & (True if mask_mod is None else jnp.vectorize(mask_mod)(*grid))
+    seen = jax.lax.optimization_barrier(reference.visible(grid[0].shape, options))
+    seen &= True if mask_mod is None else jnp.vectorize(mask_mod)(*grid)
     key, value = (jnp.where(seen.any((-3, -2))[..., None, None], x, 0) for x in (key, value))
     query = jnp.where(seen.any((-3, -1))[..., None, None], query, 0)
     key, value = (jnp.repeat(x, heads // x.shape[-2], -2) for x in (key, value))
