@@ -18,7 +18,7 @@ from jax_hopper.kernels.attention.sm90.scores import (
     start_product,
 )
 from jax_hopper.kernels.attention.sm90.vectors import Staged
-from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.ping_pong import PingPong
 from jax_hopper.kernels.sm90.tiles import Tile
@@ -225,6 +225,9 @@ class Consumer:
                 started, held = _start_mma(kept, output_grads, acc[0], has_begun)
                 deltas = self._deltas(step)
                 dp = warpgroup_mma_wait(len(started), deps=[dp])
+                if queries.dtype == gl.float16:
+                    # Or the assembler widens them before that wait, where there are no registers for it.
+                    factors |= ptx.opaque_zero(qdo.metadata(step, at.FIRST_QUERY))
             else:
                 started, held = _start_mma(kept, output_grads, acc[0], has_begun)
                 started, held = warpgroup_mma_wait(0, deps=started + held)[: len(started)], ()
