@@ -14,16 +14,16 @@ from tests.machine import IMPLEMENTATIONS, INTERPRETING, KERNELS, KERNELS_ON_GPU
 
 # Without a GPU a default run takes these, which between them have every feature. The rest are thorough.
 QUICK_THROUGH_XLA = re.compile(
-    r"size64_causal|sizes7_3|lengths(1_1|63_65_causal)$|no_batch|scale-|traced_scale0.2|softcap$|sinks_alone|window\(8"
-    r"|offset-|traced_offset|length_zero|documents|empty_ranges|mask\(270|hidden_row|bias_summed|bias_of|dropout$"
+    r"sizes7_3|lengths(1_1|63_65_causal)$|no_batch|scale-|traced_scale0.2|softcap$|sinks_alone|window\(8"
+    r"|offset-|traced_offset|length_zero|empty_ranges|mask\(270|hidden_row|bias_summed|bias_of|dropout$"
     r"|float32_highest$|alike_.*highest|everything64|all_keys|huge_logits|logits_below|gpt2_bfloat16|subnormal"
-    r"|nan_(?!past_lengths_long)"
+    r"|nan_(?!past_lengths_(long|with)|outside_a_fixed|before_the_first_key|under_a_mask_)"
 )
 QUICK_TO_INTERPRET = re.compile(
-    r"size64_(causal|float16)|sizes(1_|7|8_|40|100|512|64_256)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
-    r"|traced_scale0.2|sinks_alone|reproducible$|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
-    r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|all_keys|huge_logits$|logits_below|low_logits_in"
-    r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(doc|rich|float32))|sharp"
+    r"size64_float16|sizes(1_|7|8_|40|100|512)|lengths(1_1$|1_1000_|6|12|192)|no_batch|scale-|softcap$"
+    r"|traced_scale0.2|sinks_alone|window\((8|0, 8)|offset-|far_offset|traced_offset|length_zero"
+    r"|scattered|empty_ranges|hidden_row|bias\(4|float32_widest|everything64|huge_logits$|logits_below|low_logits_in"
+    r"|gpt2_(bfloat16|float32)|learned_scale|alike_(mean$|token$|token_(rich|float32))|sharp"
     r"|nan_(past_lengths$|past_the|outside_a_fixed|between|before_(the_first_id|a_left)|at_negative|seen_by|under_a_mask_)"
 )
 

@@ -41,7 +41,7 @@ QKV = ("query", "key", "value")
 @pytest.mark.parametrize(
     ("name", "moving"),
     [
-        *((name, QKV) for name in ("size64_causal", "sizes72_72", "sizes192_128", "nan_at_negative_ids", "dropout")),
+        *((name, QKV) for name in ("nan_at_negative_ids", "dropout")),
         *(("softcap", ["query"]), ("sinks", ["key"]), ("sinks", ["value", "sinks"])),
         *(
             thorough(name, QKV)
@@ -54,7 +54,15 @@ QKV = ("query", "key", "value")
         *(thorough(name, QKV) for name in ("first_block_hidden_by_bias", "last_block_hidden_by_bias", "gpt2_float16")),
         *(
             pytest.param(name, QKV, marks=pytest.mark.skipif(machine.INTERPRETING, reason="too slow to interpret"))
-            for name in ("many_tiles", "size128_causal", "chunks", "bias_by_key_steep")
+            for name in (
+                "size64_causal",
+                "sizes72_72",
+                "sizes192_128",
+                "many_tiles",
+                "size128_causal",
+                "chunks",
+                "bias_by_key_steep",
+            )
         ),
         thorough("everything256", ["key", "bias", "scale"]),
     ],

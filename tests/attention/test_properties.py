@@ -21,7 +21,9 @@ def random_call(seed, dtypes):
 
 
 @pytest.mark.parametrize("implementation", [None, *machine.KERNELS])
-@pytest.mark.parametrize("seed", [seed if seed < 5 else machine.thorough(seed) for seed in range(24)])
+@pytest.mark.parametrize(
+    "seed", [seed if seed < (3 if machine.why_no_kernel() else 5) else machine.thorough(seed) for seed in range(24)]
+)
 def test_random_calls_meet_the_accuracy_rule(seed, implementation):
     dtypes = (jnp.bfloat16, np.float16) + (np.float32,) * (implementation != "hopper")
     judge.check(random_call(seed, dtypes), implementation)

@@ -20,7 +20,7 @@ from tests.programs import calls
 from tests.scaling import rings, test_ring
 from tests.scaling.cases import collectives
 
-QUICK = ("everything64", "nan_past_lengths_long", "window(8, 0)", "bias_of_minus_infinity", "alike_token")
+QUICK = ("everything64", "nan_past_lengths_long", "alike_token")
 
 
 @pytest.fixture
@@ -38,6 +38,7 @@ def test_blocks_meet_the_accuracy_rule(name, small_blocks):
     judge.check(CASES[name](), "xla")
 
 
+@pytest.mark.thorough
 def test_blocks_meet_it_in_a_ring(small_blocks):
     judge.check(test_ring.RINGS["learned scale"](44), None, rings.mapped(2, "contiguous"))
 
@@ -66,7 +67,7 @@ def test_negative_mask_entry_spoils_every_block(small_blocks):
 def test_sharded_queries_stay_sharded(kind, devices, small_blocks):
     array = normal(1, 13 * devices, 2, 8, dtype=F32)
     attend = functools.partial(jax_hopper.attention, is_causal=True, implementation="xla")
-    want = gradients(attend)(array, array, array)
+    want = jax.jit(gradients(attend))(array, array, array)
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:devices], ("sequence",), (kind,))):
         arrays = jax.device_put((array,) * 3, (P(None, "sequence"), P(), P()))
         assert_close(jax.jit(gradients(attend))(*arrays), want)
@@ -75,7 +76,7 @@ def test_sharded_queries_stay_sharded(kind, devices, small_blocks):
         assert "all-gather" not in collectives(jax.jit(attend).lower(*arrays).compile())
 
 
-@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("implementation", [None, thorough("xla")])
 @pytest.mark.parametrize("program", [gradients, thorough(derivatives.penalty), thorough(derivatives.tangent)])
 def test_memory_is_linear_in_the_length(program, implementation):
     def temporaries(length):

@@ -25,7 +25,7 @@ from benchmarks.llama import Llama, Ops
 from benchmarks.record import OURS, Record
 from tests.accuracy import assert_close, gradients
 from tests.benchmark.runs import TINY
-from tests.machine import lower_for_cuda
+from tests.machine import lower_for_cuda, thorough
 
 
 def test_only_the_pairs_that_are_seen_count():
@@ -64,7 +64,7 @@ def test_training_refuses_an_implementation_that_disagrees(wrong):
         training.check("far", want | wrong, want)
 
 
-@pytest.mark.parametrize("option", OPTIONS[:5], ids=lambda option: option.name)
+@pytest.mark.parametrize("option", [*OPTIONS[2:5], *map(thorough, OPTIONS[:2])], ids=lambda option: option.name)
 def test_each_option_is_checked_and_timed_beside_the_plain_call(option, monkeypatch):
     monkeypatch.setattr(attention, "ours", lambda workload, *_: ours(workload, "xla"))
     monkeypatch.setattr(attention_implementations, "ours", attention.ours)
@@ -73,7 +73,7 @@ def test_each_option_is_checked_and_timed_beside_the_plain_call(option, monkeypa
     assert {OURS, PLAIN} <= row["tflops"].keys() and PLAIN not in row["peers"] and 0 < row["relative_error"] < 1e-2
 
 
-@pytest.mark.parametrize("pattern", ["D=64 T=1024 causal", "Packed", "gpt-oss", "AlphaFold"])
+@pytest.mark.parametrize("pattern", ["D=64 T=1024 causal", thorough("Packed"), thorough("gpt-oss"), "AlphaFold"])
 def test_the_check_finds_its_sample_in_every_pass_and_argument(pattern, monkeypatch):
     monkeypatch.setattr(attention.timing, "median_seconds", lambda calls: dict.fromkeys(calls, 1.0))
     [workload] = suites.SUITES["attention"].matching(pattern)

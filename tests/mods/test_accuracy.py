@@ -5,20 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.machine import PORTABLE, thorough
+from tests.machine import INTERPRETING, PORTABLE, thorough
 from tests.mods import draws
 from tests.mods.cases import CASES, EXACT, causal, normal
 from tests.mods.judge import Case
 
 # XLA's form has fewer ways to go wrong than the kernels have.
 _FOR_XLA_TOO = ("with every other option", "padding", "undefined where hidden", "shared table, custom derivative")
+# The interpreter has its twin in float32.
+_SLOW = ("learned",) if INTERPRETING else ()
 
 
 @pytest.mark.parametrize(
     ("name", "implementation"),
     [
         *((name, None) if name in _FOR_XLA_TOO else thorough(name, None) for name in CASES),
-        *(pytest.param(name, "portable", marks=PORTABLE.marks) for name in CASES),
+        *(
+            pytest.param(name, "portable", marks=[*PORTABLE.marks, *[pytest.mark.thorough] * (name in _SLOW)])
+            for name in CASES
+        ),
     ],
 )
 def test_results_and_gradients_obey_the_accuracy_rule(name, implementation):

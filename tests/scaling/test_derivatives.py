@@ -16,7 +16,7 @@ from tests.scaling.cases import CASES, PAIRS, collectives
 from tests.scaling.test_ring import RINGS
 
 QUICK = [
-    *(("batch and heads", style) for style in ("Auto", "Explicit", "shard_map")),
+    ("batch and heads", "Auto"),
     *(("fewer key heads than shards", "Explicit"), ("depth before a gate", "Explicit"), ("columns", "shard_map")),
     ("ragged rows and columns", "Auto"),
 ]

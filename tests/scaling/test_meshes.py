@@ -55,6 +55,8 @@ _TWINS = [
     *((name, "Explicit") for name in ("dropout", "masks and segments", "rows", "sequence and head size")),
     *(("functions of sharded queries", "Auto"), ("functions", "Explicit"), ("queries beside whole keys", "Explicit")),
     *((name, "shard_map") for name in ("one key head", "batch and heads", "columns")),
+    *(("replicated bias, sinks and scale", style) for style in ("Explicit", "Explicit and Auto", "shard_map")),
+    *(("fewer key heads than shards", style) for style in ("Explicit", "manual and Explicit")),
 ]
 
 

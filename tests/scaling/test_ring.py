@@ -52,7 +52,7 @@ RINGS = {
     "float32": lambda T: judge.random_call(T=T, dtype=F32, precision="highest", is_causal=True),
 }
 QUICK = [
-    *((name, "zigzag", 4) for name in ("everything", "window", "NaN in padding", "alike")),
+    *((name, "zigzag", 4) for name in ("everything", "NaN in padding", "alike")),
     ("segments", "contiguous", 8),
     *(
         (name, "contiguous", 4)
