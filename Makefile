@@ -62,7 +62,7 @@ compare: $(call environment,dev)
 	$(PYTHON) -m tests.kernels.compare $(ARGS)
 
 installs:
-	scripts/check-installs
+	scripts/check-installs $(ARGS)
 
 benchmark: $(call environment,examples)
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -23,6 +23,7 @@ def test_demo_learns_and_names_its_implementation():
     assert lines[-1].startswith("Sample: The value of ") and len(lines[-1]) > 100
 
 
+@pytest.mark.thorough
 def test_scanned_model_trains_on_a_mesh_as_on_one_device_and_gathers_nothing():
     with jax.default_device(jax.devices("cpu")[0]):
         sharded, whole = (scaling.train_on(jax.devices("cpu")[:count], 3) for count in (8, 1))

@@ -24,7 +24,8 @@ from tests.toolchain import h100
 @pytest.mark.parametrize(
     "name",
     [
-        *("everything64", "hidden_row", "nan_past_lengths", "sinks_alone"),
+        thorough("everything64") if machine.INTERPRETING else "everything64",
+        *("hidden_row", "nan_past_lengths", "sinks_alone"),
         *map(thorough, ("size128_float16_grouped", "float32_highest_softcap", "documents", "three_batch_axes")),
         *map(thorough, ("bias_of_minus_infinity", "dropout_by_head", "nan_past_lengths_with_rich_scores")),
     ],

@@ -20,7 +20,7 @@ from tests.programs import calls
 from tests.scaling import rings, test_ring
 from tests.scaling.cases import collectives
 
-QUICK = ("everything64", "nan_past_lengths_long", "alike_token")
+QUICK = ("nan_past_lengths_long", "window(8, 0)", "alike_token")
 
 
 @pytest.fixture
@@ -43,6 +43,7 @@ def test_blocks_meet_it_in_a_ring(small_blocks):
     judge.check(test_ring.RINGS["learned scale"](44), None, rings.mapped(2, "contiguous"))
 
 
+@pytest.mark.thorough
 def test_blocks_have_every_derivative(small_blocks):
     call = judge.random_call((1,), 21, D=8, dtype=F32, precision="highest", is_causal=True, bias=normal(21, dtype=F32))
     judge.check_derivatives(call, None)

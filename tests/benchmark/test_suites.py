@@ -113,6 +113,7 @@ def test_a_baseline_that_fails_when_it_runs_is_left_out():
     assert programs.calls() == {} and "RESOURCE_EXHAUSTED" in programs.failures[FORWARD]
 
 
+@pytest.mark.thorough
 def test_corners_of_each_kind_are_timed_for_one_call(monkeypatch):
     splits = []
 
@@ -134,6 +135,7 @@ def test_corners_of_each_kind_are_timed_for_one_call(monkeypatch):
 
 
 @pytest.mark.parametrize("workload", derivatives.WORKLOADS[-2:], ids=lambda workload: workload.name)
+@pytest.mark.thorough
 def test_derivatives_are_checked_and_timed_beside_the_forward_call(workload):
     [row] = derivatives.measure([dataclasses.replace(workload, length=16, batch=1, heads=2, key_heads=2)])
     assert times.speedups(row) == pytest.approx({PLAIN: 2}) and 0 < row["relative_error"] < 2e-2

@@ -83,6 +83,7 @@ def test_the_check_finds_its_sample_in_every_pass_and_argument(pattern, monkeypa
 
 
 @pytest.mark.parametrize("name", ["Gemma 2", "gpt-oss", "DeepSeek"])
+@pytest.mark.thorough
 def test_baseline_in_plain_jax_computes_the_layer(name):
     [layer] = [x for x in LAYERS if x.name == name]
     small = dataclasses.replace(layer, length=24, heads=4, key_heads=2, window=layer.window and 5, dtype=np.float32)

@@ -36,9 +36,8 @@ def test_tangents(name, implementation):
     CASES[name]().check_derivatives(implementation, ["forward"])
 
 
-@pytest.mark.parametrize(
-    ("implementation", "modes"), [(None, ["forward over reverse"]), thorough(None, None), thorough("xla", None)]
-)
+@pytest.mark.parametrize(("implementation", "modes"), [(None, ["forward over reverse"]), (None, None), ("xla", None)])
+@pytest.mark.thorough
 def test_second_derivatives(implementation, modes):
     CASES["learned, float32"]().check_derivatives(implementation, modes)
 

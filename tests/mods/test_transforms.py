@@ -21,6 +21,7 @@ def small(length=32, **call):
 
 
 @pytest.mark.parametrize(("layout", "implementation"), [("zigzag", None), thorough("contiguous", "xla")])
+@pytest.mark.thorough
 def test_a_ring_gives_positions_in_the_whole_sequence(layout, implementation):
     with jax.default_device(jax.devices("cpu")[0]):
         small(is_causal=True, query_offset=-2).check(implementation, rings.on_mesh(rings.mesh(4), layout))
