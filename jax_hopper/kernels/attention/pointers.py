@@ -41,6 +41,7 @@ class PointerOperand(NamedTuple):
     pages: Pages | None
     size: tl.constexpr
     width: tl.constexpr  # Of its tiles.
+    stages: tl.constexpr = tl.constexpr(1)  # Of a loop over the parts.
 
 
 class LoadedTile(NamedTuple):
@@ -72,6 +73,15 @@ def width(array: jax.Array, query: jax.Array) -> int:
 
 def parts(operand: PointerOperand) -> int:
     return int(triton.cdiv(operand.size.value, operand.width.value))
+
+
+def narrowed(params: Any, most_width: int, stages: int = 1) -> Any:
+    """A kernel's named parameters, with every operand in parts of at most that width."""
+
+    def narrow(operand: PointerOperand) -> PointerOperand:
+        return operand._replace(width=tl.constexpr(min(operand.width.value, most_width)), stages=tl.constexpr(stages))
+
+    return params._replace(**{name: narrow(x) for name, x in params._asdict().items() if isinstance(x, PointerOperand)})
 
 
 def operand_of(
@@ -175,7 +185,7 @@ def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: t
         sums = tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), input_precision=PRECISION)
     else:
         sums = tl.zeros([lhs.part.shape[0], rhs.part.shape[0]], tl.float32)
-        for part in tl.range((like.size + like.width - 1) // like.width, num_stages=1):
+        for part in tl.range((like.size + like.width - 1) // like.width, num_stages=like.stages):
             own = _load_part(like, lhs.rows, lhs.exist, part)
             other = _load_part(like, rhs.rows, rhs.exist, part)
             sums = tl.dot(own, tl.trans(other.to(own.dtype)), sums, input_precision=PRECISION)
@@ -183,10 +193,15 @@ def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: t
 
 
 @triton.jit
-def store(base: tl.tensor, sizes: tl.tuple, place: tl.tuple, sums: tl.tensor, SIZE: tl.constexpr) -> None:
+def store(
+    base: tl.tensor, sizes: tl.tuple, place: tl.tuple, sums: tl.tensor, SIZE: tl.constexpr, ADDS: tl.constexpr = False
+) -> None:
     length, heads = sizes
     batch, row, head, part = place
     rows = row + tl.arange(0, sums.shape[0])[:, None]
     columns = part * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     pointers = base + ((batch.to(tl.int64) * length + rows) * heads + head) * SIZE + columns
-    tl.store(pointers, sums.to(base.dtype.element_ty), (rows < length) & (columns < SIZE))
+    if ADDS:
+        tl.atomic_add(pointers, sums, (rows < length) & (columns < SIZE), sem="relaxed")
+    else:
+        tl.store(pointers, sums.to(base.dtype.element_ty), (rows < length) & (columns < SIZE))

@@ -92,11 +92,7 @@ def recompute(
     if is_partial:
         scores = block_mask.apply(params.mask, (batch, head, first_column), rows, columns, scores)
     weights = score.weights(params.score_fn, scores, offsets, shifts)
-    kept = weights
-    if params.score_fn.dropout is not None:
-        is_kept = score.is_kept(params.score_fn.dropout, batch, head, queries, keys)
-        kept = tl.where(is_kept, weights, 0.0)
-        dp = tl.where(is_kept, dp * params.score_fn.dropout.gain, 0.0)
+    kept, dp = score.dropped(params.score_fn, pairs, weights, dp)
     logit_grads = weights * (dp - deltas)
     slope = score.through_mod(params.score_fn, pairs, unmodified, weights, slope)
     bias_grads = score.through_mod(params.score_fn, pairs, unmodified, weights, logit_grads)

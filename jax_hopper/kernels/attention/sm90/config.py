@@ -23,6 +23,9 @@ class ForwardConfig:
     q_stages: int
     kv_stages: int
     most_output_width: int = 128  # Columns that the epilogue stores at a time.
+    # See `few_tiles.py`.
+    packs_gqa: bool = False
+    splits: int = 1
 
     @property
     def block_m(self) -> int:

@@ -1,5 +1,6 @@
 """How the forward kernel is launched."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, padding, results, score
-from jax_hopper.kernels.attention.sm90 import operands, promotion, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import few_tiles, operands, promotion, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
-from jax_hopper.kernels.attention.summaries import summarise
+from jax_hopper.kernels.attention.summaries import Summary, summarise
 from jax_hopper.kernels.sm90.fragments import ROWS
 from jax_hopper.spec.attention import pages
-from jax_hopper.spec.attention.params import ForwardSpec, lengths, saved_types
+from jax_hopper.spec.attention.params import ForwardSpec, Saved, lengths, saved_types
 from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
@@ -25,14 +26,32 @@ def _argument_bytes(arguments: Any) -> int:
 
 
 def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, jax.Array]:
-    options, summary = spec.options, summarise(target, spec.options, spec.inputs)
-    inputs = dense_mask.with_mask_checked(summary.packed, spec.inputs)
+    options, inputs = spec.options, spec.inputs
+    if options.page_size:
+        inputs = inputs._replace(page_table=pages.live_table(options, inputs))
+    plain = dataclasses.replace(config, packs_gqa=False, splits=1)
+    if config == plain:
+        summary = summarise(target, options, inputs)
+        live = padding.live_keys(summary, options, inputs)
+        return results.with_residual(spec, _launch(spec._replace(inputs=inputs), target, config, summary, live))
+    # Every split has the same padding, since a key that is live for one need be zeroed for none.
+    live = jax.tree.map(lambda x: x[..., None, :], padding.live_keys(Summary(), options, inputs))
+    options, inputs = few_tiles.restated(options, inputs, config)
+    written = _launch(
+        ForwardSpec(options, inputs, spec.wanted), target, plain, summarise(target, options, inputs), live
+    )
+    return results.with_residual(spec, few_tiles.merged(spec, written))
+
+
+def _launch(
+    spec: ForwardSpec, target: Target, config: ForwardConfig, summary: Summary, live: jax.Array | None
+) -> dict[str, jax.Array]:
+    options, inputs = spec.options, dense_mask.with_mask_checked(summary.packed, spec.inputs)
     batch, heads, (length, key_length) = inputs.batch, inputs.query.shape[-2], lengths(options, inputs)
-    paging = (pages.live_table(options, inputs), options.page_size) if options.page_size else None
+    paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
     mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
-    # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
-    live = padding.live_keys(summary, options, inputs)
     by_query, by_key = vectors.arrays(options, inputs)
+    # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
     reads: dict[str, Any] = {
         "query": operands.tma_operand(inputs.query, batch, heads, (ROWS.value, config.key_width)),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
@@ -62,4 +81,4 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
         is_self_tested=paging is None,
         CONFIG=config,
     )
-    return results.with_residual(spec, written)
+    return {name: x for name, x in written.items() if name in Saved._fields}

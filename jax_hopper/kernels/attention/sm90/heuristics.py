@@ -6,7 +6,7 @@ from dataclasses import replace
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_sparsity, splits
-from jax_hopper.kernels.attention.sm90 import schedule, vectors
+from jax_hopper.kernels.attention.sm90 import few_tiles, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import (
     MOST_SHARED_MEMORY,
     SHARED_MEMORY,
@@ -34,7 +34,7 @@ def _has_light_scores(spec: Spec) -> bool:
     return spec.options.softcap is None and spec.inputs.key_noise is None and not has_bias_rows(spec.inputs)
 
 
-def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
+def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     inputs = spec.inputs
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
     block_n = 128 if _is_narrow(*widths) and not has_bias_rows(inputs) else 64
@@ -46,7 +46,7 @@ def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
     # Three stages would take a division in every step.
     buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
     candidates = (ForwardConfig(consumers, block_n, *widths, *sizes) for sizes in buffers)
-    return next(config for config in candidates if config.shared_memory <= SHARED_MEMORY)
+    return few_tiles.fastest(spec, target, next(x for x in candidates if x.shared_memory <= SHARED_MEMORY))
 
 
 def tangent(spec: TangentSpec, _: Target) -> TangentConfig:
