@@ -157,38 +157,41 @@ FEW_TILES = {
     "low logits": lambda: cases.shifted(-65536, T=40, S=400, N=8, K=1, sinks=np.full(8, -65536, F32)),
     "alike": lambda: alike(0.05, T=64, S=2000, K=2, dtype=F16),
 }
-RESTATED = [
+PACKED_AND_SPLIT = [
     {"packs_gqa": True, "splits": 3},
-    *(machine.thorough({"packs_gqa": x, "splits": 1 + 4 * (not x)}) for x in (True, False)),
+    machine.thorough({"packs_gqa": True, "splits": 1}),
+    machine.thorough({"packs_gqa": False, "splits": 7}),
 ]
 
 
 @pytest.mark.gpu("hopper")
-@pytest.mark.parametrize("fields", RESTATED)
+@pytest.mark.parametrize("fields", PACKED_AND_SPLIT)
 @pytest.mark.parametrize("name", FEW_TILES)
 def test_packed_and_split_calls_meet_the_accuracy_rule(name, fields):
     with tuning.override({f"attention.hopper.{field}": x for field, x in fields.items()}):
         judge.check(FEW_TILES[name](), "hopper")
 
 
-@pytest.mark.parametrize("fields", RESTATED)
-@pytest.mark.parametrize("name", [x if x == "everything" else machine.thorough(x) for x in FEW_TILES])
-def test_restated_call_means_the_same(name, fields, offline, monkeypatch):
-    """XLA stands in for the kernel."""
+@pytest.mark.interpreted
+@pytest.mark.skipif(not machine.INTERPRETING, reason="runs in the interpreter")
+@pytest.mark.parametrize("fields", PACKED_AND_SPLIT)
+@pytest.mark.parametrize("name", quick_to_interpret(FEW_TILES, "group of 7", "low logits"))
+def test_packing_and_combining_keep_the_results(name, fields, monkeypatch):
+    """XLA stands in for the Hopper kernel, and deals the keys out among the splits."""
     from jax_hopper.kernels.attention.sm90 import config, forward_launch
 
     def launch(spec, *_):
-        return {name: x for name, x in xla.run_forward(spec).items() if name != "residual"}
+        inputs, keys = spec.inputs, spec.inputs.key.shape[-3]
+        own = np.arange(keys) % fields["splits"] == np.arange(fields["splits"]).reshape(1, -1, 1, 1, 1)
+        inputs = inputs._replace(mask=own if inputs.mask is None else own & inputs.mask)
+        return {name: x for name, x in xla.run_forward(spec._replace(inputs=inputs)).items() if name != "residual"}
 
     def run(spec):
         return forward_launch.run(spec, None, config.ForwardConfig(2, 128, 64, 64, 1, 2, **fields))
 
     monkeypatch.setattr(forward_launch, "_launch", launch)
-    monkeypatch.setattr(forward_launch, "summarise", lambda *_: None)
     monkeypatch.setattr(backends, "ATTENTION", dataclasses.replace(backends.ATTENTION, fallback=run))
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    with jax.default_device(jax.devices("cpu")[0]):
-        judge.check(FEW_TILES[name](), None)
+    judge.check(FEW_TILES[name](), None)
 
 
 @pytest.mark.gpu("hopper")

@@ -1,11 +1,15 @@
-"""The public function that joins the results of attention over separate sets of keys."""
+"""Joins the results of attention over separate sets of keys."""
+
+import functools
+import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
-from jax_hopper.spec.attention.merge import combine
+from jax_hopper.spec.attention import delta_error
 from jax_hopper.spec.attention.params import wide_type
 
 
@@ -35,3 +39,16 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax
 
 def widened(array: jax.Array) -> jax.Array:
     return array.astype(wide_type(array.dtype))
+
+
+def combine(outputs: Sequence[jax.Array], log_sums: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """No step makes a NaN, even where no part has seen a key."""
+    row_max = functools.reduce(jnp.maximum, log_sums)
+    empty = row_max == -jnp.inf
+    row_max = jax.lax.stop_gradient(jnp.where(empty, 0, row_max))
+    scores = jnp.where(empty[..., None], 0, jnp.stack(log_sums, -1))
+    row_max = delta_error.tracking_mean(row_max[..., None], scores, jax.nn.softmax(scores))[..., 0]
+    weights = [jnp.exp(log_sum - row_max) for log_sum in log_sums]
+    row_sum = jnp.where(empty, 1, functools.reduce(operator.add, weights))
+    terms = (output * (weight / row_sum)[..., None] for output, weight in zip(outputs, weights, strict=True))
+    return functools.reduce(operator.add, terms), jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))

@@ -14,7 +14,6 @@ from jax_hopper.ops.ring.schedule import RingSchedule, travelling
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.attention import delta_error
-from jax_hopper.spec.attention.merge import merged
 from jax_hopper.spec.attention.params import DQ_ACCUM, Cotangents, Inputs, Options, Outputs, Saved, split, unit
 
 _DEVICE = "device"
@@ -48,12 +47,23 @@ def forward(
 
     def fold(parts: list[_Part]) -> _Part:
         max_logits = jax.tree.map(lambda *own: functools.reduce(jnp.maximum, own), *(x for _, x in parts))
-        return merged(unit(options, inputs), [saved for saved, _ in parts]), max_logits
+        return _merged(unit(options, inputs), [saved for saved, _ in parts]), max_logits
 
     (mean, log_sums, shifts, _), max_logits = schedule.run(inputs, device, step, fold)[0]
     residual = (log_sums + shifts * unit(options, inputs)).astype(jnp.float32).swapaxes(-1, -2)
     output, remainder = split(mean, inputs.value.dtype) if with_remainder else (mean.astype(inputs.value.dtype), None)
     return Outputs(output, residual, log_sums, shifts, remainder, max_logits)
+
+
+def _merged(unit: float, parts: list[Saved]) -> Saved:
+    """Under the shift of the heaviest, which keeps huge scores as exact as they are on one device."""
+    heaviest, shifts = parts[0].log_sums, parts[0].shifts
+    for part in parts[1:]:
+        is_heavier = part.log_sums + (part.shifts - shifts) * unit > heaviest
+        heaviest, shifts = jnp.where(is_heavier, part.log_sums, heaviest), jnp.where(is_heavier, part.shifts, shifts)
+    log_sums = [(part.log_sums + (part.shifts - shifts) * unit).swapaxes(-1, -2) for part in parts]
+    output, log_sum = merge.combine([part.mean() for part in parts], log_sums)
+    return Saved(output, log_sum.swapaxes(-1, -2), shifts)
 
 
 def plain(

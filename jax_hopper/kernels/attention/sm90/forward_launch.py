@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, padding, results, score
-from jax_hopper.kernels.attention.sm90 import few_tiles, operands, promotion, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import combine, operands, pack_gqa, promotion, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.summaries import Summary, summarise
@@ -29,29 +29,37 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     options, inputs = spec.options, spec.inputs
     if options.page_size:
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
-    plain = dataclasses.replace(config, packs_gqa=False, splits=1)
-    if config == plain:
-        summary = summarise(target, options, inputs)
-        live = padding.live_keys(summary, options, inputs)
-        return results.with_residual(spec, _launch(spec._replace(inputs=inputs), target, config, summary, live))
-    # Every split has the same padding, since a key that is live for one need be zeroed for none.
-    live = jax.tree.map(lambda x: x[..., None, :], padding.live_keys(Summary(), options, inputs))
-    options, inputs = few_tiles.restated(options, inputs, config)
-    written = _launch(
-        ForwardSpec(options, inputs, spec.wanted), target, plain, summarise(target, options, inputs), live
+    # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
+    summary = Summary() if config.is_combined else summarise(target, options, inputs)
+    live = padding.live_keys(summary, options, inputs)
+    if not config.is_combined:
+        return results.with_residual(
+            spec, _launch(spec._replace(inputs=inputs), target, config, summary, live, inputs.batch)
+        )
+    # The splits are a further batch axis, along which the inputs are the same.
+    batch = (*inputs.batch, config.splits)
+    inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
+    if config.packs_gqa:
+        options, inputs = pack_gqa.packed(options, inputs)
+    partial = _launch(
+        ForwardSpec(options, inputs, spec.wanted), target, config, summarise(target, options, inputs), live, batch
     )
-    return results.with_residual(spec, few_tiles.merged(spec, written))
+    return results.with_residual(spec, combine.combine(spec, target, Saved(**partial)))
 
 
 def _launch(
-    spec: ForwardSpec, target: Target, config: ForwardConfig, summary: Summary, live: jax.Array | None
+    spec: ForwardSpec,
+    target: Target,
+    config: ForwardConfig,
+    summary: Summary,
+    live: jax.Array | None,
+    batch: tuple[int, ...],
 ) -> dict[str, jax.Array]:
     options, inputs = spec.options, dense_mask.with_mask_checked(summary.packed, spec.inputs)
-    batch, heads, (length, key_length) = inputs.batch, inputs.query.shape[-2], lengths(options, inputs)
+    heads, (length, key_length) = inputs.query.shape[-2], lengths(options, inputs)
     paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
     mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
     by_query, by_key = vectors.arrays(options, inputs)
-    # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
     reads: dict[str, Any] = {
         "query": operands.tma_operand(inputs.query, batch, heads, (ROWS.value, config.key_width)),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
@@ -59,10 +67,13 @@ def _launch(
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
         "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
         **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
+        "splits": config.splits if config.splits > 1 else None,
     }
     config = config.with_room(_argument_bytes(reads), len(by_query), len(by_key), spec.with_remainder)
     batch_heads, tiles = math.prod(batch) * heads, cdiv(length, config.block_m)
-    ctas, types = min(batch_heads * tiles, target.multiprocessors), saved_types(inputs, spec.with_remainder)
+    ctas = min(batch_heads * tiles, target.multiprocessors)
+    own = saved_types(inputs, spec.with_remainder)
+    types = {name: x.update(shape=batch + x.shape[len(batch) :]) for name, x in own.items()}
     outputs: dict[str, Any] = {name: types.pop(name) for name in ("log_sums", "shifts")}
     if spec.with_remainder:
         outputs["totals"] = promotion.totals_type(ctas * config.consumers, config.value_width)
@@ -79,6 +90,6 @@ def _launch(
         outputs=outputs,
         updates=("schedule",),
         is_self_tested=paging is None,
-        CONFIG=config,
+        CONFIG=dataclasses.replace(config, packs_gqa=False, splits=1),
     )
     return {name: x for name, x in written.items() if name in Saved._fields}
