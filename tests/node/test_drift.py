@@ -45,6 +45,7 @@ THOROUGH = {
         segment_ids=np.stack([documents(300, 1, 650, -73)] * 8),
         key_value_seq_lengths=uneven(8, 1024),
     )(),
+    "split": attention(batch=(1,), T=40, S=8192, D=128),
     "tangent": lambda: random_tangent((8,), 1024, N=8, K=2, D=128, is_causal=True),
     "softcap_and_dropout": attention(local_window_size=300, softcap=20.0, **dropout()),
     "paged": lambda: paged(16, uneven(40, 2000), N=8, D=128),
