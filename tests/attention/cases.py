@@ -165,6 +165,7 @@ for precision in (None, "highest"):
         softcap=20.0,
         bias=normal(100, dtype=F32),
     )
+add("float32_split", dtype=F32, batch=(1,), T=140, S=270, N=2, K=1, D=72, is_causal=True, query_offset=100)
 add("float32_widest", batch=(1,), N=1, dtype=F32, D=512, T=40, precision="highest")
 
 

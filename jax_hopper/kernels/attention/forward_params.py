@@ -39,8 +39,10 @@ def of(spec: ForwardSpec, target: Target, tile: tuple[int, int] | None) -> Forwa
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
     masking = summary, options, inputs, inputs.batch
     # A NaN in a hidden query or key is masked with its score. Only values need their padding zeroed.
+    operands = pointers.qkv(options, inputs, inputs.batch, (None, None, padding.live_keys(summary, options, inputs)))
+    query, key, value = (pointers.split(spec, x) for x in operands)
     return ForwardParams(
-        *pointers.qkv(options, inputs, inputs.batch, (None, None, padding.live_keys(summary, options, inputs))),
+        *(query, key, value),
         block_mask.elementwise(*masking) if tile is None else block_mask.for_tiles(*masking, tile, transposed=False),
         score.function_of(options, inputs, inputs.batch),
         tl.constexpr(pointers.precision(spec)),

@@ -46,7 +46,7 @@ def preprocess(spec: BackwardSpec, target: Target, more_zeros: int = 0, rows: in
         return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
 
     length, heads, size = saved.output.shape[-3:]
-    padded_length = triton.cdiv(length, rows) * rows
+    padded_length = length + -length % max(rows, PADDING.value)
     places = math.prod(batch) * heads * padded_length
     per_query = jax.ShapeDtypeStruct((places,), jnp.float32)
     results = launch.launch(

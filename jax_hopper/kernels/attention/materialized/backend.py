@@ -49,13 +49,16 @@ def _forward_config(spec: ForwardSpec, _: Target) -> MaterializedConfig:
     most_blocks = _STORED_BYTES // (_BLOCK**2 * spec.inputs.query.dtype.itemsize)
     if spec.inputs.query.dtype.itemsize == 2:
         return MaterializedConfig(most_blocks, 4, 64, 3, 128, 128, 3)
+    if pointers.is_split(spec):
+        return MaterializedConfig(most_blocks, 4, 64, 3, 128, 64, 2)
     return MaterializedConfig(most_blocks, 4, 32, 2, 64, 64, 2)
 
 
 def _backward_config(spec: BackwardSpec, _: Target) -> MaterializedConfig:
     if spec.inputs.query.dtype.itemsize == 2:
         return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 4), 4, 64, 4, 256, 64, 4)
-    return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 10), 4, 32, 2, 128, 32, 2)
+    depth, stages = (64, 3) if pointers.is_split(spec) else (32, 2)
+    return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 10), 4, depth, stages, 128, depth, stages)
 
 
 def _chunk(spec: Spec, batch: tuple[int, ...], group_size: int, target: Target, config: MaterializedConfig) -> Chunk:

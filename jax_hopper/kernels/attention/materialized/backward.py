@@ -67,8 +67,11 @@ def _accumulated(
         else:
             block = first_block + tile * chunk.key_blocks + first // BLOCK
             lhs = tl.load(chunks.pointers(stored, block, lanes, within + tl.arange(0, DEPTH)))
-        rhs = pointers.load(operand, own_head, first + within, part, DEPTH, is_partial).part.to(lhs.dtype)
-        acc = tl.dot(lhs, rhs, acc, input_precision=params.precision if lhs.dtype == tl.float32 else None)
+        rhs = pointers.load(operand, own_head, first + within, part, DEPTH, is_partial)
+        if lhs.dtype == tl.float32:
+            acc = pointers.add_weighted(lhs, rhs, acc, rhs.part.dtype, params.precision)
+        else:
+            acc = tl.dot(lhs, rhs.part.to(lhs.dtype), acc)
     return acc
 
 

@@ -74,8 +74,8 @@ def attention_block_outputs(
         sums = tl.zeros_like(acc)
         for within in tl.static_range(0, BLOCK, DEPTH):
             own = tl.load(chunks.pointers(weights, block, lanes, within + tl.arange(0, DEPTH)))
-            values = pointers.load(params.value, value_head, first + within, part, DEPTH, is_partial).part
-            sums = tl.dot(own, values.to(own.dtype), sums, input_precision=params.precision)
+            values = pointers.load(params.value, value_head, first + within, part, DEPTH, is_partial)
+            sums = pointers.add_weighted(own, values, sums, params.query.base.dtype.element_ty, params.precision)
         state = (row_max, row_sum, shift)
         state, factor, rescale = softmax.update(state, own_max[:, None], params.score_fn.unit_log2, own_sum[:, None])
         row_max, row_sum, shift = state

@@ -56,8 +56,9 @@ def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> di
         target,
         ctas=math.prod(batch) * heads * cdiv(length, config.block_m) * pointers.parts(value[0]),
         PARTS=pointers.parts(value[0]),
-        query=described(spec.with_tangent("query")),
-        key=described(spec.with_tangent("key")),
+        # The scores must be those of the forward pass, to the bit.
+        query=tuple(pointers.split(spec, x) for x in described(spec.with_tangent("query"))),
+        key=tuple(pointers.split(spec, x) for x in described(spec.with_tangent("key"))),
         value=value,
         output=described(spec.saved.parts()),
         mask=block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=False),
@@ -72,7 +73,7 @@ def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> di
 def _backward(spec: BackwardSpec, target: Target, config: launches.GradientsConfig) -> dict[str, jax.Array]:
     if spec.accumulates:
         return dq_accum.added_by_xla(spec, lambda own: _backward(own, target, config))
-    statistics = preprocess.preprocess(spec, target).statistics
+    statistics = preprocess.preprocess(spec, target, rows=config.dq.block_m).statistics
     gradients = launches.Gradients(spec, target, config, summarise(target, spec.options, spec.inputs), statistics)
     return results.gradients(spec, statistics, gradients.of_query() | gradients.of_keys() | gradients.of_options())
 

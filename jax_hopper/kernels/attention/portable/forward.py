@@ -24,6 +24,7 @@ def portable_attention_forward(
     corner = (batch, tile * BLOCK_M, head, part)
     rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     queries = pointers.load_at(params.query, corner, BLOCK_M)
+    DTYPE: tl.constexpr = queries.part.dtype
     key_head, value_head = pointers.at(params.key, batch, head), pointers.at(params.value, batch, head)
     row_max, row_sum, shift = forward_params.first_state(params, batch, head, BLOCK_M)
     acc = tl.zeros([BLOCK_M, params.value.width], tl.float32)
@@ -34,20 +35,20 @@ def portable_attention_forward(
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_M, BLOCK_N)
         pairs = (batch, head, rows, first + tl.arange(0, BLOCK_N)[None, :])
         keys = pointers.load(params.key, key_head, first, part, BLOCK_N)
-        values = pointers.load(params.value, value_head, first, part, BLOCK_N, is_partial).part.to(queries.part.dtype)
+        values = pointers.load(params.value, value_head, first, part, BLOCK_N, is_partial)
         scores = forward_params.scores(params, pairs, (first, is_partial), queries, keys)
         if max_logits is not None:
             largest = tl.maximum(largest, tl.max(scores, 1))
         state, weights, rescale = softmax.update((row_max, row_sum, shift), scores, params.score_fn.unit_log2)
         row_max, row_sum, shift = state
         if remainder is not None:
-            rounded_row_sum = rounded_row_sum * rescale + tl.sum(weights.to(values.dtype).to(tl.float32), 1)
+            rounded_row_sum = rounded_row_sum * rescale + tl.sum(weights.to(DTYPE).to(tl.float32), 1)
         if params.score_fn.dropout is not None:
             weights = tl.where(score.is_kept(params.score_fn.dropout, *pairs), weights, 0.0)
         if remainder is None:
-            acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision=params.precision)
+            acc = pointers.add_weighted(weights, values, acc * rescale[:, None], DTYPE, params.precision)
         else:
             # Tensor cores truncate as they add, which would shrink a long sum by more than the remainder holds.
-            acc = tl.fma(acc, tl.broadcast_to(rescale[:, None], acc.shape), tl.dot(weights.to(values.dtype), values))
+            acc = tl.fma(acc, tl.broadcast_to(rescale[:, None], acc.shape), tl.dot(weights.to(DTYPE), values.part))
     per_row = (row_sum, rounded_row_sum, shift, largest)
     forward_params.store(params, (log_sums, shifts, output, remainder, max_logits), corner, acc, per_row)

@@ -32,13 +32,19 @@ class ShortConfig(TileConfig):
 def _applies(spec: Spec, target: Target) -> bool:
     """A page table or a ring has other keys than these. No GPU but Hopper was timed."""
     has_all_keys = spec.options.page_size is None and not spec.options.is_part
-    return spec.inputs.key.shape[-3] <= _MOST_KEYS and has_all_keys and target.has(Feature.WGMMA)
+    # In two parts of a head, a large tile's scores are computed twice, and the Hopper kernels are faster.
+    (rows, columns), size = _tile(spec), max(x.shape[-1] for x in spec.inputs[1:3])
+    suits_hopper = spec.inputs.query.dtype.itemsize == 2 and max(rows, columns) == _MOST_KEYS and 128 < size <= 256
+    return spec.inputs.key.shape[-3] <= _MOST_KEYS and has_all_keys and not suits_hopper and target.has(Feature.WGMMA)
+
+
+def _tile(spec: Spec) -> tuple[int, ...]:
+    return tuple(min(max(16, int(next_power_of_2(x.shape[-3]))), _MOST_KEYS) for x in spec.inputs[:2])
 
 
 def _tiles(spec: Spec, bytes_for_a_warp: int) -> ShortConfig:
     """So many bytes are of the largest tile."""
-    query = spec.inputs.query
-    rows, columns = (min(max(16, int(next_power_of_2(x.shape[-3]))), _MOST_KEYS) for x in spec.inputs[:2])
+    query, (rows, columns) = spec.inputs.query, _tile(spec)
     column_bytes = max(rows, columns) * query.dtype.itemsize
     width = min(max(pointers.width(x, query) for x in spec.inputs[1:3]), _MOST_TILE_BYTES // column_bytes)
     return ShortConfig(rows, columns, 1, max(rows // 16, width * column_bytes // bytes_for_a_warp), width)
