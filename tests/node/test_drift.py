@@ -30,7 +30,10 @@ QUICK = {
     "pairs": attention(batch=(4,), T=2048, K=8, D=128, is_causal=True),
     "reproducible": lambda: attention(D=128, is_causal=True, reproducible=True, bias=normal(1, 1, 1024, 1024))(),
     "decode": lambda: contiguous(random_call((40,), 1, 3000, 8, 2, 128, key_value_seq_lengths=uneven(40, 3000))),
-    **{name: HUGE[name] for name in ("waves_of_one_step", "waves_float8", "waves_ragged")},
+    **{
+        name: HUGE[name]
+        for name in ("waves_of_one_step", "waves_float8", "waves_ragged", "stream_k", "cluster_k_gated")
+    },
 }
 THOROUGH = {
     "three_warpgroups": attention(T=1600, return_residual=True),

@@ -68,4 +68,5 @@ def test_calls_reach_every_kernel_in_each_of_its_forms(launched, monkeypatch):
     assert forms("hopper_attention_backward", "ctas") == {1, 2}
     assert forms("hopper_attention_backward", "orders_dq") == {False, True}
     assert forms("hopper_attention_backward", "ping_pong") == {False, True}
-    assert forms("hopper_matmul", "cluster") == {1, 2}
+    assert forms("hopper_matmul", "cluster") == forms("hopper_matmul", "cluster_k") == {1, 2}
+    assert forms("hopper_matmul", "stream_k") == {False, True}
