@@ -184,6 +184,7 @@ VARIANTS = {
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
+    "matmul, few rows": matmul(16, 4096, 4096),
     "matmul, split K": matmul(768, 32768, 768),
     "matmul, split K in a cluster": matmul(16, 8192, 1024),
     "matmul, stream-K": matmul(5120, 13824, 5120),

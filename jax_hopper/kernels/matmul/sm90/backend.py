@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +69,7 @@ def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> 
         clusters = _fewest_for_as_many_waves(schedule.tiles, most)
     shares = stream_k.make_shares(schedule.tiles, clusters, cdiv(spec.k, step)) if config.stream_k else None
     workspace = stream_k.workspace(clusters, config.block_m, config.block_n)
+    unused: dict[str, Any] = spec.unwritten | dict.fromkeys(() if config.stream_k else workspace)
     # A tile is stored in halves, which may be narrower than a full box.
     half_bytes = min(columns // 2 * spec.dtype.itemsize, descriptors.BOX_ROW_BYTES.value)
     stored = descriptors.descriptor(result, spec.ragged == "rows", box_row_bytes=half_bytes)
@@ -85,8 +87,7 @@ def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> 
         # Ragged tiles differ in length or are idle, so each goes to whichever CTA is free.
         counter=jnp.zeros(1, jnp.int32) if spec.ragged else None,
         epilogue_params=epilogue.make_epilogue(spec),
-        **spec.unwritten,
-        **({} if config.stream_k else dict.fromkeys(workspace)),
+        **unused,
         outputs=(workspace if config.stream_k else {}) | dict.fromkeys(spec.written, stored),
         updates=("counter",) if spec.ragged else (),
         TRANSPOSED=(spec.lhs_transposed, spec.rhs_transposed),
