@@ -135,7 +135,7 @@ HUGE = {
     "cluster_k_batched": partial(matmul, (3, 30, 1544), (3, 1544, 200), preferred_element_type=np.float32),
     "cluster_k_gated": partial(gated, (16, 2056), (2056, 520)),
     "cluster_k_float8": partial(matmul, (5, 4112), (1544, 4112), E4M3, transpose_b=True, a_scale=(5, 1)),
-    "cluster_k_all_warps": partial(matmul, (50, 2056), (2056, 1032), np.float16, bias=(1032,), activation="relu"),
+    "cluster_k_all_warps": partial(matmul, (60, 4104), (4104, 3080), np.float16, bias=(3080,), activation="relu"),
     "waves_ragged": partial(ragged, 9000, [3000, 0, 1, 129, 4100, 0, 64, 900], 1032, 1288),
     "waves_ragged_small_groups": partial(ragged, 2000, [*range(60), 0, 7], 264, 520),
 }

@@ -60,6 +60,9 @@ def _sum_in_tensor_cores(
             if CONFIG.cluster_k > 1:
                 early, late = exchanges[0].add_others((early, late))
             stores.write(out, 0, early, operands)
+        if CONFIG.cluster_k > 1:
+            # No tile follows. Carried round the loop, the old sums would keep their registers beside the new.
+            acc = fragments.zeros(2 * stores.columns)
         finished, step = out, stop
         out = stages.receive_tile(step, CONSUMER)
     if step > 0 and not finished.is_sent:
