@@ -42,7 +42,7 @@ class Reduction:
         (early, late), barrier, parts = halves, cluster.in_first(self.barrier), cluster.in_first(self.parts)
         ptx.expect_as_warp(barrier, (self.ctas - 1) * 2 * self.half_bytes // 4)
         ptx.wait(barrier, gl.to_tensor(0))
-        for other in gl.static_range(self.ctas - 1):
+        for other in range(self.ctas - 1):
             early += partial_sums.load_shared(parts + 2 * other * self.half_bytes, early, self.threads)
             late += partial_sums.load_shared(parts + (2 * other + 1) * self.half_bytes, late, self.threads)
         return early, late
