@@ -1,5 +1,6 @@
 """The back ends for wide heads, and how their kernels are launched."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -118,10 +119,8 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
     )
     for_query, for_keys = (pointers.narrowed(x, config.width) for x in (by_query, by_key))
     parts = pointers.parts(for_keys.key), pointers.parts(for_keys.value)
-    chunk, sums = (
-        _chunk(spec, spec.batch, spec.group_size, target, config),
-        delta_error.types(spec.inputs, spec.batch, False),
-    )
+    chunk = _chunk(spec, spec.batch, spec.group_size, target, config)
+    sums = delta_error.types(spec.inputs, spec.batch, False)
     adds, key_names = chunk.tiles < chunk.all_tiles, ("key_grad", "value_grad")
     types = dict.fromkeys(("weights", "ds"), chunks.stored_type(chunk, _BLOCK, spec.inputs.query.dtype))
     unwritten: dict[str, Any] = dict.fromkeys(("slopes", "row_sums"))
@@ -133,22 +132,24 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
         stored = _store_blocks(
             backward.attention_block_grads, target, config, by_query, chunk, outputs=types, **unwritten
         )
-        of_keys = _multiply(
-            *(backward.attention_block_key_value_grads, target, config, {name: grads[name] for name in key_names}),
+        multiply = functools.partial(_multiply, target=target, config=config, chunk=chunk)
+        of_keys = multiply(
+            backward.attention_block_key_value_grads,
+            updated={name: grads[name] for name in key_names},
             ctas=chunk.groups * chunk.key_blocks * sum(parts),
             params=for_keys,
-            chunk=chunk,
             weights=stored.pop("weights"),
             ds=stored["ds"],
             PARTS=parts,
             ADDS=adds,
         )
-        return of_keys | _multiply(
-            *(backward.attention_block_query_grad, target, config, {x: grads[x] for x in ("query_grad", *sums)}),
+        given: dict[str, Any] = dict.fromkeys((delta_error.LOGIT_GRADS, delta_error.QUERY_SLOPES)) | stored | unwritten
+        return of_keys | multiply(
+            backward.attention_block_query_grad,
+            updated={name: grads[name] for name in ("query_grad", *sums)},
             ctas=chunks.tile_count(chunk) * parts[0],
             params=for_query,
-            chunk=chunk,
-            **stored | unwritten | dict.fromkeys((delta_error.LOGIT_GRADS, delta_error.QUERY_SLOPES)),
+            **given,
             PARTS=parts[0],
         )
 

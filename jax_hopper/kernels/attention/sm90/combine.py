@@ -1,6 +1,7 @@
 """The kernel that follows a packed or split forward pass. It unpacks the rows, merges the splits and adds any sinks."""
 
 import math
+from typing import Any
 
 import jax
 import triton
@@ -26,6 +27,7 @@ def combine(spec: ForwardSpec, target: Target, partial: Saved) -> dict[str, jax.
     (length, heads), (splits, _, own_heads, size) = inputs.query.shape[-3:-1], partial.output.shape[-4:]
     slots, width = int(triton.next_power_of_2(splits)), tile_width(size)
     count, rows = math.prod(inputs.batch) * length * heads, max(_ELEMENTS // (slots * width), 1)
+    unwritten: dict[str, Any] = {} if spec.with_remainder else {"remainder": None}
     return launch.launch(
         attention_combine_splits,
         target,
@@ -35,7 +37,7 @@ def combine(spec: ForwardSpec, target: Target, partial: Saved) -> dict[str, jax.
         unit_log2=score_fn.unit_log2,
         sizes=(count, length, heads, own_heads, splits),
         outputs=saved_types(inputs, spec.with_remainder),
-        **({} if spec.with_remainder else {"remainder": None}),
+        **unwritten,
         TILE=(rows, slots, width),
         SIZE=size,
     )
