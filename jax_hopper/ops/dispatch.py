@@ -20,11 +20,10 @@ from jax_hopper.toolchain import driver, stack, target
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
 
-_KERNELS = ("short", "decode", "materialized", "hopper", "portable")
 # For each value of `implementation`, the back ends that it admits.
 _ADMITTED: dict[str | None, tuple[str, ...]] = {
-    None: (*_KERNELS, "xla"),
-    "triton": _KERNELS,
+    None: ("decode", "hopper", "portable", "xla"),
+    "triton": ("decode", "hopper", "portable"),
     "hopper": ("decode", "hopper"),
     "portable": ("decode", "portable"),
     "xla": (),
