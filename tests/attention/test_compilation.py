@@ -18,8 +18,8 @@ from tests.machine import disassemble, lower_for_cuda, thorough
 # Between them: both dtypes, every tile shape, and every option.
 HOPPER_VARIANTS = [
     "size128_float16_grouped",
-    *map(thorough, ("size256", "everything64")),
-    *map(thorough, ("size64_causal", "long_narrow_causal", "sizes72_72", "sizes192_128", "everything128")),
+    *map(thorough, ("size64_causal", "size256", "everything64", "everything128")),
+    *map(thorough, ("long_narrow_causal", "sizes72_72", "sizes192_128")),
     *map(thorough, ("reproducible_wide", "bias_and_key_mask", "documents", "many_tiles", "many_tiles_wide")),
     *map(thorough, ("pairs", "pairs_wide_lengths", "pairs_160_dropout", "bias_by_key_rich", "everything256")),
 ]

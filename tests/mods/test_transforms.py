@@ -20,7 +20,7 @@ def small(length=32, **call):
     return judge.Case(learned, learned_arrays(length=length), {"T": length, "K": 1, **EXACT, **call})
 
 
-@pytest.mark.parametrize(("layout", "implementation"), [("zigzag", None), thorough("contiguous", "xla")])
+@pytest.mark.parametrize(("layout", "implementation"), [("zigzag", None), ("contiguous", "xla")])
 @pytest.mark.thorough
 def test_a_ring_gives_positions_in_the_whole_sequence(layout, implementation):
     with jax.default_device(jax.devices("cpu")[0]):
