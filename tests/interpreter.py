@@ -26,9 +26,8 @@ def install():
     run = dispatch.run
 
     def as_if_on_gpu(op, request, spec, platform, inputs):
-        return run(
-            op, request, spec, Platform("cuda", None) if request.implementation == "portable" else platform, inputs
-        )
+        is_kernel = request.implementation in ("portable", "triton")
+        return run(op, request, spec, Platform("cuda", None) if is_kernel else platform, inputs)
 
     dispatch.run = as_if_on_gpu
     # So few multiprocessors that small cases both do and do not split their sums.

@@ -22,7 +22,7 @@ from tests.kernels.variants import F32, I32, VARIANTS, like
 
 QKV = [like(2, 512, 4, 128)] * 3
 _MAIN_KERNEL = re.compile(
-    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|key_value_grads))|attention_(decode)"
+    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|key_value_grads))|attention_(decode|short|block)\w*"
 )
 
 
@@ -38,7 +38,8 @@ def test_kernels_are_those_that_are_lowered(name, launched, offline):
     # A backward pass in two launches is one call.
     calls = (x for x in launched if getattr(x.get("CONFIG"), "computes_dk", True))
     lowered = {match[1] or match[2] for x in calls if (match := _MAIN_KERNEL.fullmatch(x["name"]))}
-    assert lowered and {record.kernel for record in explain(variant.function, variant.arrays)} == lowered
+    named = {"materialized" if name == "block" else name for name in lowered}
+    assert named and {record.kernel for record in explain(variant.function, variant.arrays)} == named
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,7 @@ def test_override_names_a_nested_field_or_raises(offline):
     with tuning.override({"attention_backward.portable.dkdv.block_n": 16}):
         assert explain(backward, *QKV)[1].config.dkdv.block_n == 16
     with pytest.raises(
-        ValueError, match=r"must begin with one of attention\.decode\., .* got 'attention\.sm90\.stages'"
+        ValueError, match=r"must begin with one of attention\.short\., .* got 'attention\.sm90\.stages'"
     ):
         tuning.override({"attention.sm90.stages": 2})
     with tuning.override({"attention.hopper.stages": 2}), pytest.raises(ValueError, match="no field of ForwardConfig"):

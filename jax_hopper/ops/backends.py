@@ -23,10 +23,12 @@ class Op[Spec]:
 
 def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
     from jax_hopper.kernels.attention.decode import backend as decode
+    from jax_hopper.kernels.attention.materialized import backend as materialized
     from jax_hopper.kernels.attention.portable import backend as portable
+    from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
 
-    return decode.FORWARD, sm90.FORWARD, portable.FORWARD
+    return short.FORWARD, decode.FORWARD, materialized.FORWARD, sm90.FORWARD, portable.FORWARD
 
 
 def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:
@@ -37,10 +39,12 @@ def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:
 
 
 def _attention_backward() -> Sequence[Backend[BackwardSpec, Any]]:
+    from jax_hopper.kernels.attention.materialized import backend as materialized
     from jax_hopper.kernels.attention.portable import backend as portable
+    from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
 
-    return sm90.BACKWARD, portable.BACKWARD
+    return short.BACKWARD, materialized.BACKWARD, sm90.BACKWARD, portable.BACKWARD
 
 
 def _matmul() -> Sequence[Backend[MatmulSpec, Any]]:

@@ -20,10 +20,11 @@ from jax_hopper.toolchain import driver, stack, target
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
 
+_KERNELS = ("short", "decode", "materialized", "hopper", "portable")
 # For each value of `implementation`, the back ends that it admits.
 _ADMITTED: dict[str | None, tuple[str, ...]] = {
-    None: ("decode", "hopper", "portable", "xla"),
-    "triton": ("decode", "hopper", "portable"),
+    None: (*_KERNELS, "xla"),
+    "triton": _KERNELS,
     "hopper": ("decode", "hopper"),
     "portable": ("decode", "portable"),
     "xla": (),

@@ -165,19 +165,34 @@ for precision in (None, "highest"):
         softcap=20.0,
         bias=normal(100, dtype=F32),
     )
+add("float32_split", dtype=F32, batch=(1,), T=140, S=270, N=2, K=1, D=72, is_causal=True, query_offset=100)
 add("float32_widest", batch=(1,), N=1, dtype=F32, D=512, T=40, precision="highest")
 
-for size, dtype in ((64, jnp.bfloat16), (128, F16), (256, jnp.bfloat16), (48, F32)):
-    add(
-        f"everything{size}",
-        **dropout(broadcast_dropout=False),
-        **{"T": 260, "S": 330, "N": 2, "K": 1, "D": size, "dtype": dtype, "return_residual": True},
-        **{"is_causal": True, "local_window_size": 220, "query_offset": ints(70, 20), "key_ranges": (ints(3), 320)},
-        **{"query_seq_lengths": ints(250, 260), "key_value_seq_lengths": ints(330, 201), "mask": coin(2, 1, 260, 330)},
-        segment_ids=(np.stack([documents(100, 160)] * 2), np.stack([documents(150, 175, -5)] * 2)),
-        **{"bias": normal(2, 260, 330, dtype=F32), "sinks": normal(2, dtype=F32), "softcap": 8.0},
-        scale=np.array(0.11, F32),
+
+def everything(T=260, S=330, N=2, **arguments):
+    """Every option at once. The positions shrink with the lengths."""
+
+    def along(length, whole, *positions):
+        return ints(*positions) * length // whole
+
+    query_ids, key_ids = (
+        documents(100, 160)[along(260, T, *range(T))],
+        documents(150, 175, -5)[along(330, S, *range(S))],
     )
+    options = {
+        **dropout(broadcast_dropout=False),
+        **{"is_causal": True, "local_window_size": 220 * S // 330, "query_offset": along(S, 330, 70, 20)},
+        **{"key_ranges": (ints(3), 320 * S // 330), "mask": coin(2, 1, T, S), "return_residual": True},
+        **lengths(along(T, 260, 250, 260), along(S, 330, 330, 201)),
+        "segment_ids": (np.stack([query_ids] * 2), np.stack([key_ids] * 2)),
+        **{"bias": normal(N, T, S, dtype=F32), "sinks": normal(N, dtype=F32), "softcap": 8.0},
+        "scale": np.array(0.11, F32),
+    }
+    return random_call(T=T, S=S, N=N, **{"K": 1} | options | arguments)
+
+
+for size, dtype in ((64, jnp.bfloat16), (128, F16), (256, jnp.bfloat16), (48, F32)):
+    CASES[f"everything{size}"] = functools.partial(everything, D=size, dtype=dtype)
 
 
 def _lowest_bias(dtype, keys):

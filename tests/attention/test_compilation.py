@@ -73,7 +73,7 @@ def test_tangent_kernel_overlaps_its_products_and_keeps_to_its_registers(size, b
 
 def test_three_warpgroups_keep_their_steps_in_registers(built_by):
     """They have none to spare, and one more branch in the softmax spills hundreds of bytes."""
-    array = jax.ShapeDtypeStruct((1, 4096, 1, 64), jnp.bfloat16)
+    array = jax.ShapeDtypeStruct((1, 4096, 16, 64), jnp.bfloat16)
     (binary,) = built_by(lambda x: jax_hopper.attention(x, x, x, implementation="hopper"), [array])
     assert spilt_bytes(binary) < 100
 

@@ -65,13 +65,13 @@ def stand_in(offline, old_driver, monkeypatch):
 
 
 def lower(implementation, call=None):
-    results, arguments = judge.function(call or judge.random_call(T=40, D=16), implementation)
+    results, arguments = judge.function(call or judge.random_call(T=70, D=16), implementation)
     return lower_for_cuda(results, *arguments)
 
 
 def test_sound_kernel_is_tested_once_in_each_direction_for_any_batch(stand_in):
     lower("hopper")
-    lower("hopper", judge.random_call((3, 5), T=40, D=16))
+    lower("hopper", judge.random_call((3, 5), T=70, D=16))
     assert list(map(len, stand_in.found)) == [1, 3] and stand_in.used == ["hopper"] * 4
 
 
@@ -95,7 +95,7 @@ def test_shards_of_an_auto_mesh_are_tested_while_xla_partitions(stand_in, monkey
     """A shard has a config of its own, which is first met inside XLA's callback."""
     monkeypatch.setattr(operation, "Platform", lambda *_: Platform("cuda", None))
     mesh = jax.make_mesh((4,), ("heads",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
-    query, key = (cases.normal(1, 40, heads, 16) for heads in (4, 1))
+    query, key = (cases.normal(1, 70, heads, 16) for heads in (4, 1))
     query = jax.device_put(query, jax.NamedSharding(mesh, jax.P(None, None, "heads")))
     jax.jit(gradients(attention)).lower(query, key, key).compile()
     assert [x.head_splits for x in stand_in.tested if hasattr(x, "head_splits")] == [2, 1]

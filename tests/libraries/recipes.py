@@ -11,7 +11,7 @@ import jax_hopper
 from tests.machine import lower_for_cuda
 
 PAGE = Path(__file__).parents[2] / "docs/other-libraries.md"
-ON_HOPPER = [("attention", "hopper"), ("attention backward", "hopper")]
+ON_KERNELS = [("attention", "short"), ("attention backward", "short")]
 
 
 def run(heading, index=0):
@@ -53,11 +53,11 @@ def kernels(function, *arguments):
     return [(record.op, record.kernel) for record in jax_hopper.explain(_differentiated(function), *arguments)]
 
 
-def assert_lowers_to_hopper(function, *arguments):
-    """It needs the `unbuilt` fixture."""
-    assert kernels(function, *arguments) == ON_HOPPER
+def assert_lowers_to_kernels(function, *arguments):
+    """For short sequences. It needs the `unbuilt` fixture."""
+    assert kernels(function, *arguments) == ON_KERNELS
     text = lower_for_cuda(_differentiated(function), *arguments).as_text()
-    assert re.findall(r"triton_kernel_call\.hopper_attention_(forward|backward)\b", text) == ["forward", "backward"]
+    assert re.findall(r"triton_kernel_call\.attention_short_(forward|backward)\b", text) == ["forward", "backward"]
 
 
 def assert_close(got, want, tolerance=2e-5):

@@ -37,9 +37,9 @@ def test_replaced_function_gives_jaxs_outputs_and_gradients(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_replaced_function_lowers_to_the_hopper_kernels(name, monkeypatch, unbuilt):
+def test_replaced_function_lowers_to_our_kernels(name, monkeypatch, unbuilt):
     recipes.replace_jax_nn(monkeypatch)
-    recipes.assert_lowers_to_hopper(functools.partial(model, **OPTIONS[name]), *(x.astype(jnp.bfloat16) for x in QKV))
+    recipes.assert_lowers_to_kernels(functools.partial(model, **OPTIONS[name]), *(x.astype(jnp.bfloat16) for x in QKV))
 
 
 def test_lone_causal_query_stays_where_jax_places_it(monkeypatch):

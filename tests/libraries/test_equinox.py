@@ -54,9 +54,9 @@ def test_loaded_layer_in_inference_mode_gives_the_stock_result(apply_recipe, tmp
 
 
 @pytest.mark.parametrize("options", [*OPTIONS.values(), {"key": np.uint32([0, 1])}], ids=[*OPTIONS, "dropout"])
-def test_all_heads_of_a_batch_lower_to_one_call_of_the_hopper_kernels(options, apply_recipe, unbuilt):
+def test_all_heads_of_a_batch_lower_to_one_call_of_our_kernels(options, apply_recipe, unbuilt):
     apply_recipe()
-    recipes.assert_lowers_to_hopper(*batched(attention(dtype=jnp.bfloat16), jnp.bfloat16, **options))
+    recipes.assert_lowers_to_kernels(*batched(attention(dtype=jnp.bfloat16), jnp.bfloat16, **options))
 
 
 @pytest.mark.parametrize(("is_set", "passed"), [(False, None), (True, False)])

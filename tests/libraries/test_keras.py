@@ -71,16 +71,16 @@ def test_outputs_and_gradients_are_those_of_the_stock_layer(keras, kind, name, m
 
 
 @cases
-def test_mixed_precision_lowers_to_the_hopper_kernels(keras, kind, name, monkeypatch, unbuilt):
+def test_mixed_precision_lowers_to_our_kernels(keras, kind, name, monkeypatch, unbuilt):
     settings, options = CASES[name]
     recipes.replace_jax_nn(monkeypatch)
-    recipes.assert_lowers_to_hopper(*stateless(stock(keras, kind, dtype="mixed_bfloat16", **settings), **options))
+    recipes.assert_lowers_to_kernels(*stateless(stock(keras, kind, dtype="mixed_bfloat16", **settings), **options))
 
 
 def test_kernels_are_taken_where_keras_would_choose_cudnn(keras, monkeypatch, offline):
     monkeypatch.setattr("keras.src.backend.jax.ops.nn._can_use_flash_attention", lambda *_, **__: True)
     recipes.replace_jax_nn(monkeypatch)
-    assert recipes.kernels(*stateless(stock(keras, "MultiHeadAttention", dtype="mixed_float16"))) == recipes.ON_HOPPER
+    assert recipes.kernels(*stateless(stock(keras, "MultiHeadAttention", dtype="mixed_float16"))) == recipes.ON_KERNELS
 
 
 def test_example_takes_the_hopper_kernel(keras, monkeypatch, offline):
@@ -124,9 +124,9 @@ def test_subclass_in_inference_is_the_stock_layer(keras, HopperAttention, x, opt
     recipes.assert_close(*(recipes.with_gradients(*stateless(layer, x, **options)) for layer in layers))
 
 
-def test_subclass_lowers_to_the_hopper_kernels_with_dropout(HopperAttention, unbuilt):
+def test_subclass_lowers_to_our_kernels_with_dropout(HopperAttention, unbuilt):
     layer = built(HopperAttention(2, 16, dropout=0.25, dtype="mixed_bfloat16"))
-    recipes.assert_lowers_to_hopper(*stateless(layer, training=True, use_causal_mask=True))
+    recipes.assert_lowers_to_kernels(*stateless(layer, training=True, use_causal_mask=True))
 
 
 def test_subclass_drops_other_weights_in_each_step(HopperAttention):

@@ -115,7 +115,7 @@ LARGE = {
     "float32_highest": partial(matmul, (512, 512), (512, 512), np.float32, precision="highest"),
     "float32_highest_deep": partial(matmul, (64, 16384), (16384, 64), np.float32, precision="highest"),
 }
-# Several tiles for each block, of each shape that the Hopper kernel has.
+# Several tiles for each block, or several blocks for each tile, of each shape that the Hopper kernel has.
 HUGE = {
     "waves": partial(matmul, (4200, 2056), (2056, 4104)),
     "waves_of_one_step": partial(matmul, (8200, 40), (40, 2056), bias=(2056,), activation="gelu"),
@@ -131,6 +131,11 @@ HUGE = {
     "waves_gated_transposed_few_rows": lambda: transposed(gated((40, 200), (200, 20008))),
     "waves_gated_float16": partial(gated, (4200, 72), (72, 2056), np.float16),
     "waves_gated_few_rows": partial(gated, (40, 200), (200, 20008)),
+    "stream_k": partial(matmul, (2176, 4104), (4104, 2048), bias=(2048,)),
+    "cluster_k_batched": partial(matmul, (3, 30, 1544), (3, 1544, 200), preferred_element_type=np.float32),
+    "cluster_k_gated": partial(gated, (16, 2056), (2056, 520)),
+    "cluster_k_float8": partial(matmul, (5, 4112), (1544, 4112), E4M3, transpose_b=True, a_scale=(5, 1)),
+    "cluster_k_all_warps": partial(matmul, (60, 4104), (4104, 3080), np.float16, bias=(3080,), activation="relu"),
     "waves_ragged": partial(ragged, 9000, [3000, 0, 1, 129, 4100, 0, 64, 900], 1032, 1288),
     "waves_ragged_small_groups": partial(ragged, 2000, [*range(60), 0, 7], 264, 520),
 }

@@ -42,6 +42,8 @@ HOPPER_VARIANTS = {
         [*like((40, 256), dtype=cases.E5M2), *like((256, 40000), dtype=cases.E4M3), *like((40000,))],
         r"QGMMA.\w+.F32.E5M2.E4M3",
     ),
+    "stream_k": (jax_hopper.matmul, like((2176, 8192), (8192, 2048)), r"LDG.E.128.STRONG"),
+    "cluster_k": (jax_hopper.matmul, like((16, 8192), (8192, 1024)), r"STAS.128"),
     "ragged": (gradients(experts), like((9000, 128), (2, 128, 128), dtype=np.float16), r"UTMA(LDG|STG).4D"),
 }
 
@@ -121,8 +123,15 @@ def test_gated_product_writes_only_its_result_unless_differentiated(launches):
 def test_small_results_split_k_and_large_ones_share_loads(offline):
     shapes = ((16, 8192), (8192, 1024)), ((768, 32768), (32768, 768)), ((8192, 4096), (4096, 8192))
     few_rows, weight_grad, large = (jax_hopper.explain(jax_hopper.matmul, *like(*x))[0].config for x in shapes)
-    assert few_rows.consumers == 1 and few_rows.split_k > 4 and weight_grad.split_k > 1
-    assert (large.cluster, large.split_k) == (2, 1)
+    assert few_rows.consumers == 1 and few_rows.cluster_k > 2 and weight_grad.split_k > 1
+    assert (large.cluster, large.split_k, large.stream_k) == (2, 1, False)
+
+
+def test_cases_of_shared_tiles_take_the_paths_that_they_name(offline):
+    for name, build in cases.HUGE.items():
+        if name.startswith(("stream_k", "cluster_k")):
+            config = jax_hopper.explain(functools.partial(build(), None))[0].config
+            assert config.stream_k if name == "stream_k" else config.cluster_k > 1, name
 
 
 @pytest.mark.parametrize("name", ["float32", "columns7"])

@@ -34,6 +34,10 @@ def _portable(build, *arguments, **options):
     return lambda: Trial("portable", build(*arguments, **options))
 
 
+def _fastest(build, *arguments, **options):
+    return lambda: Trial("triton", build(*arguments, **options))
+
+
 def _forward(*arguments, **options):
     return contiguous(random_call(*arguments, **options))
 
@@ -54,7 +58,8 @@ FAMILIES = {
         "pairs_wide": _hopper(random_call, (1,), 140, 330, N=2, D=192, Dv=128),
         "masks_from_lists": _hopper(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED),
         "pairs": _hopper(random_call, (1,), 130, 1160, N=1, D=120),
-        "promotion": _hopper(random_call, (1,), 60, 3300, N=1, D=32),
+        "promotion": _hopper(random_call, (1,), 60, 3300, N=2, D=32),
+        "packed_and_split": _hopper(random_call, (1,), 20, 4000, N=2, K=1, D=32, key_value_seq_lengths=ints(100)),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
         "tangent": _hopper(random_tangent, (2,), 140, 270, K=1, D=72, **_RESTRICTED),
     },
@@ -66,6 +71,11 @@ FAMILIES = {
         "bias_by_key": _portable(random_call, (1,), 140, N=1, D=24, bias=normal(140)),
         "functions": _portable(CASES["learned"]),
         "learned_scale": _portable(random_call, (1,), 140, N=1, D=24, scale=np.array(0.2, F32)),
+    },
+    "corners": {
+        "short": _fastest(random_call, (3,), 20, N=2, D=40, is_causal=True),
+        "few_keys": _fastest(random_call, (1,), 600, 50, N=2, K=1, D=72),
+        "materialized": _fastest(random_call, (1,), 140, 270, N=2, K=1, D=264, Dv=72, is_causal=True, query_offset=100),
     },
     "decoding": {
         "contiguous": _hopper(_forward, (3,), 2, 700, N=4, K=2, D=72, key_value_seq_lengths=ints(700, 0, 333)),
@@ -79,7 +89,9 @@ FAMILIES = {
         "portable": _portable(products.matmul, (130, 263), (263, 264), **_EPILOGUE),
         "portable_ragged": _portable(products.ragged, 260, [0, 1, 129, 0, 70], 263, 135),
         "single_cta": _hopper(products.matmul, (70, 200), (200, 1288), F16, bias=(1288,)),
-        "split_k": _hopper(products.matmul, (16, 2056), (2056, 72)),
+        "split_k": _hopper(products.matmul, (72, 4104), (4104, 72)),
+        "cluster_k": _hopper(products.matmul, (12, 2056), (2056, 56)),
+        "stream_k": _hopper(products.gated, (120, 4104), (4104, 376)),
         "cluster_of_two": _hopper(products.matmul, (500, 200), (200, 488)),
         "float8": _hopper(products.matmul, (500, 400), (488, 400), E4M3, transpose_b=True, a_scale=(500, 1)),
         "gated": _hopper(products.gated, (200, 136), (136, 264)),

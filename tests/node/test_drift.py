@@ -30,7 +30,10 @@ QUICK = {
     "pairs": attention(batch=(4,), T=2048, K=8, D=128, is_causal=True),
     "reproducible": lambda: attention(D=128, is_causal=True, reproducible=True, bias=normal(1, 1, 1024, 1024))(),
     "decode": lambda: contiguous(random_call((40,), 1, 3000, 8, 2, 128, key_value_seq_lengths=uneven(40, 3000))),
-    **{name: HUGE[name] for name in ("waves_of_one_step", "waves_float8", "waves_ragged")},
+    **{
+        name: HUGE[name]
+        for name in ("waves_of_one_step", "waves_float8", "waves_ragged", "stream_k", "cluster_k_gated")
+    },
 }
 THOROUGH = {
     "three_warpgroups": attention(T=1600, return_residual=True),
@@ -45,6 +48,7 @@ THOROUGH = {
         segment_ids=np.stack([documents(300, 1, 650, -73)] * 8),
         key_value_seq_lengths=uneven(8, 1024),
     )(),
+    "split": attention(batch=(1,), T=40, S=8192, D=128),
     "tangent": lambda: random_tangent((8,), 1024, N=8, K=2, D=128, is_causal=True),
     "softcap_and_dropout": attention(local_window_size=300, softcap=20.0, **dropout()),
     "paged": lambda: paged(16, uneven(40, 2000), N=8, D=128),

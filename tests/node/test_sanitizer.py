@@ -63,8 +63,10 @@ def test_calls_reach_every_kernel_in_each_of_its_forms(launched, monkeypatch):
     every_kernel = set(re.findall(r"\.jit\ndef ((?:hopper|portable|attention|matmul)_\w+)", source))
     assert {each["name"] for each in launched} == every_kernel and not unwatched(every_kernel)
     assert forms("hopper_attention_forward", "consumers") == {2, 3}
+    assert {bool(each["splits"]) for each in launched if each["name"] == "hopper_attention_forward"} == {False, True}
     assert forms("hopper_attention_backward", "block_n") == {64, 128}
     assert forms("hopper_attention_backward", "ctas") == {1, 2}
     assert forms("hopper_attention_backward", "orders_dq") == {False, True}
     assert forms("hopper_attention_backward", "ping_pong") == {False, True}
-    assert forms("hopper_matmul", "cluster") == {1, 2}
+    assert forms("hopper_matmul", "cluster") == forms("hopper_matmul", "cluster_k") == {1, 2}
+    assert forms("hopper_matmul", "stream_k") == {False, True}

@@ -123,8 +123,22 @@ def block_at(
 
 
 @triton.jit
+def steps_before(mask: BlockMask, cursor: tl.tensor, count: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """How many of a `visible_range` come before a block."""
+    if mask.lists is not None:
+        low, high = tl.zeros_like(count), count
+        while low < high:
+            middle = (low + high) // 2
+            is_before = tl.load(cursor + middle) >> 1 < block
+            low, high = tl.where(is_before, middle + 1, low), tl.where(is_before, high, middle)
+    else:
+        low = tl.minimum(tl.maximum(block - cursor, 0), count)
+    return low
+
+
+@triton.jit
 def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
-    """Applies every restriction to at most 64 columns. `place` is the batch, the head and the first of them."""
+    """Applies every restriction to at most 128 columns. `place` is the batch, the head and the first of them."""
     batch, head, first = place
     start, stop = span(mask, rows)
     stop = tl.where(rows < mask.rows, stop, 0)

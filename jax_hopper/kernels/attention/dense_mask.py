@@ -125,8 +125,10 @@ def attention_pack_mask(
 def allows(
     words: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, first: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    """For rows that exist, and columns in the same block as `first`."""
+    """For rows that exist, and columns from `first` that lie in one block or fill two."""
     word, bit = _place(columns)
-    low = tl.load(address(words, batch, head, first // BLOCK * 2, rows))
-    high = tl.load(address(words, batch, head, first // BLOCK * 2 + 1, rows))
-    return tl.where(word == 0, low, high) >> bit & 1 != 0
+    word += (columns - first) // BLOCK * 2 if columns.shape[1] > BLOCK else 0
+    chosen = tl.load(address(words, batch, head, first // BLOCK * 2, rows))
+    for other in tl.static_range(1, 4 if columns.shape[1] > BLOCK else 2):
+        chosen = tl.where(word == other, tl.load(address(words, batch, head, first // BLOCK * 2 + other, rows)), chosen)
+    return chosen >> bit & 1 != 0

@@ -19,7 +19,7 @@ from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-_WIDEST_ROW_BYTES = 512
+_WIDEST_ROW_BYTES, _FEWEST_ROWS_TO_SPLIT = 512, 128
 # Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
 _PRECISIONS = {Precision.DEFAULT: "bf16x3", Precision.HIGH: "bf16x3", Precision.HIGHEST: "tf32x3"}
 
@@ -41,6 +41,8 @@ class PointerOperand(NamedTuple):
     pages: Pages | None
     size: tl.constexpr
     width: tl.constexpr  # Of its tiles.
+    stages: tl.constexpr = tl.constexpr(1)  # Of a loop over the parts.
+    terms: tl.constexpr = tl.constexpr(1)  # Two if it is `split`: each head's high term, and then its low one.
 
 
 class LoadedTile(NamedTuple):
@@ -49,6 +51,7 @@ class LoadedTile(NamedTuple):
     part: tl.tensor
     rows: tl.tensor
     exist: tl.tensor
+    low: tl.tensor | None  # If the operand is `split`, and `part` its high term.
 
 
 def why_not(spec: Spec, target: Target) -> str | None:
@@ -72,6 +75,31 @@ def width(array: jax.Array, query: jax.Array) -> int:
 
 def parts(operand: PointerOperand) -> int:
     return int(triton.cdiv(operand.size.value, operand.width.value))
+
+
+def is_split(spec: Spec) -> bool:
+    """Splitting copies the operands, which pays once each row is read several times."""
+    is_long = min(x.shape[-3] for x in spec.inputs[:2]) >= _FEWEST_ROWS_TO_SPLIT
+    return precision(spec) == "bf16x3" and is_long and spec.options.page_size is None
+
+
+def split(spec: Spec, operand: PointerOperand) -> PointerOperand:
+    """Float32 as the sum of two bfloat16 terms, if the call `is_split`. Its tiles then bypass the registers."""
+    if not is_split(spec):
+        return operand
+    # XLA would drop a cast to bfloat16 and back.
+    high = jax.lax.reduce_precision(operand.base, 8, 7)
+    terms = jnp.stack([high, operand.base - high], -2).astype(jnp.bfloat16)
+    return operand._replace(base=terms, terms=tl.constexpr(2))
+
+
+def narrowed(params: Any, most_width: int, stages: int = 1) -> Any:
+    """A kernel's named parameters, with every operand in parts of at most that width."""
+
+    def narrow(operand: PointerOperand) -> PointerOperand:
+        return operand._replace(width=tl.constexpr(min(operand.width.value, most_width)), stages=tl.constexpr(stages))
+
+    return params._replace(**{name: narrow(x) for name, x in params._asdict().items() if isinstance(x, PointerOperand)})
 
 
 def operand_of(
@@ -103,7 +131,12 @@ def qkv(
 def between(operand: PointerOperand, batch: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tuple:
     """One head of one sequence. Its rows outside those bounds read as zeros."""
     first = own_batch(operand.batch, batch).to(tl.int64) * operand.length * operand.heads
-    return operand.base + (first + divide(head, operand.group_size)[0]) * operand.size, batch, start, stop
+    return (
+        operand.base + (first + divide(head, operand.group_size)[0]) * (operand.size * operand.terms),
+        batch,
+        start,
+        stop,
+    )
 
 
 @triton.jit
@@ -117,13 +150,17 @@ def at(operand: PointerOperand, batch: tl.tensor, head: tl.tensor) -> tl.tuple:
 @triton.jit
 def _load_part(
     operand: PointerOperand, rows: tl.tensor, exist: tl.tensor, part: tl.tensor, EVICTION: tl.constexpr = ""
-) -> tl.tensor:
-    columns = tl.arange(0, operand.width)[None, :]
+) -> LoadedTile:
+    columns, inside = tl.arange(0, operand.width)[None, :], exist
     if operand.size > operand.width:
         columns += part * operand.width
     if operand.size != operand.width:
-        exist &= columns < operand.size
-    return tl.load(rows + columns, exist, 0.0, eviction_policy=EVICTION)
+        inside &= columns < operand.size
+    high = tl.load(rows + columns, inside, 0.0, eviction_policy=EVICTION)
+    if operand.terms == 1:
+        return LoadedTile(high, rows, exist, None)
+    else:
+        return LoadedTile(high, rows, exist, tl.load(rows + operand.size + columns, inside, 0.0))
 
 
 @triton.jit
@@ -149,8 +186,8 @@ def load(
         page = tl.load(entries, owners < stop, -1)
         exist &= (page >= 0) & (page < operand.pages.pool_size)
         numbers = page * SIZE + (numbers.to(tl.uint32) % SIZE).to(tl.int32)
-    rows = base + numbers.to(tl.int64) * operand.heads * operand.size
-    return LoadedTile(_load_part(operand, rows, exist, part, EVICTION), rows, exist)
+    rows = base + numbers.to(tl.int64) * operand.heads * (operand.size * operand.terms)
+    return _load_part(operand, rows, exist, part, EVICTION)
 
 
 @triton.jit
@@ -165,28 +202,56 @@ def load_rows(
 ) -> LoadedTile:
     """Each row has a position and a head of its own."""
     rows = at(operand, batch, heads)[0] + positions.to(tl.int64) * operand.heads * operand.size
-    return LoadedTile(_load_part(operand, rows, exist, part), rows, exist)
+    return _load_part(operand, rows, exist, part)
+
+
+@triton.jit
+def _add_product(lhs: LoadedTile, rhs: LoadedTile, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if lhs.low is None:
+        return tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), sums, input_precision=PRECISION)
+    else:
+        sums = tl.dot(lhs.part, tl.trans(rhs.low), tl.dot(lhs.low, tl.trans(rhs.part), sums))
+        return tl.dot(lhs.part, tl.trans(rhs.part), sums)
 
 
 @triton.jit
 def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: tl.constexpr) -> tl.tensor:
     """`lhs @ rhs.T` over the whole head."""
+    sums = tl.zeros([lhs.part.shape[0], rhs.part.shape[0]], tl.float32)
     if like.size <= like.width:
-        sums = tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), input_precision=PRECISION)
+        sums = _add_product(lhs, rhs, sums, PRECISION)
     else:
-        sums = tl.zeros([lhs.part.shape[0], rhs.part.shape[0]], tl.float32)
-        for part in tl.range((like.size + like.width - 1) // like.width, num_stages=1):
-            own = _load_part(like, lhs.rows, lhs.exist, part)
-            other = _load_part(like, rhs.rows, rhs.exist, part)
-            sums = tl.dot(own, tl.trans(other.to(own.dtype)), sums, input_precision=PRECISION)
+        for part in tl.range((like.size + like.width - 1) // like.width, num_stages=like.stages):
+            own, other = _load_part(like, lhs.rows, lhs.exist, part), _load_part(like, rhs.rows, rhs.exist, part)
+            sums = _add_product(own, other, sums, PRECISION)
     return sums
 
 
 @triton.jit
-def store(base: tl.tensor, sizes: tl.tuple, place: tl.tuple, sums: tl.tensor, SIZE: tl.constexpr) -> None:
+def add_weighted(
+    weights: tl.tensor, tile: LoadedTile, acc: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """`acc + weights @ tile`, with both rounded to `DTYPE`, the type of the query's tiles."""
+    high = weights.to(DTYPE)
+    if tile.low is None:
+        return tl.dot(high, tile.part.to(DTYPE), acc, input_precision=PRECISION)
+    else:
+        low = (weights - high.to(tl.float32)).to(DTYPE)
+        sums = tl.dot(high, tile.part, tl.dot(high, tile.low, tl.dot(low, tile.part)))
+        # Tensor cores truncate as they add, which would show in a long sum. Triton folds a plain sum into the product.
+        return tl.fma(sums, 1.0, acc)
+
+
+@triton.jit
+def store(
+    base: tl.tensor, sizes: tl.tuple, place: tl.tuple, sums: tl.tensor, SIZE: tl.constexpr, ADDS: tl.constexpr = False
+) -> None:
     length, heads = sizes
     batch, row, head, part = place
     rows = row + tl.arange(0, sums.shape[0])[:, None]
     columns = part * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     pointers = base + ((batch.to(tl.int64) * length + rows) * heads + head) * SIZE + columns
-    tl.store(pointers, sums.to(base.dtype.element_ty), (rows < length) & (columns < SIZE))
+    if ADDS:
+        tl.atomic_add(pointers, sums, (rows < length) & (columns < SIZE), sem="relaxed")
+    else:
+        tl.store(pointers, sums.to(base.dtype.element_ty), (rows < length) & (columns < SIZE))

@@ -38,14 +38,15 @@ class Preprocessed(NamedTuple):
     control: jax.Array
 
 
-def preprocess(spec: BackwardSpec, target: Target, more_zeros: int = 0) -> Preprocessed:
+def preprocess(spec: BackwardSpec, target: Target, more_zeros: int = 0, rows: int = PADDING.value) -> Preprocessed:
+    """For kernels that read so many `rows` at a time."""
     saved, cotangents, batch = spec.saved, spec.cotangents, spec.batch
 
     def whole(array: jax.Array) -> jax.Array:
         return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
 
     length, heads, size = saved.output.shape[-3:]
-    padded_length = triton.cdiv(length, PADDING.value) * PADDING.value
+    padded_length = length + -length % max(rows, PADDING.value)
     places = math.prod(batch) * heads * padded_length
     per_query = jax.ShapeDtypeStruct((places,), jnp.float32)
     results = launch.launch(

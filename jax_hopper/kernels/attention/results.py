@@ -11,8 +11,11 @@ from jax_hopper.spec.broadcasting import sum_to
 
 
 def with_residual(spec: ForwardSpec, written: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    residual = written["log_sums"] + written["shifts"] * params.unit(spec.options, spec.inputs)
-    return written | {"residual": residual.swapaxes(-1, -2)}
+    """Any largest scores are still in the kernels' unit."""
+    unit = params.unit(spec.options, spec.inputs)
+    residual = written["log_sums"] + written["shifts"] * unit
+    largest = {name: written[name] * unit for name in written.keys() & {"max_logits"}}
+    return written | largest | {"residual": residual.swapaxes(-1, -2)}
 
 
 def gradients(spec: BackwardSpec, statistics: Statistics, computed: dict[str, jax.Array]) -> dict[str, jax.Array]:

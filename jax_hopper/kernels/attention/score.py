@@ -173,6 +173,15 @@ def multiply_add(x: tl.tensor, factor: tl.tensor, term: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dropped(fn: ScoreFunction, place: tl.tuple, weights: tl.tensor, dp: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The weights that dropout keeps, before its gain; and the gradients of those that it was given."""
+    if fn.dropout is not None:
+        kept = is_kept(fn.dropout, *place)
+        weights, dp = tl.where(kept, weights, 0.0), tl.where(kept, dp * fn.dropout.gain, 0.0)
+    return weights, dp
+
+
+@triton.jit
 def is_kept(dropout: Dropout, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     words = look_up(dropout.query_noise, batch, head, queries) * look_up(dropout.key_noise, batch, 0, keys)
     return words >= tl.cast(dropout.threshold ^ -(2**31), tl.uint32)

@@ -14,6 +14,8 @@ from jax_hopper.toolchain.target import Target
 
 # The rows that a CTA keeps, those that it visits in a step, and the stages. A step has at most a packed mask's 64.
 _LARGEST_FIRST = ((64, 64, 3), (64, 64, 2), (64, 32, 2), (32, 32, 2), (32, 16, 2))
+# Split tiles of wide heads leave room for only one CTA on an SM, which then needs two warpgroups.
+_FOR_TWO_WARPGROUPS = ((128, 64, 2), (128, 32, 2))
 _SMALLEST = (16, 16, 1)
 _WARPS = 4
 
@@ -44,18 +46,27 @@ def choose(
         x * (1 + (kernel == "tangent")) for x in mods.loaded_bytes(spec.options.score_mod, spec.inputs)
     )
 
+    # Other float32 tiles are split in registers. More CTAs at once then hide loads better than more stages.
+    is_split = pointers.is_split(spec) and kernel != "tangent"
+    passes_registers = precision is not None and not is_split
+
     def fits(own: int, visited: int, stages: int) -> bool:
-        copies = stages + (precision is not None)
+        copies = stages + passes_registers
         rows = own * (copies if kernel == "dbias" else 1) + visited * copies
-        registers = own * (columns + 2 * visited) // (32 * _WARPS)
+        registers = own * (columns + 2 * visited) // (32 * _warps(own))
         # A bias; and a table's gradient, whose 64-bit terms change layout.
         scores = own * visited * ((4 + by_pair) * stages + 8 * bool(by_pair)) + visited * by_position * stages
         return row_bytes * rows + scores <= target.shared_memory and registers <= 160
 
-    # Float32 tiles pass through registers, to be split. More CTAs at once then hide loads better than more stages.
-    candidates = ((own, visited, stages if precision is None else 1) for own, visited, stages in _LARGEST_FIRST)
+    candidates = [(own, visited, 1 if passes_registers else stages) for own, visited, stages in _LARGEST_FIRST]
+    if is_split and kernel != "dbias" and key + value > 128:
+        candidates[:0] = _FOR_TWO_WARPGROUPS
     own, visited, stages = next((x for x in candidates if fits(*x)), _SMALLEST)
-    return TileConfig(visited, own, stages) if kernel == "dkdv" else TileConfig(own, visited, stages)
+    return TileConfig(*((visited, own) if kernel == "dkdv" else (own, visited)), stages, _warps(own))
+
+
+def _warps(rows: int) -> int:
+    return max(_WARPS, rows // 16)
 
 
 @triton.jit

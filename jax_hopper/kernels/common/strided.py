@@ -55,7 +55,7 @@ def strided(array: jax.Array, batch: tuple[int, ...]) -> Strided:
 @triton.jit
 def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Quotient and remainder of numbers that are not negative, which takes fewer instructions."""
-    quotient = (dividend.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+    quotient = (tl.cast(dividend, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
     return quotient, dividend - quotient * divisor
 
 

@@ -54,3 +54,22 @@ def wait(semaphore: gl.tensor, signals: gl.tensor) -> None:
         "l,r",
         [semaphore, signals],
     )
+
+
+@gluon.jit
+def reset(semaphore: gl.tensor) -> None:
+    gl.inline_asm("st.relaxed.gpu.global.u64 [$0], 0;", "l", [semaphore])
+
+
+@gluon.jit
+def try_wait(semaphore: gl.tensor, signals: gl.tensor, polls: gl.tensor) -> gl.tensor:
+    """As `wait`, but it gives up after so many polls. Gives the whole warp 1 if the signals came, and else 0."""
+    return gl.inline_asm(
+        "{ .reg .pred short, again; .reg .b32 seen, left; .reg .b64 both; mov.b32 left, $3;"
+        " poll: ld.relaxed.gpu.global.u64 both, [$1]; cvt.u32.u64 seen, both; setp.lt.s32 short, seen, $2;"
+        " sub.s32 left, left, 1; setp.gt.and.s32 again, left, 0, short; @again bra poll;"
+        " vote.sync.any.pred short, short, -1; selp.b32 $0, 0, 1, short; }",
+        "=r,l,r,r",
+        [semaphore, gl.to_tensor(signals), polls],
+        gl.int32,
+    )

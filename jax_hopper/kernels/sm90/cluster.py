@@ -15,6 +15,17 @@ def join() -> None:
 
 
 @gluon.jit
+def arrive() -> None:
+    """The first half of `join`, for a warp that has work to do before it reaches another CTA."""
+    gl.inline_asm("barrier.cluster.arrive.relaxed;")
+
+
+@gluon.jit
+def wait() -> None:
+    gl.inline_asm("barrier.cluster.wait;")
+
+
+@gluon.jit
 def rank(CTAS: gl.constexpr) -> gl.tensor:
     """Read anew each time. One value for all roles may spill, and take all addresses out of uniform registers."""
     if CTAS == 1:
@@ -27,6 +38,11 @@ def rank(CTAS: gl.constexpr) -> gl.tensor:
 def own(memory: gl.shared_memory_descriptor, CTAS: gl.constexpr) -> gl.tensor:
     """Its address, for assembly. The one that Triton passes has lost its top byte, and so names the first CTA's."""
     return gl.inline_asm("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [memory, rank(CTAS)], gl.int32)
+
+
+@gluon.jit
+def in_first(memory: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.inline_asm("mapa.shared::cluster.u32 $0, $1, 0;", "=r,r", [memory], gl.int32)
 
 
 @gluon.jit

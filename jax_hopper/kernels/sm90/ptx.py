@@ -93,3 +93,13 @@ def opaque_zero(count: gl.tensor) -> gl.tensor:
 def low_bits(count: gl.tensor) -> gl.tensor:
     """Words with their lowest `count` bits set, for any count from 0 up."""
     return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def prefetch_descriptor(KERNEL: gl.constexpr, DESCRIPTOR: gl.constexpr) -> None:
+    """Into TMA's cache. It is named as in `cluster.load_for_all`."""
+    gl.inline_asm(
+        "{ .reg .pred leader; .reg .b32 thread; .reg .b64 map; mov.b32 thread, %tid.x; setp.eq.b32 leader, thread, 0;"
+        + f" mov.b64 map, {KERNEL}_param_{7 * DESCRIPTOR}; cvta.param.u64 map, map;"
+        + " @leader prefetch.tensormap [map]; }"
+    )

@@ -40,7 +40,7 @@ def _in_float16(queries: LoadedTile) -> tuple[LoadedTile, tl.tensor]:
     exponents = tl.max(tl.abs(wide), 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23
     exponents = tl.minimum(tl.maximum(exponents - 14, 1), 240)
     scaled = wide * (254 - exponents << 23).to(tl.float32, bitcast=True)
-    narrow = LoadedTile(scaled.to(tl.float16), queries.rows, queries.exist)
+    narrow = LoadedTile(scaled.to(tl.float16), queries.rows, queries.exist, None)
     return narrow, (exponents << 23).to(tl.float32, bitcast=True)
 
 

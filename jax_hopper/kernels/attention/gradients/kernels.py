@@ -92,11 +92,7 @@ def recompute(
     if is_partial:
         scores = block_mask.apply(params.mask, (batch, head, first_column), rows, columns, scores)
     weights = score.weights(params.score_fn, scores, offsets, shifts)
-    kept = weights
-    if params.score_fn.dropout is not None:
-        is_kept = score.is_kept(params.score_fn.dropout, batch, head, queries, keys)
-        kept = tl.where(is_kept, weights, 0.0)
-        dp = tl.where(is_kept, dp * params.score_fn.dropout.gain, 0.0)
+    kept, dp = score.dropped(params.score_fn, pairs, weights, dp)
     logit_grads = weights * (dp - deltas)
     slope = score.through_mod(params.score_fn, pairs, unmodified, weights, slope)
     bias_grads = score.through_mod(params.score_fn, pairs, unmodified, weights, logit_grads)
@@ -133,8 +129,9 @@ def portable_attention_query_grad(
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_M, BLOCK_N)
         visited = _load_pair(params.key, params.value, (batch, first, head, part), BLOCK_N, is_partial)
         block = recompute(params, (batch, head, tile * BLOCK_M, first), is_partial, None, own, visited)
-        ds = (block.logit_grads * block.slope).to(own[0].part.dtype)
-        sums = tl.dot(ds, visited[0].part, sums, input_precision=params.precision)
+        sums = pointers.add_weighted(
+            block.logit_grads * block.slope, visited[0], sums, own[0].part.dtype, params.precision
+        )
         if query_slopes is not None:
             grad_sums += tl.sum(block.logit_grads, 1)
             weights = (block.weights * block.slope).to(tl.bfloat16)
@@ -176,10 +173,10 @@ def portable_attention_key_value_grads(
             visited = _load_pair(params.query, params.output_grad, corner, BLOCK_M, is_partial)
             place = (batch, query_head, tile * BLOCK_N, first)
             block = recompute(params, place, is_partial, None, own, visited)
-            weights = block.kept.to(own[0].part.dtype)
-            dv = tl.dot(weights, visited[1].part, dv, input_precision=params.precision)
-            ds = (block.logit_grads * block.slope).to(own[0].part.dtype)
-            dk = tl.dot(ds, visited[0].part, dk, input_precision=params.precision)
+            dv = pointers.add_weighted(block.kept, visited[1], dv, own[0].part.dtype, params.precision)
+            dk = pointers.add_weighted(
+                block.logit_grads * block.slope, visited[0], dk, own[0].part.dtype, params.precision
+            )
     if params.score_fn.dropout is not None:
         dv *= params.score_fn.dropout.gain
     dk *= score.scale_of(params.score_fn, batch)

@@ -40,9 +40,13 @@ class Gradients:
         self.spec, self.target, self.config, self.masking = spec, target, config, (summary, spec.options, spec.inputs)
         self.batch_heads = (*spec.batch, spec.inputs.query.shape[-2])
         queries, keys = padding.live_queries(*self.masking), padding.live_keys(*self.masking)
-        self.params = kernels.BackwardParams(
+        operands = (
             *pointers.qkv(spec.options, spec.inputs, spec.batch, (queries, keys, keys)),
             pointers.operand_of(spec.cotangents.output_grad, spec.inputs.query, spec.batch, queries),
+        )
+        query, key, value, output_grad = (pointers.split(spec, x) for x in operands)
+        self.params = kernels.BackwardParams(
+            *(query, key, value, output_grad),
             statistics,
             block_mask.elementwise(*self.masking, spec.batch),
             score.function_of(spec.options, spec.inputs, spec.batch),

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 from triton import cdiv
 
 from jax_hopper.kernels.attention import (
     block_mask,
-    dense_mask,
+    forward_params,
     padding,
     pointers,
     preprocess,
@@ -23,8 +22,8 @@ from jax_hopper.kernels.attention.portable.forward import portable_attention_for
 from jax_hopper.kernels.attention.portable.tangent import portable_attention_tangent
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.backend import Backend
-from jax_hopper.spec.attention import dq_accum, pages
-from jax_hopper.spec.attention.params import TANGENT_RESULTS, BackwardSpec, ForwardSpec, TangentSpec, saved_types, unit
+from jax_hopper.spec.attention import dq_accum
+from jax_hopper.spec.attention.params import TANGENT_RESULTS, BackwardSpec, ForwardSpec, TangentSpec
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
@@ -35,35 +34,8 @@ def _forward_config(spec: ForwardSpec, target: Target) -> tiling.TileConfig:
 
 
 def _forward(spec: ForwardSpec, target: Target, config: tiling.TileConfig) -> dict[str, jax.Array]:
-    options, summary = spec.options, summarise(target, spec.options, spec.inputs)
-    inputs = dense_mask.with_mask_checked(summary.packed, spec.inputs)
-    batch, (length, heads, _) = inputs.batch, inputs.query.shape[-3:]
-    if inputs.page_table is not None:
-        inputs = inputs._replace(page_table=pages.live_table(options, inputs))
-    # A NaN in a hidden query or key is masked with its score. Only values need their padding zeroed.
-    query, key, value = pointers.qkv(options, inputs, batch, (None, None, padding.live_keys(summary, options, inputs)))
-    outputs = saved_types(inputs, spec.with_remainder) | {
-        x: spec.wanted[x] for x in spec.wanted.keys() & {"max_logits"}
-    }
-    unwritten: dict[str, Any] = {name: None for name in ("remainder", "max_logits") if name not in outputs}
-    written = launch.launch(
-        portable_attention_forward,
-        target,
-        ctas=math.prod(batch) * heads * cdiv(length, config.block_m) * pointers.parts(value),
-        PARTS=pointers.parts(value),
-        query=query,
-        key=key,
-        value=value,
-        mask=block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=False),
-        score_fn=score.function_of(options, inputs, batch),
-        outputs=outputs,
-        **unwritten,
-        **config.launch_arguments(),
-        PRECISION=pointers.precision(spec),
-    )
-    if "max_logits" in written:
-        written["max_logits"] *= unit(options, inputs)
-    return results.with_residual(spec, written)
+    params = forward_params.of(spec, target, config.tile)
+    return forward_params.run(portable_attention_forward, spec, target, params, config)
 
 
 def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> dict[str, jax.Array]:
@@ -84,8 +56,9 @@ def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> di
         target,
         ctas=math.prod(batch) * heads * cdiv(length, config.block_m) * pointers.parts(value[0]),
         PARTS=pointers.parts(value[0]),
-        query=described(spec.with_tangent("query")),
-        key=described(spec.with_tangent("key")),
+        # The scores must be those of the forward pass, to the bit.
+        query=tuple(pointers.split(spec, x) for x in described(spec.with_tangent("query"))),
+        key=tuple(pointers.split(spec, x) for x in described(spec.with_tangent("key"))),
         value=value,
         output=described(spec.saved.parts()),
         mask=block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=False),
@@ -100,7 +73,7 @@ def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> di
 def _backward(spec: BackwardSpec, target: Target, config: launches.GradientsConfig) -> dict[str, jax.Array]:
     if spec.accumulates:
         return dq_accum.added_by_xla(spec, lambda own: _backward(own, target, config))
-    statistics = preprocess.preprocess(spec, target).statistics
+    statistics = preprocess.preprocess(spec, target, rows=config.dq.block_m).statistics
     gradients = launches.Gradients(spec, target, config, summarise(target, spec.options, spec.inputs), statistics)
     return results.gradients(spec, statistics, gradients.of_query() | gradients.of_keys() | gradients.of_options())
 

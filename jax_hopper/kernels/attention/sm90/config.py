@@ -23,10 +23,17 @@ class ForwardConfig:
     q_stages: int
     kv_stages: int
     most_output_width: int = 128  # Columns that the epilogue stores at a time.
+    packs_gqa: bool = False
+    splits: int = 1  # Of each tile's blocks of keys.
 
     @property
     def block_m(self) -> int:
         return 64 * self.consumers
+
+    @property
+    def is_combined(self) -> bool:
+        """Whether the combine kernel follows."""
+        return self.packs_gqa or self.splits > 1
 
     @property
     def output_width(self) -> int:

@@ -34,6 +34,9 @@ from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
 from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
+# In place of whether a block is partial: a split that has no blocks of its own visits another's, and sees none of it.
+_HIDDEN = gl.constexpr(2)
+
 
 @aggregate
 class ForwardPipelines:
@@ -44,6 +47,7 @@ class ForwardPipelines:
     by_key: Staged  # In those of the values, which are held longer, but in step with the keys.
     consumers: gl.constexpr
     size: gl.constexpr  # Of a query or key, which may not fill its tile.
+    is_split: gl.constexpr
 
 
 @gluon.jit
@@ -103,8 +107,10 @@ def _producer(
     by_key: Vectors,
     mask: BlockMask,
     score_fn: ScoreFunction,
+    splits: gl.tensor,
     scheduler: TileScheduler,
 ) -> None:
+    """Any `splits` are the last batch axis."""
     BLOCK_M: gl.constexpr = pipelines.consumers * fragments.ROWS
     BLOCK_N: gl.constexpr = key.rows
     step, work = gl.to_tensor(0), gl.to_tensor(0)
@@ -116,13 +122,18 @@ def _producer(
         batch, head = divide(batch_head, query.descriptor.shape[1])
         tile = scheduler.tiles_per_head - 1 - rank
         cursor, steps = block_mask.block_range(padded, batch, head, tile, BLOCK_M, BLOCK_N)
+        if pipelines.is_split:
+            split = divide(batch, splits)[1]
+            start, stop = divide(steps * split, splits)[0], divide(steps * (split + 1), splits)[0]
+            cursor, steps, is_idle = cursor + start, gl.maximum(stop - start, 1), start == stop
         queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
         sink = () if score_fn.sinks is None else (look_up(score_fn.sinks, batch, head).to(gl.int32, bitcast=True),)
         scale = gl.to_tensor(score.scale_of(score_fn, batch))
         for done in range(steps):
             # Nearest keys first: they tend to score highest, which spares later rescaling.
             column, is_partial = block_mask.block_at(padded, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
-            pipelines.keys.producer_acquire(step, (column, is_partial))
+            kind = gl.where(is_idle, _HIDDEN, is_partial.to(gl.int32)) if pipelines.is_split else is_partial
+            pipelines.keys.producer_acquire(step, (column, kind))
             keys.load(column, pipelines.keys.producer_expect_tx(step, tile_bytes(key)), pipelines.keys.tile(step))
             _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column))
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
@@ -201,7 +212,9 @@ class Consumer:
         EARLY_MAX: gl.constexpr = self.score_fn.softcap is not None or self.score_fn.bias is not None
         maxes = fragments.thread_max(scores) if EARLY_MAX else ()
         if is_partial:
-            scores = apply_mask(self.mask, (tile.batch, tile.head, tile.row, column), by_query, by_key, scores)
+            # Rows past the end see nothing.
+            row = gl.where(is_partial == _HIDDEN, self.mask.rows, tile.row) if pipelines.is_split else tile.row
+            scores = apply_mask(self.mask, (tile.batch, tile.head, row, column), by_query, by_key, scores)
             maxes = fragments.thread_max(scores) if EARLY_MAX else ()
         maxes = maxes if EARLY_MAX else fragments.thread_max(scores)
         deferred = gl.where(cannot_defer(self.score_fn, scale), 1.0, scale) if defers_scale(self.score_fn) else None
@@ -298,6 +311,7 @@ def hopper_attention_forward(
     by_key: Vectors,
     mask: BlockMask,
     score_fn: ScoreFunction,
+    splits: gl.tensor,
     schedule: gl.tuple,
     log_sums: gl.tensor,
     shifts: gl.tensor,
@@ -316,6 +330,7 @@ def hopper_attention_forward(
         Staged.allocate(by_key, CONFIG.kv_stages),
         CONSUMERS,
         query.size,
+        splits is not None,
     )
     arrays: gl.tuple = (output,)
     for_remainder: gl.tuple = ()
@@ -332,7 +347,7 @@ def hopper_attention_forward(
             [
                 (_consumer, first),
                 (_consumer, second),
-                (_producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, scheduler)),
+                (_producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
             ],
             [4, 1],
             [232, 40],
@@ -344,7 +359,7 @@ def hopper_attention_forward(
                 (_consumer, first),
                 (_consumer, second),
                 (_consumer, third),
-                (_producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, scheduler)),
+                (_producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -1,5 +1,6 @@
 """How the forward kernel is launched."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, padding, results, score
-from jax_hopper.kernels.attention.sm90 import operands, promotion, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import combine, operands, pack_gqa, promotion, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
-from jax_hopper.kernels.attention.summaries import summarise
+from jax_hopper.kernels.attention.summaries import Summary, summarise
 from jax_hopper.kernels.sm90.fragments import ROWS
 from jax_hopper.spec.attention import pages
-from jax_hopper.spec.attention.params import ForwardSpec, lengths, saved_types
+from jax_hopper.spec.attention.params import ForwardSpec, Saved, lengths, saved_types
 from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
@@ -25,13 +26,39 @@ def _argument_bytes(arguments: Any) -> int:
 
 
 def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, jax.Array]:
-    options, summary = spec.options, summarise(target, spec.options, spec.inputs)
-    inputs = dense_mask.with_mask_checked(summary.packed, spec.inputs)
-    batch, heads, (length, key_length) = inputs.batch, inputs.query.shape[-2], lengths(options, inputs)
-    paging = (pages.live_table(options, inputs), options.page_size) if options.page_size else None
-    mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
+    options, inputs = spec.options, spec.inputs
+    if options.page_size:
+        inputs = inputs._replace(page_table=pages.live_table(options, inputs))
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
+    summary = Summary() if config.is_combined else summarise(target, options, inputs)
     live = padding.live_keys(summary, options, inputs)
+    if not config.is_combined:
+        return results.with_residual(
+            spec, _launch(spec._replace(inputs=inputs), target, config, summary, live, inputs.batch)
+        )
+    # The splits are a further batch axis, along which the inputs are the same.
+    batch = (*inputs.batch, config.splits)
+    inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
+    if config.packs_gqa:
+        options, inputs = pack_gqa.packed(options, inputs)
+    partial = _launch(
+        ForwardSpec(options, inputs, spec.wanted), target, config, summarise(target, options, inputs), live, batch
+    )
+    return results.with_residual(spec, combine.combine(spec, target, Saved(**partial)))
+
+
+def _launch(
+    spec: ForwardSpec,
+    target: Target,
+    config: ForwardConfig,
+    summary: Summary,
+    live: jax.Array | None,
+    batch: tuple[int, ...],
+) -> dict[str, jax.Array]:
+    options, inputs = spec.options, dense_mask.with_mask_checked(summary.packed, spec.inputs)
+    heads, (length, key_length) = inputs.query.shape[-2], lengths(options, inputs)
+    paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
+    mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
     by_query, by_key = vectors.arrays(options, inputs)
     reads: dict[str, Any] = {
         "query": operands.tma_operand(inputs.query, batch, heads, (ROWS.value, config.key_width)),
@@ -40,10 +67,13 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
         "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
         **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
+        "splits": config.splits if config.splits > 1 else None,
     }
     config = config.with_room(_argument_bytes(reads), len(by_query), len(by_key), spec.with_remainder)
     batch_heads, tiles = math.prod(batch) * heads, cdiv(length, config.block_m)
-    ctas, types = min(batch_heads * tiles, target.multiprocessors), saved_types(inputs, spec.with_remainder)
+    ctas = min(batch_heads * tiles, target.multiprocessors)
+    own = saved_types(inputs, spec.with_remainder)
+    types = {name: x.update(shape=batch + x.shape[len(batch) :]) for name, x in own.items()}
     outputs: dict[str, Any] = {name: types.pop(name) for name in ("log_sums", "shifts")}
     if spec.with_remainder:
         outputs["totals"] = promotion.totals_type(ctas * config.consumers, config.value_width)
@@ -60,6 +90,6 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
         outputs=outputs,
         updates=("schedule",),
         is_self_tested=paging is None,
-        CONFIG=config,
+        CONFIG=dataclasses.replace(config, packs_gqa=False, splits=1),
     )
-    return results.with_residual(spec, written)
+    return {name: x for name, x in written.items() if name in Saved._fields}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_sparsity, splits
-from jax_hopper.kernels.attention.sm90 import schedule, vectors
+from jax_hopper.kernels.attention.sm90 import pack_gqa, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import (
     MOST_SHARED_MEMORY,
     SHARED_MEMORY,
@@ -22,6 +22,9 @@ from jax_hopper.toolchain.target import Target
 
 # Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
 _BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 48
+_MOST_SPLITS = 32
+# In steps of the forward kernel: starting a tile, launching the passes around the kernel, and such a pass over a tile.
+_TILE_COST, _LAUNCH_COST, _PASS_COST = 2, 8, 0.03
 
 
 def _is_narrow(key_width: int, value_width: int) -> bool:
@@ -34,7 +37,7 @@ def _has_light_scores(spec: Spec) -> bool:
     return spec.options.softcap is None and spec.inputs.key_noise is None and not has_bias_rows(spec.inputs)
 
 
-def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
+def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     inputs = spec.inputs
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
     block_n = 128 if _is_narrow(*widths) and not has_bias_rows(inputs) else 64
@@ -46,7 +49,27 @@ def forward(spec: ForwardSpec, _: Target) -> ForwardConfig:
     # Three stages would take a division in every step.
     buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
     candidates = (ForwardConfig(consumers, block_n, *widths, *sizes) for sizes in buffers)
-    return next(config for config in candidates if config.shared_memory <= SHARED_MEMORY)
+    return _packed_and_split(spec, target, next(x for x in candidates if x.shared_memory <= SHARED_MEMORY))
+
+
+def _packed_and_split(spec: ForwardSpec, target: Target, config: ForwardConfig) -> ForwardConfig:
+    """Where tiles would be mostly empty, or too few to fill the GPU."""
+    inputs, steps = spec.inputs, cdiv(max(schedule.typical_span(spec), 1), config.block_n)
+    length, heads = inputs.query.shape[-3:-1]
+
+    def cost(candidate: ForwardConfig) -> float:
+        group, count = pack_gqa.group_size(inputs) if candidate.packs_gqa else 1, candidate.splits
+        tiles = math.prod(inputs.batch) * heads // group * cdiv(length * group, config.block_m)
+        if count > 1 and tiles >= 2 * target.multiprocessors:
+            return math.inf
+        passes = _LAUNCH_COST + _PASS_COST * tiles * (count * (1 + spec.with_remainder) + candidate.packs_gqa)
+        waves = cdiv(tiles * count, target.multiprocessors)
+        return waves * (cdiv(steps, count) + _TILE_COST) + passes * (candidate != config)
+
+    # A bias would be repeated for every packed row.
+    packings = (False, True) if inputs.bias is None and length < 2 * config.block_m else (False,)
+    counts = range(1, _MOST_SPLITS + 1)
+    return min((replace(config, packs_gqa=x, splits=count) for x in packings for count in counts), key=cost)
 
 
 def tangent(spec: TangentSpec, _: Target) -> TangentConfig:

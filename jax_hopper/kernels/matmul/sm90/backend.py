@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from triton import cdiv
 
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics
+from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics, stream_k
 from jax_hopper.kernels.matmul.sm90.kernel import hopper_matmul
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
 from jax_hopper.toolchain.architectures import Feature
@@ -60,21 +61,34 @@ def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> 
     columns, step = config.block_n >> (up is not None), descriptors.BOX_ROW_BYTES.value // lhs.dtype.itemsize
     schedule = tile_scheduler.make_schedule(spec, config.block_m, columns, step)
     result, most = jax.ShapeDtypeStruct(spec.shape, spec.dtype), target.multiprocessors // config.cluster
+    if config.cluster_k > 1:
+        clusters = schedule.tiles
+    elif spec.ragged or config.stream_k:
+        clusters = min(schedule.tiles, most)
+    else:
+        clusters = _fewest_for_as_many_waves(schedule.tiles, most)
+    shares = stream_k.make_shares(schedule.tiles, clusters, cdiv(spec.k, step)) if config.stream_k else None
+    workspace = stream_k.workspace(clusters, config.block_m, config.block_n)
+    unused: dict[str, Any] = spec.unwritten | dict.fromkeys(() if config.stream_k else workspace)
+    # A tile is stored in halves, which may be narrower than a full box.
+    half_bytes = min(columns // 2 * spec.dtype.itemsize, descriptors.BOX_ROW_BYTES.value)
+    stored = descriptors.descriptor(result, spec.ragged == "rows", box_row_bytes=half_bytes)
     written = launch(
         hopper_matmul,
         target,
-        ctas=min(schedule.tiles, most) if spec.ragged else _fewest_for_as_many_waves(schedule.tiles, most),
-        cluster=config.cluster,
+        ctas=clusters,
+        cluster=config.ctas,
         rhs=descriptors.descriptor(rhs, spec.ragged == "k"),
         up=None if up is None else descriptors.descriptor(up),
-        lhs=descriptors.descriptor(lhs, spec.ragged == "k"),
+        lhs=descriptors.descriptor(lhs, spec.ragged == "k", config.lhs_rows),
         stacks=tuple(descriptors.stack(x, batch) for x in (lhs, rhs, result)),
         schedule=schedule,
+        shares=shares,
         # Ragged tiles differ in length or are idle, so each goes to whichever CTA is free.
         counter=jnp.zeros(1, jnp.int32) if spec.ragged else None,
         epilogue_params=epilogue.make_epilogue(spec),
-        **spec.unwritten,
-        outputs=dict.fromkeys(spec.written, descriptors.descriptor(result, spec.ragged == "rows")),
+        **unused,
+        outputs=(workspace if config.stream_k else {}) | dict.fromkeys(spec.written, stored),
         updates=("counter",) if spec.ragged else (),
         TRANSPOSED=(spec.lhs_transposed, spec.rhs_transposed),
         CONFIG=config,

@@ -13,18 +13,22 @@ _PAUSES = gl.constexpr((3, 9))
 
 
 @gluon.jit
-def consumer(stages: Stages, stores: Stores, CONSUMER: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    if CONFIG.cluster > 1:
+def consumer(stages: Stages, stores: Stores, exchanges: gl.tuple, CONSUMER: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    if CONFIG.is_strip:
+        stores.prefetch()
+    if CONFIG.ctas > 1:
         cluster.join()
     if stages.pipeline.buffers[0].dtype.is_fp8():
-        _sum_in_registers(stages, stores, CONSUMER)
+        _sum_in_registers(stages, stores, exchanges, CONSUMER, CONFIG)
     else:
-        _sum_in_tensor_cores(stages, stores, CONSUMER)
+        _sum_in_tensor_cores(stages, stores, exchanges, CONSUMER, CONFIG)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _sum_in_tensor_cores(stages: Stages, stores: Stores, CONSUMER: gl.constexpr) -> None:
+def _sum_in_tensor_cores(
+    stages: Stages, stores: Stores, exchanges: gl.tuple, CONSUMER: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
     """Half of a tile is written at once, and half in a pause of the next, while the other warpgroup multiplies.
 
     That hides its arithmetic and spreads the writing, since all CTAs end their tiles at about the same time.
@@ -32,46 +36,66 @@ def _sum_in_tensor_cores(stages: Stages, stores: Stores, CONSUMER: gl.constexpr)
     step = gl.to_tensor(0)
     out = stages.receive_tile(step, CONSUMER)
     # Not `out` itself: Triton would then take `finished = out` for no change, and not carry it round the loop.
-    finished = OutputTile(step, step, step, step, (step, step))
+    finished = OutputTile(step, step, step, step, (step, step), step > 0, step > 0)
     late, acc = fragments.zeros(stores.columns), fragments.zeros(2 * stores.columns)
     while out.steps > 0:
         stop = step + out.steps
         pause = gl.minimum(step + _PAUSES[CONSUMER], stop)
         operands = stores.load_operands(finished, 1)
-        running = _multiply(stages, CONSUMER, step, (step, pause), warpgroup_mma_init(acc))
-        if step > 0:
+        if CONFIG.stream_k:
+            # If loaded sums could skip the first loop, the assembler would await each product at once.
+            gl.assume(pause > step)
+            if out.resumes:
+                acc = exchanges[0].load(CONSUMER, 0, 2 * stores.columns)
+        running = _multiply(stages, CONSUMER, step, out.resumes, (step, pause), warpgroup_mma_init(acc))
+        if step > 0 and not finished.is_sent:
             stores.write(finished, 1, late, operands)
         operands = stores.load_operands(out, 0)
-        acc = warpgroup_mma_wait(0, deps=[_multiply(stages, CONSUMER, step, (pause, stop), running)])
+        acc = warpgroup_mma_wait(0, deps=[_multiply(stages, CONSUMER, step, out.resumes, (pause, stop), running)])
         stages.pipeline.consumer_release(stop - 1)
         early, late = fragments.halves(acc)
-        stores.write(out, 0, early, operands)
+        if stages.cuts_tiles and out.is_sent:
+            exchanges[0].send(CONSUMER, (early, late))
+        else:
+            if CONFIG.cluster_k > 1:
+                early, late = exchanges[0].add_others((early, late))
+            stores.write(out, 0, early, operands)
+        if CONFIG.cluster_k > 1:
+            # No tile follows. Carried round the loop, the old sums would keep their registers beside the new.
+            acc = fragments.zeros(2 * stores.columns)
         finished, step = out, stop
         out = stages.receive_tile(step, CONSUMER)
-    if step > 0:
+    if step > 0 and not finished.is_sent:
         stores.write(finished, 1, late, stores.load_operands(finished, 1))
 
 
 @gluon.jit
-def _multiply(stages: Stages, CONSUMER: gl.constexpr, first: gl.tensor, span: gl.tuple, acc: gl.tensor) -> gl.tensor:
+def _multiply(
+    stages: Stages, CONSUMER: gl.constexpr, first: gl.tensor, resumes: gl.tensor, span: gl.tuple, acc: gl.tensor
+) -> gl.tensor:
     """Some steps of the tile that begins at `first`. Leaves the last one's product running, and its stage held."""
     for step in range(span[0], span[1]):
         stages.pipeline.consumer_wait(step)
         rhs = stages.rhs(step, 0, acc.type.tensor_type.shape[1])
-        acc = warpgroup_mma(stages.lhs(step, CONSUMER), rhs, acc, use_acc=step > first, is_async=True)
+        acc = warpgroup_mma(stages.lhs(step, CONSUMER), rhs, acc, use_acc=(step > first) | resumes, is_async=True)
         warpgroup_mma_wait(1, deps=[acc])
         stages.pipeline.consumer_release(step - 1, step > first)
     return acc
 
 
 @gluon.jit
-def _sum_in_registers(stages: Stages, stores: Stores, CONSUMER: gl.constexpr) -> None:
+def _sum_in_registers(
+    stages: Stages, stores: Stores, exchanges: gl.tuple, CONSUMER: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
     """The tensor cores keep too few bits of a float8 sum, so each step's is added to the rest outside them."""
     step = gl.to_tensor(0)
     out = stages.receive_tile(step, CONSUMER)
     while out.steps > 0:
         early, late = fragments.zeros(stores.columns), fragments.zeros(stores.columns)
         operands = stores.load_operands(out, 0), stores.load_operands(out, 1)
+        if CONFIG.stream_k and out.resumes:
+            early = exchanges[0].load(CONSUMER, 0, stores.columns)
+            late = exchanges[0].load(CONSUMER, stores.columns, stores.columns)
         for _ in range(out.steps):
             early = _add(early, _awaited(_start_float8(stages, CONSUMER, step, 0, stores.columns)))
             running = _start_float8(stages, CONSUMER, step, stores.columns, stores.columns)
@@ -81,8 +105,13 @@ def _sum_in_registers(stages: Stages, stores: Stores, CONSUMER: gl.constexpr) ->
             stages.pipeline.consumer_release(step)
             late = _add(late, part)
             step += 1
-        stores.write(out, 0, early, operands[0])
-        stores.write(out, 1, late, operands[1])
+        if stages.cuts_tiles and out.is_sent:
+            exchanges[0].send(CONSUMER, (early, late))
+        else:
+            if CONFIG.cluster_k > 1:
+                early, late = exchanges[0].add_others((early, late))
+            stores.write(out, 0, early, operands[0])
+            stores.write(out, 1, late, operands[1])
         out = stages.receive_tile(step, CONSUMER)
 
 

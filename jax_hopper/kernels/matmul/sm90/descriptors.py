@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from jax_hopper.kernels.common.strided import BatchMap, batch_map, own_batch
 from jax_hopper.toolchain.launch import TensorDescriptor
 
-# Every box has so many rows, each of the 128 bytes that a swizzle spans.
+# A full box has so many rows, each of the 128 bytes that a swizzle spans.
 BOX_ROWS = gl.constexpr(64)
 BOX_ROW_BYTES = gl.constexpr(128)
 # How many boxes of results a warpgroup can hold in shared memory, on their way out.
@@ -31,7 +31,9 @@ def stack(array: Any, batch: tuple[int, ...]) -> Stack:
     return Stack(batch_map(array.shape[:-3], batch), *array.shape[-3:-1])
 
 
-def descriptor(array: Any, ragged: bool = False) -> TensorDescriptor:
+def descriptor(
+    array: Any, ragged: bool = False, box_rows: int = BOX_ROWS.value, box_row_bytes: int = BOX_ROW_BYTES.value
+) -> TensorDescriptor:
     """If `ragged`, each copy says at which row to stop: past it, loads give zeros and stores do nothing.
 
     TMA clips only at the end of an axis. So the rows get a far end, which a box is placed just short of; a second axis
@@ -43,8 +45,8 @@ def descriptor(array: Any, ragged: bool = False) -> TensorDescriptor:
     if ragged:
         far = _FAR.value
         shape, strides = (far + 1, shape[0] * rows + 1, far, columns), (2**64 // far - columns, columns, columns, 1)
-    box = (1,) * (len(shape) - 2) + (BOX_ROWS.value, BOX_ROW_BYTES.value // array.dtype.itemsize)
-    layout = gl.NVMMASharedLayout(BOX_ROW_BYTES.value, 8 * array.dtype.itemsize, len(shape))
+    box = (1,) * (len(shape) - 2) + (box_rows, box_row_bytes // array.dtype.itemsize)
+    layout = gl.NVMMASharedLayout(box_row_bytes, 8 * array.dtype.itemsize, len(shape))
     return TensorDescriptor(array, shape, strides, box, layout)
 
 

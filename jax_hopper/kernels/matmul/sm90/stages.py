@@ -18,6 +18,8 @@ class OutputTile:
     row: gl.tensor
     column: gl.tensor
     origin: gl.tuple
+    resumes: gl.tensor  # Whether its sums begin as another CTA's.
+    is_sent: gl.tensor  # Whether they go to another CTA, which writes the tile.
 
 
 @aggregate
@@ -27,6 +29,7 @@ class Stages:
     pipeline: Pipeline
     lhs_transposed: gl.constexpr
     rhs_transposed: gl.constexpr
+    cuts_tiles: gl.constexpr
 
     @gluon.jit
     def allocate(
@@ -39,22 +42,27 @@ class Stages:
         for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
             buffers += (allocate_tiles(TYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
         return Stages(
-            Pipeline.over(buffers, 4 * CONFIG.consumers, 1, CONFIG.cluster, CONFIG.cluster > 1),
+            Pipeline.over(buffers, 4 * CONFIG.consumers, 1, CONFIG.ctas, CONFIG.cluster > 1),
             TRANSPOSED[0],
             TRANSPOSED[1],
+            CONFIG.stream_k or CONFIG.cluster_k > 1,
         )
 
     @gluon.jit
     def send_tile(self, step: gl.tensor, tile: OutputTile) -> None:
         """On the tile's first step."""
-        self.pipeline.producer_acquire(step, (tile.steps, tile.batch, tile.row, tile.column) + tile.origin)
+        words = (tile.steps, tile.batch, tile.row, tile.column) + tile.origin
+        self.pipeline.producer_acquire(step, words + (tile.resumes, tile.is_sent) if self.cuts_tiles else words)
 
     @gluon.jit
     def receive_tile(self, step: gl.tensor, CONSUMER: gl.constexpr) -> OutputTile:
         self.pipeline.consumer_wait(step)
         row = self.pipeline.metadata(step, 2) + CONSUMER * BOX_ROWS
         matrix, shift, steps, batch, column = [self.pipeline.metadata(step, word) for word in (4, 5, 0, 1, 3)]
-        return OutputTile(steps, batch, row, column, (matrix, shift))
+        resumes, is_sent = False, False
+        if self.cuts_tiles:
+            resumes, is_sent = [self.pipeline.metadata(step, word) != 0 for word in (6, 7)]
+        return OutputTile(steps, batch, row, column, (matrix, shift), gl.to_tensor(resumes), gl.to_tensor(is_sent))
 
     @gluon.jit
     def lhs(self, step: gl.tensor, CONSUMER: gl.constexpr) -> gl.shared_memory_descriptor:

@@ -20,6 +20,21 @@ class Stores:
     is_gated: gl.constexpr
 
     @gluon.jit
+    def allocate(
+        targets: gl.tuple, epilogue_params: gl.tuple, IS_GATED: gl.constexpr, CONFIG: gl.constexpr
+    ) -> "Stores":
+        BOX: gl.constexpr = targets[0].layout
+        SHAPE: gl.constexpr = [descriptors.BOX_ROWS, descriptors.STAGED_BOXES * targets[0].block_shape[-1]]
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(BOX.swizzle_byte_width, BOX.element_bitwidth)
+        staging = gl.allocate_shared_memory(targets[0].dtype, SHAPE, LAYOUT)
+        return Stores(targets, staging, epilogue_params, CONFIG.block_n // 2, IS_GATED)
+
+    @gluon.jit
+    def prefetch(self) -> None:
+        """Brings the result's descriptor into TMA's cache, by a store that lies past the last matrix."""
+        tma.async_store(self.targets[0], (2**30, 0, 0), self.staging.slice(0, self.targets[0].block_shape[-1], 1))
+
+    @gluon.jit
     def load_operands(self, out: OutputTile, HALF: gl.constexpr) -> gl.tuple:
         """Each thread loads one column's, since all of its own would not fit in registers while it waits."""
         columns = out.column + HALF * self.columns + gl.arange(0, self.columns, gl.BlockedLayout([1], [32], [4], [0]))

@@ -1,0 +1,201 @@
+"""The routes for short sequences, for wide heads and for calls with few tiles."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_hopper
+from jax_hopper.ops import backends, tuning
+from jax_hopper.spec.attention import xla
+from tests import machine
+from tests.attention import cases, judge
+from tests.attention.cases import CASES, F16, F32, alike, coin, dropout, everything, ints, normal, poisoned
+from tests.attention.judge import random_call
+from tests.mods import cases as mods
+from tests.mods.judge import Case
+
+ON_HOPPER = [pytest.mark.gpu("hopper"), pytest.mark.interpreted]
+
+
+def quick_to_interpret(table, *quick):
+    return [name if name in quick or not machine.INTERPRETING else machine.thorough(name) for name in table]
+
+
+def on_hopper(test):
+    return functools.reduce(lambda test, mark: mark(test), ON_HOPPER, test)
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """Gives the back ends of a call's passes. The interpreter poses as a Hopper GPU with few SMs."""
+    if machine.INTERPRETING:
+        monkeypatch.setattr(machine.target, "resolve", lambda _=None: machine.target.Target(90, multiprocessors=2))
+
+    def of(call):
+        function, arguments = judge.function(call, "triton")
+        return {record.kernel for record in jax_hopper.explain(function, *arguments)}
+
+    return of
+
+
+SHORT = {
+    "8": lambda: random_call((9,), 8, N=3),
+    "24, causal": lambda: random_call((3,), 24, N=4, K=2, D=128, dtype=F16, is_causal=True, return_residual=True),
+    "64": lambda: random_call((2,), 64, D=40, Dv=72),
+    "one key": CASES["lengths129_1"],
+    "many queries": lambda: random_call((1,), 700, 50, N=2, K=1, D=32),
+    "wide": lambda: random_call((2,), 20, 37, D=320, Dv=100),
+    "everything": lambda: everything(50, 60, N=8, D=24),
+    "everything, float32": lambda: everything(20, 30, D=24, dtype=F32),
+    "bias by key": lambda: random_call((4,), 30, bias=normal(4, 2, 1, 30)),
+    "padding": lambda: poisoned(batch=(4,), T=20, **cases.lengths(ints(20, 3, 0, 9), ints(1, 20, 7, 0))),
+    "hidden row": CASES["hidden_row"],
+    "huge logits": CASES["huge_logits"],
+    "low logits": lambda: cases.shifted(-65536, T=60, is_causal=True),
+    "alike": lambda: alike(0.05, T=64, is_causal=True),
+    "alike, float32": lambda: alike(0.05, T=60, N=2, dtype=F32, precision="highest", sinks=normal(2, dtype=F32) - 9),
+    "learned scale": CASES["learned_scale_sharp"],
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("name", quick_to_interpret(SHORT, "many queries", "everything, float32", "padding"))
+def test_short_sequences_meet_the_accuracy_rule(name, chosen):
+    call = SHORT[name]()
+    assert chosen(call) == {"short"}
+    judge.check(call, "triton")
+
+
+@on_hopper
+def test_nan_in_a_short_sequence_reaches_no_other(chosen):
+    call = random_call((4,), 8)
+    sound = judge.run(call, "triton")
+    for array in call.arrays.values():
+        array[1] = np.nan
+    for name, got in judge.run(call, "triton").items():
+        assert np.isnan(got[1].astype(F32)).all()
+        np.testing.assert_array_equal(np.delete(got, 1, 0), np.delete(sound[name], 1, 0))
+
+
+@on_hopper
+@pytest.mark.parametrize("sizes", [{"T": 40}, {"T": 40, "S": 140, "D": 264}])
+def test_traced_mask_that_is_meant_as_a_bias_gives_nothing_finite(sizes, chosen):
+    mask = np.where(coin(40, sizes.get("S", 40)), 0, -np.inf).astype(F32)
+    got = judge.run(random_call((1,), N=1, **sizes, mask=mask), "triton")
+    assert all(np.isnan(x.astype(F32)).all() for x in got.values())
+
+
+WIDE = {
+    "512, causal": lambda: random_call((1,), 300, N=4, K=2, D=512, is_causal=True, return_residual=True),
+    "576 and 512": lambda: random_call((2,), 70, 270, N=2, K=1, D=576, Dv=512, dtype=F16),
+    "window": lambda: random_call((1,), 400, 520, N=1, D=40, Dv=264, local_window_size=(60, 9), query_offset=-140),
+    "everything": lambda: everything(D=264, Dv=24),
+    "everything, float32": lambda: everything(140, 200, D=136, dtype=F32),
+    "padding": lambda: poisoned(T=200, N=1, D=320, **cases.lengths(ints(129, 64), ints(70, 150))),
+    "low logits": lambda: cases.shifted(-65536, batch=(1,), N=1, D=320, is_causal=True),
+    "alike": lambda: alike(0.05, T=64, S=3000, N=1, D=512),
+    "alike, float32": lambda: alike(0.05, T=140, N=1, D=160, dtype=F32, precision="highest"),
+}
+
+
+def with_small_chunks(monkeypatch, fewest_tiles):
+    from jax_hopper.kernels.attention.materialized import chunks
+
+    of = chunks.of
+    monkeypatch.setattr(chunks, "of", lambda *sizes: of(*sizes[:3], 0, fewest_tiles))
+
+
+@on_hopper
+@pytest.mark.parametrize("name", quick_to_interpret(WIDE, "everything, float32", "padding"))
+def test_wide_heads_meet_the_accuracy_rule(name, chosen):
+    call = WIDE[name]()
+    assert chosen(call) == {"materialized"}
+    judge.check(call, "triton")
+
+
+# Each head has three tiles. The last chunk is short of a tile, or of a GQA group.
+CHUNKS = {
+    "part of a group": (4, {"is_causal": True}),
+    "part of a group, from lists": (4, {"segment_ids": cases.documents(130, 140)[None], "is_causal": True}),
+    "whole groups": (12, {"local_window_size": 100}),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("name", quick_to_interpret(CHUNKS, "part of a group, from lists"))
+def test_wide_heads_in_several_chunks_meet_the_accuracy_rule(name, chosen, monkeypatch):
+    tiles, options = CHUNKS[name]
+    with_small_chunks(monkeypatch, tiles)
+    judge.check(random_call((1,), 270, N=6, K=3, D=24, Dv=264, **options), "triton")
+
+
+def test_wide_heads_take_memory_that_grows_linearly(launched):
+    def stored_blocks(length):
+        launched.clear()
+        query = jax.ShapeDtypeStruct((1, length, 8, 512), F16)
+        machine.lower_for_cuda(jax.grad(lambda x: jax_hopper.attention(x, x, x).astype(F32).sum()), query)
+        return max(x.size for call in launched for x in call["out_type"])
+
+    assert stored_blocks(2**17) <= 4 * stored_blocks(2**15)
+
+
+@on_hopper
+@pytest.mark.parametrize("sizes", [{"T": 40}, machine.thorough({"T": 150, "D": 264})])
+def test_functions_meet_the_accuracy_rule(sizes, chosen):
+    Case(mods.learned, mods.learned_arrays(length=sizes["T"]), sizes).check("triton")
+
+
+FEW_TILES = {
+    "causal": lambda: random_call((2,), 17, 700, N=8, K=2, D=128, is_causal=True, query_offset=ints(683, 40)),
+    "group of 7": lambda: random_call((1,), 50, 500, N=7, K=1, local_window_size=(300, 9), query_offset=350),
+    "everything": lambda: everything(40, 400, N=8, K=2),
+    "mask by head": lambda: random_call((2,), 30, 300, N=4, K=2, mask=coin(4, 1, 300), **dropout()),
+    "padding": lambda: poisoned(T=20, S=600, N=4, K=2, D=256, **cases.lengths(ints(20, 7), ints(0, 333))),
+    "low logits": lambda: cases.shifted(-65536, T=40, S=400, N=8, K=1, sinks=np.full(8, -65536, F32)),
+    "alike": lambda: alike(0.05, T=64, S=2000, K=2, dtype=F16),
+}
+PACKED_AND_SPLIT = [
+    {"packs_gqa": True, "splits": 3},
+    machine.thorough({"packs_gqa": True, "splits": 1}),
+    machine.thorough({"packs_gqa": False, "splits": 7}),
+]
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("fields", PACKED_AND_SPLIT)
+@pytest.mark.parametrize("name", FEW_TILES)
+def test_packed_and_split_calls_meet_the_accuracy_rule(name, fields):
+    with tuning.override({f"attention.hopper.{field}": x for field, x in fields.items()}):
+        judge.check(FEW_TILES[name](), "hopper")
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not machine.INTERPRETING, reason="runs in the interpreter")
+@pytest.mark.parametrize("fields", PACKED_AND_SPLIT)
+@pytest.mark.parametrize("name", quick_to_interpret(FEW_TILES, "group of 7", "low logits"))
+def test_packing_and_combining_keep_the_results(name, fields, monkeypatch):
+    """XLA stands in for the Hopper kernel, and deals the keys out among the splits."""
+    from jax_hopper.kernels.attention.sm90 import config, forward_launch
+
+    def launch(spec, *_):
+        inputs, keys = spec.inputs, spec.inputs.key.shape[-3]
+        own = np.arange(keys) % fields["splits"] == np.arange(fields["splits"]).reshape(1, -1, 1, 1, 1)
+        inputs = inputs._replace(mask=own if inputs.mask is None else own & inputs.mask)
+        return {name: x for name, x in xla.run_forward(spec._replace(inputs=inputs)).items() if name != "residual"}
+
+    def run(spec):
+        return forward_launch.run(spec, None, config.ForwardConfig(2, 128, 64, 64, 1, 2, **fields))
+
+    monkeypatch.setattr(forward_launch, "_launch", launch)
+    monkeypatch.setattr(backends, "ATTENTION", dataclasses.replace(backends.ATTENTION, fallback=run))
+    judge.check(FEW_TILES[name](), None)
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("name", ["alike_token_long", "alike_token_long_wide", "logits_that_keep_rising_slowly"])
+def test_long_rows_are_right_unsplit_too(name):
+    with tuning.override({"attention.hopper.splits": 1}):
+        judge.check(CASES[name](), "hopper")
