@@ -228,18 +228,32 @@ def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: t
 
 
 @triton.jit
-def add_weighted(
-    weights: tl.tensor, tile: LoadedTile, acc: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """`acc + weights @ tile`, with both rounded to `DTYPE`, the type of the query's tiles."""
-    high = weights.to(DTYPE)
-    if tile.low is None:
-        return tl.dot(high, tile.part.to(DTYPE), acc, input_precision=PRECISION)
+def in_terms(weights: tl.tensor, query: PointerOperand) -> tl.tuple:
+    """Rounded or `split` as the query is."""
+    high = weights.to(query.base.dtype.element_ty)
+    if query.terms == 1:
+        return (high,)
     else:
-        low = (weights - high.to(tl.float32)).to(DTYPE)
-        sums = tl.dot(high, tile.part, tl.dot(high, tile.low, tl.dot(low, tile.part)))
-        # Tensor cores truncate as they add, which would show in a long sum. Triton folds a plain sum into the product.
-        return tl.fma(sums, 1.0, acc)
+        return high, (weights - high.to(tl.float32)).to(high.dtype)
+
+
+@triton.jit
+def add_terms(terms: tl.tuple, tile: LoadedTile, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`sums + weights @ tile`, for weights `in_terms`."""
+    if len(terms) == 2:
+        sums = tl.dot(terms[0], tile.low, tl.dot(terms[1], tile.part, sums))
+    OWN: tl.constexpr = PRECISION if terms[0].dtype == tl.float32 else None
+    return tl.dot(terms[0], tile.part.to(terms[0].dtype), sums, input_precision=OWN)
+
+
+@triton.jit
+def accumulate(terms: tl.tuple, tile: LoadedTile, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """As `add_terms`, for a long sum."""
+    if len(terms) == 1:
+        return add_terms(terms, tile, acc, PRECISION)
+    else:
+        # Tensor cores truncate as they add, which would show in float32. Triton folds a plain sum into the product.
+        return tl.fma(add_terms(terms, tile, tl.zeros_like(acc), PRECISION), 1.0, acc)
 
 
 @triton.jit

@@ -129,9 +129,8 @@ def portable_attention_query_grad(
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_M, BLOCK_N)
         visited = _load_pair(params.key, params.value, (batch, first, head, part), BLOCK_N, is_partial)
         block = recompute(params, (batch, head, tile * BLOCK_M, first), is_partial, None, own, visited)
-        sums = pointers.add_weighted(
-            block.logit_grads * block.slope, visited[0], sums, own[0].part.dtype, params.precision
-        )
+        ds = pointers.in_terms(block.logit_grads * block.slope, params.query)
+        sums = pointers.accumulate(ds, visited[0], sums, params.precision)
         if query_slopes is not None:
             grad_sums += tl.sum(block.logit_grads, 1)
             weights = (block.weights * block.slope).to(tl.bfloat16)
@@ -173,10 +172,9 @@ def portable_attention_key_value_grads(
             visited = _load_pair(params.query, params.output_grad, corner, BLOCK_M, is_partial)
             place = (batch, query_head, tile * BLOCK_N, first)
             block = recompute(params, place, is_partial, None, own, visited)
-            dv = pointers.add_weighted(block.kept, visited[1], dv, own[0].part.dtype, params.precision)
-            dk = pointers.add_weighted(
-                block.logit_grads * block.slope, visited[0], dk, own[0].part.dtype, params.precision
-            )
+            dv = pointers.accumulate(pointers.in_terms(block.kept, params.query), visited[1], dv, params.precision)
+            ds = pointers.in_terms(block.logit_grads * block.slope, params.query)
+            dk = pointers.accumulate(ds, visited[0], dk, params.precision)
     if params.score_fn.dropout is not None:
         dv *= params.score_fn.dropout.gain
     dk *= score.scale_of(params.score_fn, batch)

@@ -51,7 +51,7 @@ def _forward_config(spec: ForwardSpec, _: Target) -> MaterializedConfig:
     if spec.inputs.query.dtype.itemsize == 2:
         return MaterializedConfig(most_blocks, 4, 64, 3, 128, 128, 3)
     if pointers.is_split(spec):
-        return MaterializedConfig(most_blocks, 4, 64, 3, 128, 64, 2)
+        return MaterializedConfig(most_blocks, 4, 64, 3, 128, 64, 3)
     return MaterializedConfig(most_blocks, 4, 32, 2, 64, 64, 2)
 
 
@@ -95,7 +95,7 @@ def _forward(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> A
 
     def step(chunk: Chunk, written: Arrays) -> Arrays:
         types = {
-            "weights": chunks.stored_type(chunk, _BLOCK, spec.inputs.query.dtype),
+            "weights": chunks.blocks_type(chunk, params.query),
             "statistics": chunks.stored_type(chunk, forward.STATISTICS.value, jnp.float32),
         }
         stored = _store_blocks(forward.attention_block_weights, target, config, params, chunk, outputs=types)
@@ -122,7 +122,7 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
     chunk = _chunk(spec, spec.batch, spec.group_size, target, config)
     sums = delta_error.types(spec.inputs, spec.batch, False)
     adds, key_names = chunk.tiles < chunk.all_tiles, ("key_grad", "value_grad")
-    types = dict.fromkeys(("weights", "ds"), chunks.stored_type(chunk, _BLOCK, spec.inputs.query.dtype))
+    types = dict.fromkeys(("weights", "ds"), chunks.blocks_type(chunk, by_query.query))
     unwritten: dict[str, Any] = dict.fromkeys(("slopes", "row_sums"))
     if sums:
         types["slopes"] = chunks.stored_type(chunk, _BLOCK, jnp.bfloat16)

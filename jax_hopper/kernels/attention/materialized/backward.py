@@ -34,10 +34,10 @@ def attention_block_grads(
         visited = load_side(params, (batch, first, head, 0), BLOCK, True)
         block = recompute(params, (batch, head, tile * BLOCK, first), is_partial, None, own, visited)
         number = first_block + tile * chunk.key_blocks + first // BLOCK
-        tl.store(chunks.pointers(weights, number, lanes, lanes), block.kept.to(weights.dtype.element_ty))
-        tl.store(chunks.pointers(ds, number, lanes, lanes), (block.logit_grads * block.slope).to(ds.dtype.element_ty))
+        chunks.store(weights, number, pointers.in_terms(block.kept, params.query))
+        chunks.store(ds, number, pointers.in_terms(block.logit_grads * block.slope, params.query))
         if slopes is not None:
-            tl.store(chunks.pointers(slopes, number, lanes, lanes), (block.weights * block.slope).to(tl.bfloat16))
+            chunks.store(slopes, number, ((block.weights * block.slope).to(tl.bfloat16),))
             tl.store(row_sums + number * BLOCK + lanes, tl.sum(block.logit_grads, 1))
 
 
@@ -51,6 +51,7 @@ def _accumulated(
     steps: tl.tuple,
     acc: tl.tensor,
     DEPTH: tl.constexpr,
+    TERMS: tl.constexpr,
 ) -> tl.tensor:
     """Adds the products of a tile's stored blocks with one part of the operand. `steps` is a cursor and a range."""
     batch, head, tile, part = place
@@ -58,20 +59,16 @@ def _accumulated(
     lanes, first_block = tl.arange(0, BLOCK), chunks.first_block(chunk, params.query, batch, head)
     own_head = pointers.at(operand, batch, head)
     for index in range(start * (BLOCK // DEPTH), stop * (BLOCK // DEPTH)):
-        step, within = divide(index * DEPTH, BLOCK)
-        within = tl.multiple_of(within, DEPTH)
+        step, within = chunks.step_of(index, DEPTH)
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK, BLOCK)
         if params.mask.transposed:
             block = first_block + first // BLOCK * chunk.key_blocks + tile
-            lhs = tl.trans(tl.load(chunks.pointers(stored, block, within + tl.arange(0, DEPTH), lanes)))
+            lhs = [tl.trans(x) for x in chunks.load(stored, block, within + tl.arange(0, DEPTH), lanes, TERMS)]
         else:
             block = first_block + tile * chunk.key_blocks + first // BLOCK
-            lhs = tl.load(chunks.pointers(stored, block, lanes, within + tl.arange(0, DEPTH)))
+            lhs = chunks.load(stored, block, lanes, within + tl.arange(0, DEPTH), TERMS)
         rhs = pointers.load(operand, own_head, first + within, part, DEPTH, is_partial)
-        if lhs.dtype == tl.float32:
-            acc = pointers.add_weighted(lhs, rhs, acc, rhs.part.dtype, params.precision)
-        else:
-            acc = tl.dot(lhs, rhs.part.to(lhs.dtype), acc)
+        acc = pointers.accumulate(lhs, rhs, acc, params.precision)
     return acc
 
 
@@ -96,10 +93,10 @@ def attention_block_query_grad(
     place, corner = (batch, head, tile, part), (batch, tile * BLOCK, head, part)
     scale, sizes = score.scale_of(params.score_fn, batch), (params.query.length, params.query.heads)
     zeros = tl.zeros([BLOCK, params.key.width], tl.float32)
-    sums = _accumulated(params, chunk, ds, params.key, place, (cursor, 0, count), zeros, DEPTH)
+    sums = _accumulated(params, chunk, ds, params.key, place, (cursor, 0, count), zeros, DEPTH, params.query.terms)
     pointers.store(query_grad, sizes, corner, sums * scale, params.query.size)
     if slopes is not None:
-        sums = _accumulated(params, chunk, slopes, params.key, place, (cursor, 0, count), zeros, DEPTH)
+        sums = _accumulated(params, chunk, slopes, params.key, place, (cursor, 0, count), zeros, DEPTH, 1)
         pointers.store(query_slopes, sizes, corner, sums * scale, params.query.size)
         if part == 0:
             own = row_sums + (chunks.first_block(chunk, params.query, batch, head) + tile * chunk.key_blocks) * BLOCK
@@ -132,7 +129,8 @@ def _sum_over_group(
         if ADDS:
             start = block_mask.steps_before(params.mask, cursor, stop, first_tile)
             stop = block_mask.steps_before(params.mask, cursor, stop, first_tile + chunk.tiles)
-        acc = _accumulated(params, chunk, stored, operand, (batch, head, tile, part), (cursor, start, stop), acc, DEPTH)
+        own, steps = (batch, head, tile, part), (cursor, start, stop)
+        acc = _accumulated(params, chunk, stored, operand, own, steps, acc, DEPTH, params.query.terms)
         seen += stop - start
     if not ADDS or seen > 0:
         corner = (batch, tile * BLOCK, key_head, part)

@@ -53,6 +53,11 @@ def stored_type(chunk: Chunk, rows: int, dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((tile_count(chunk), chunk.key_blocks, rows, BLOCK.value), dtype)
 
 
+def blocks_type(chunk: Chunk, query: PointerOperand) -> jax.ShapeDtypeStruct:
+    """Of blocks that are rounded or split as the query is."""
+    return stored_type(chunk, query.terms.value * BLOCK.value, query.base.dtype)
+
+
 def for_each(chunk: Chunk, step: Callable[[Chunk, Arrays], Arrays], results: Arrays) -> Arrays:
     """Each step updates the results in place."""
     count = math.prod(map(triton.cdiv, (chunk.all_groups, chunk.all_tiles), (chunk.groups, chunk.tiles)))
@@ -90,6 +95,28 @@ def first_block(chunk: Chunk, query: PointerOperand, batch: tl.tensor, head: tl.
 
 
 @triton.jit
-def pointers(stored: tl.tensor, block: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Into a stored block of queries by keys."""
-    return stored + block * (BLOCK * BLOCK) + (rows[:, None] * BLOCK + columns[None, :])
+def step_of(index: tl.tensor, DEPTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For a loop that takes blocks `DEPTH` columns at a time: which of the blocks, and which of its columns."""
+    step, rank = divide(index, BLOCK // DEPTH)
+    return step, rank * DEPTH
+
+
+@triton.jit
+def _pointers(stored: tl.tensor, index: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return stored + index * (BLOCK * BLOCK) + (rows[:, None] * BLOCK + columns[None, :])
+
+
+@triton.jit
+def store(stored: tl.tensor, block: tl.tensor, terms: tl.tuple) -> None:
+    """Each term is queries by keys."""
+    lanes = tl.arange(0, BLOCK)
+    for term in tl.static_range(len(terms)):
+        tl.store(_pointers(stored, block * len(terms) + term, lanes, lanes), terms[term])
+
+
+@triton.jit
+def load(stored: tl.tensor, block: tl.tensor, rows: tl.tensor, columns: tl.tensor, TERMS: tl.constexpr) -> tl.tuple:
+    terms: tl.tuple = ()
+    for term in tl.static_range(TERMS):
+        terms += (tl.load(_pointers(stored, block * TERMS + term, rows, columns)),)
+    return terms

@@ -32,13 +32,13 @@ def attention_block_weights(
         scores = forward_params.scores(params, pairs, (first, is_partial), queries, keys)
         nothing = (tl.full([BLOCK], float("-inf"), tl.float32), 0.0, 0.0)
         state, own, _ = softmax.update(nothing, scores, params.score_fn.unit_log2)
-        rounded, block = own.to(weights.dtype.element_ty), first_block + tile * chunk.key_blocks + first // BLOCK
-        per_row = (state[0], state[1], tl.sum(rounded.to(tl.float32), 1))
+        terms, block = pointers.in_terms(own, params.query), first_block + tile * chunk.key_blocks + first // BLOCK
+        per_row = (state[0], state[1], tl.sum(terms[0].to(tl.float32), 1))
         for row in tl.static_range(STATISTICS):
             tl.store(statistics + (block * STATISTICS + row) * BLOCK + lanes, per_row[row])
         if params.score_fn.dropout is not None:
-            rounded = tl.where(score.is_kept(params.score_fn.dropout, *pairs), rounded, tl.zeros_like(rounded))
-        tl.store(chunks.pointers(weights, block, lanes, lanes), rounded)
+            terms = pointers.in_terms(tl.where(score.is_kept(params.score_fn.dropout, *pairs), own, 0.0), params.query)
+        chunks.store(weights, block, terms)
 
 
 @triton.jit
@@ -65,17 +65,18 @@ def attention_block_outputs(
     rounded_row_sum, largest = row_sum, tl.full([BLOCK], float("-inf"), tl.float32)
     acc = tl.zeros([BLOCK, params.value.width], tl.float32)
     cursor, steps = block_mask.block_range(params.mask, batch, head, tile, BLOCK, BLOCK)
-    for step in range(steps):
+    for index in range(steps * (BLOCK // DEPTH)):
+        step, within = chunks.step_of(index, DEPTH)
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK, BLOCK)
         block = first_block + tile * chunk.key_blocks + first // BLOCK
         own_max, own_sum, own_rounded = [
             tl.load(statistics + (block * STATISTICS + x) * BLOCK + lanes) for x in (0, 1, 2)
         ]
-        sums = tl.zeros_like(acc)
-        for within in tl.static_range(0, BLOCK, DEPTH):
-            own = tl.load(chunks.pointers(weights, block, lanes, within + tl.arange(0, DEPTH)))
-            values = pointers.load(params.value, value_head, first + within, part, DEPTH, is_partial)
-            sums = pointers.add_weighted(own, values, sums, params.query.base.dtype.element_ty, params.precision)
+        if DEPTH < BLOCK:
+            own_sum, own_rounded = [tl.where(within == 0, x, 0.0) for x in (own_sum, own_rounded)]
+        own = chunks.load(weights, block, lanes, within + tl.arange(0, DEPTH), params.query.terms)
+        values = pointers.load(params.value, value_head, first + within, part, DEPTH, is_partial)
+        sums = pointers.add_terms(own, values, tl.zeros_like(acc), params.precision)
         state = (row_max, row_sum, shift)
         state, factor, rescale = softmax.update(state, own_max[:, None], params.score_fn.unit_log2, own_sum[:, None])
         row_max, row_sum, shift = state

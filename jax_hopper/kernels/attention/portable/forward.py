@@ -45,10 +45,11 @@ def portable_attention_forward(
             rounded_row_sum = rounded_row_sum * rescale + tl.sum(weights.to(DTYPE).to(tl.float32), 1)
         if params.score_fn.dropout is not None:
             weights = tl.where(score.is_kept(params.score_fn.dropout, *pairs), weights, 0.0)
+        terms = pointers.in_terms(weights, params.query)
         if remainder is None:
-            acc = pointers.add_weighted(weights, values, acc * rescale[:, None], DTYPE, params.precision)
+            acc = pointers.accumulate(terms, values, acc * rescale[:, None], params.precision)
         else:
             # Tensor cores truncate as they add, which would shrink a long sum by more than the remainder holds.
-            acc = tl.fma(acc, tl.broadcast_to(rescale[:, None], acc.shape), tl.dot(weights.to(DTYPE), values.part))
+            acc = tl.fma(acc, tl.broadcast_to(rescale[:, None], acc.shape), tl.dot(terms[0], values.part))
     per_row = (row_sum, rounded_row_sum, shift, largest)
     forward_params.store(params, (log_sums, shifts, output, remainder, max_logits), corner, acc, per_row)
