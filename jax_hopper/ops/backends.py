@@ -28,7 +28,7 @@ def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
 
-    return short.FORWARD, decode.FORWARD, materialized.FORWARD, sm90.FORWARD, portable.FORWARD
+    return short.FORWARD, decode.FORWARD, materialized.FORWARD, sm90.FORWARD, decode.FOR_FEW_TILES, portable.FORWARD
 
 
 def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:

@@ -16,6 +16,8 @@ _LENGTHS = {
     "middling": ((40, 1300), (40, 1300)),
     "crowded": ((17, 400), (65, 400)),
     "long": ((1025, 1700), (1025, 1700)),
+    "one tile": ((2, 64), (2, 64)),
+    "wide": ((65, 700), (65, 700)),
 }
 
 
@@ -64,6 +66,12 @@ def head_sizes(rng, implementation):
     return (size(), size()) if chance(rng, 0.25) else (size(),) * 2
 
 
+def wide_sizes(rng, dtype):
+    """At least one of them has more than 512 bytes."""
+    wide = one_of(rng, 512, length(rng, 512 // np.dtype(dtype).itemsize + 1, 600))
+    return one_of(rng, (wide, wide), (wide, wide), (wide, length(rng, 16, 512)), (length(rng, 16, 512), wide))
+
+
 def float_type(rng, implementation):
     return one_of(rng, jnp.bfloat16, np.float16, jnp.bfloat16 if implementation == "hopper" else np.float32)
 
@@ -80,8 +88,22 @@ def sequences_and_heads(rng, most_problems, is_crowded):
 
 def training(rng, implementation):
     """A crowded call has several hundred tiles, and a long one over 1,024 queries and keys."""
-    kind = rng.choice(list(_LENGTHS), p=[0.2, 0.47, 0.18, 0.15])
-    sizes, dtype = head_sizes(rng, implementation), float_type(rng, implementation)
+    kind = rng.choice(["short", "middling", "crowded", "long"], p=[0.2, 0.47, 0.18, 0.15])
+    return _with_gradients(rng, kind, head_sizes(rng, implementation), float_type(rng, implementation))
+
+
+def short_sequences(rng, implementation):
+    dtype = float_type(rng, implementation)
+    sizes = wide_sizes(rng, dtype) if chance(rng, 0.3) else head_sizes(rng, implementation)
+    return _with_gradients(rng, one_of(rng, "one tile", "one tile", "short"), sizes, dtype)
+
+
+def wide_heads(rng, implementation):
+    dtype = float_type(rng, implementation)
+    return _with_gradients(rng, "wide", wide_sizes(rng, dtype), dtype)
+
+
+def _with_gradients(rng, kind, sizes, dtype):
     has_sinks = kind != "long" and chance(rng, 0.2)
     # Only a long call with narrow heads and no features takes three warpgroups.
     is_plain = kind == "long" and chance(rng, 0.35)

@@ -14,6 +14,7 @@ from tests import machine
 from tests.attention import cases, judge
 from tests.attention.cases import CASES, F16, F32, alike, coin, dropout, everything, ints, normal, poisoned
 from tests.attention.judge import random_call
+from tests.decode.calls import contiguous
 from tests.mods import cases as mods
 from tests.mods.judge import Case
 
@@ -99,6 +100,41 @@ WIDE = {
     "alike": lambda: alike(0.05, T=64, S=3000, N=1, D=512),
     "alike, float32": lambda: alike(0.05, T=140, N=1, D=160, dtype=F32, precision="highest"),
 }
+
+
+# Without gradients, these are packed or split.
+INFERENCE = {
+    "wide": (
+        "materialized",
+        lambda: random_call((2,), 20, 300, N=8, K=2, D=264, is_causal=True, query_offset=ints(280, 9)),
+    ),
+    "wide, float32": (
+        "materialized",
+        lambda: random_call((1,), 40, 300, N=4, K=1, D=136, dtype=F32, local_window_size=(90, 3), query_offset=200),
+    ),
+    "wide, mask by head": (
+        "materialized",
+        lambda: random_call((1,), 30, 140, N=4, K=2, D=264, mask=coin(4, 1, 140), return_residual=True, **dropout()),
+    ),
+    "wide, padding": (
+        "materialized",
+        lambda: poisoned(T=20, S=200, N=2, K=1, D=320, **cases.lengths(ints(20, 7), ints(0, 133))),
+    ),
+    "float32": (
+        "decode",
+        lambda: random_call((2,), 24, 1100, N=2, K=1, D=32, dtype=F32, is_causal=True, query_offset=ints(1076, 40)),
+    ),
+    "odd size": ("decode", lambda: random_call((1,), 60, 1030, N=1, D=20, return_residual=True)),
+    "everything, float32": ("decode", lambda: everything(30, 1030, N=2, D=24, dtype=F32)),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("name", quick_to_interpret(INFERENCE, "wide, float32", "wide, mask by head", "odd size"))
+def test_few_queries_without_gradients_meet_the_accuracy_rule(name, chosen):
+    kernel, call = INFERENCE[name][0], contiguous(INFERENCE[name][1]())
+    assert {x.kernel for x in jax_hopper.explain(call.function("triton"), call.arrays)} == {kernel}
+    call.check("triton")
 
 
 def with_small_chunks(monkeypatch, fewest_tiles):

@@ -27,11 +27,19 @@ def _sinks(rng, heads):
 
 
 def contiguous(rng, implementation):
-    queries, sizes, dtype = (
-        length(rng, 1, 16),
-        draws.head_sizes(rng, implementation),
-        draws.float_type(rng, implementation),
-    )
+    queries, sizes = length(rng, 1, 16), draws.head_sizes(rng, implementation)
+    return _over_a_cache(rng, queries, sizes, draws.float_type(rng, implementation))
+
+
+def few_queries(rng, implementation):
+    """Too many for decoding, but often too few to fill the GPU."""
+    dtype = draws.float_type(rng, implementation)
+    is_wide = implementation != "hopper" and chance(rng, 0.4)
+    sizes = draws.wide_sizes(rng, dtype) if is_wide else draws.head_sizes(rng, implementation)
+    return _over_a_cache(rng, length(rng, 17, 256), sizes, dtype)
+
+
+def _over_a_cache(rng, queries, sizes, dtype):
     batch, keys, heads, key_heads = _shape(rng, queries, max(sizes))
     while True:
         options = draws.random_options(rng, batch, heads, queries, keys)

@@ -12,20 +12,23 @@ from tests.node.trial import Trial
 
 SEED = int(os.environ.get("SWEEP_SEED", "0"))
 
-# How each kind is drawn, and how many times for the Hopper and for the portable kernels.
+# How each kind is drawn, and how many times for each implementation.
 _KINDS = {
-    "attention": (attention.training, 220, 44),
-    "matmul": (products.matmul, 52, 16),
-    "gated": (products.gated, 20, 6),
-    "ragged": (products.ragged, 22, 6),
-    "general": (products.general, 14, 6),
-    "contiguous": (decoding.contiguous, 32, 10),
-    "paged": (decoding.paged, 46, 16),
+    "attention": (attention.training, {"hopper": 220, "portable": 44}),
+    "short": (attention.short_sequences, {"triton": 24}),
+    "wide": (attention.wide_heads, {"triton": 16}),
+    "matmul": (products.matmul, {"hopper": 52, "portable": 16}),
+    "gated": (products.gated, {"hopper": 20, "portable": 6}),
+    "ragged": (products.ragged, {"hopper": 22, "portable": 6}),
+    "general": (products.general, {"hopper": 14, "portable": 6}),
+    "contiguous": (decoding.contiguous, {"hopper": 32, "portable": 10}),
+    "few": (decoding.few_queries, {"hopper": 12, "triton": 20}),
+    "paged": (decoding.paged, {"hopper": 46, "portable": 16}),
 }
 NAMES = [
     f"{kind}-{implementation}-{number:03}"
-    for kind, (_, *counts) in _KINDS.items()
-    for implementation, count in zip(("hopper", "portable"), counts, strict=True)
+    for kind, (_, counts) in _KINDS.items()
+    for implementation, count in counts.items()
     for number in range(count)
 ]
 

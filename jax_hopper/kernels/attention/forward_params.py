@@ -56,14 +56,16 @@ def output_types(spec: ForwardSpec) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def run(
-    kernel: Any, spec: ForwardSpec, target: Target, params: ForwardParams, config: TileConfig
+    kernel: Any, spec: ForwardSpec, target: Target, params: ForwardParams, config: TileConfig, ctas_each: int
 ) -> dict[str, jax.Array]:
-    """Launches a kernel that has a CTA for each part of each tile of queries."""
+    """Launches a kernel that has so many CTAs for each tile of queries."""
     outputs, parts = output_types(spec), pointers.parts(params.value)
     unwritten: dict[str, Any] = {name: None for name in OUTPUTS if name not in outputs}
-    ctas = math.prod(spec.inputs.batch) * params.query.heads * triton.cdiv(params.query.length, config.block_m) * parts
+    tiles = math.prod(spec.inputs.batch) * params.query.heads * triton.cdiv(params.query.length, config.block_m)
     arguments = {"params": params, "PARTS": parts, **unwritten, **config.launch_arguments()}
-    return results.with_residual(spec, launch.launch(kernel, target, ctas=ctas, outputs=outputs, **arguments))
+    return results.with_residual(
+        spec, launch.launch(kernel, target, ctas=tiles * ctas_each, outputs=outputs, **arguments)
+    )
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from jax.lax import Precision
 
 from jax_hopper.kernels.attention.lookups import per_position
 from jax_hopper.kernels.common.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
-from jax_hopper.spec.attention.params import Inputs, Options, Spec
+from jax_hopper.spec.attention.params import Inputs, Options, Spec, is_inference
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
@@ -77,9 +77,18 @@ def parts(operand: PointerOperand) -> int:
     return int(triton.cdiv(operand.size.value, operand.width.value))
 
 
+def is_wide(spec: Spec) -> bool:
+    """Whether a head comes in parts."""
+    return any(x.shape[-1] > width(x, spec.inputs.query) for x in spec.inputs[1:3])
+
+
 def is_split(spec: Spec) -> bool:
-    """Splitting copies the operands, which pays once each row is read several times."""
-    is_long = min(x.shape[-3] for x in spec.inputs[:2]) >= _FEWEST_ROWS_TO_SPLIT
+    """Splitting copies the operands, which pays once each row is read several times.
+
+    All the passes of a call decide alike, since their scores must agree to the bit.
+    """
+    is_read_less = is_inference(spec) and not is_wide(spec)
+    is_long = min(x.shape[-3] for x in spec.inputs[:2]) >= _FEWEST_ROWS_TO_SPLIT * (8 if is_read_less else 1)
     return precision(spec) == "bf16x3" and is_long and spec.options.page_size is None
 
 
@@ -88,8 +97,10 @@ def split(spec: Spec, operand: PointerOperand) -> PointerOperand:
     if not is_split(spec):
         return operand
     # XLA would drop a cast to bfloat16 and back.
-    high = jax.lax.reduce_precision(operand.base, 8, 7)
-    terms = jnp.stack([high, operand.base - high], -2).astype(jnp.bfloat16)
+    high = jax.lax.reduce_precision(whole := operand.base[..., None, :], 8, 7)
+    # XLA would take twice as long over a `stack`.
+    is_high = jax.lax.broadcasted_iota(jnp.int32, (*[1] * (whole.ndim - 2), 2, 1), whole.ndim - 2) == 0
+    terms = jnp.where(is_high, high, whole - high).astype(jnp.bfloat16)
     return operand._replace(base=terms, terms=tl.constexpr(2))
 
 
@@ -161,6 +172,15 @@ def _load_part(
         return LoadedTile(high, rows, exist, None)
     else:
         return LoadedTile(high, rows, exist, tl.load(rows + operand.size + columns, inside, 0.0))
+
+
+@triton.jit
+def part_of(operand: PointerOperand, first: LoadedTile, part: tl.tensor) -> tl.tensor:
+    """Any part of the rows whose first part has been loaded."""
+    if operand.size <= operand.width:
+        return first.part
+    else:
+        return _load_part(operand, first.rows, first.exist, part).part
 
 
 @triton.jit

@@ -335,6 +335,11 @@ class TangentSpec(NamedTuple):
 type Spec = ForwardSpec | BackwardSpec | TangentSpec
 
 
+def is_inference(spec: Spec) -> bool:
+    """Whether it is a forward pass whose statistics are not kept. No other pass must then make the very same scores."""
+    return isinstance(spec, ForwardSpec) and "log_sums" not in spec.wanted
+
+
 def saved_types(inputs: Inputs, with_remainder: bool) -> dict[str, jax.ShapeDtypeStruct]:
     batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.query.dtype
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), wide_type(dtype))

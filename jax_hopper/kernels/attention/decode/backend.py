@@ -16,17 +16,36 @@ from jax_hopper.kernels.attention.summaries import Summary
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.common.strided import strided
 from jax_hopper.spec.attention import mods
-from jax_hopper.spec.attention.params import ForwardSpec, is_decoding, lengths, saved_types, with_mask_checked
+from jax_hopper.spec.attention.params import (
+    ForwardSpec,
+    is_decoding,
+    is_inference,
+    lengths,
+    saved_types,
+    with_mask_checked,
+)
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
+_TILE_ROWS = 64  # Of the portable kernel.
+_MOST_QUERIES, _FEWEST_KEYS = 256, 1024
+
+
+def _gives_results(spec: ForwardSpec) -> bool:
+    return is_inference(spec) and "max_logits" not in spec.wanted
+
 
 def _applies(spec: ForwardSpec, _: Target) -> bool:
-    """A backward pass must make the very scores that its statistics came from, which this kernel's may not be."""
-    return spec.wanted.keys().isdisjoint(("log_sums", "max_logits")) and is_decoding(
-        *lengths(spec.options, spec.inputs)
-    )
+    return _gives_results(spec) and is_decoding(*lengths(spec.options, spec.inputs))
+
+
+def _has_few_tiles(spec: ForwardSpec, target: Target) -> bool:
+    """Whether the portable kernel would leave half of each tile empty, or half the SMs idle."""
+    queries, keys = lengths(spec.options, spec.inputs)
+    tiles = math.prod(spec.inputs.batch) * spec.inputs.query.shape[-2] * cdiv(queries, _TILE_ROWS)
+    is_sparse = 2 * queries <= _TILE_ROWS or 2 * tiles <= target.multiprocessors
+    return _gives_results(spec) and is_sparse and queries <= _MOST_QUERIES and keys >= _FEWEST_KEYS
 
 
 def _params(spec: ForwardSpec, config: heuristics.DecodeConfig) -> kernels.DecodeParams:
@@ -106,3 +125,4 @@ def _run(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> 
 
 
 FORWARD = Backend("decode", Feature.MMA, pointers.why_not, heuristics.choose, _run, applies=_applies)
+FOR_FEW_TILES = dataclasses.replace(FORWARD, applies=_has_few_tiles)

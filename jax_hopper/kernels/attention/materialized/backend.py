@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import block_mask, forward_params, pointers, preprocess, results
+from jax_hopper.kernels.attention import block_mask, forward_params, pack_gqa, pointers, preprocess, results
 from jax_hopper.kernels.attention.gradients import launches
 from jax_hopper.kernels.attention.materialized import backward, chunks, forward
 from jax_hopper.kernels.attention.materialized.chunks import Arrays, Chunk
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import delta_error, dq_accum
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, lengths
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, is_inference, lengths
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
@@ -41,25 +41,48 @@ class MaterializedConfig:
 
 def _applies(spec: Spec, target: Target) -> bool:
     """Few queries would leave most of each block empty. No GPU but Hopper was timed."""
-    query = spec.inputs.query
-    is_wide = any(x.shape[-1] > pointers.width(x, query) for x in spec.inputs[1:3])
-    return is_wide and query.shape[-3] > _BLOCK // 4 and target.has(Feature.WGMMA)
+    rows = _heads_packed(spec) * spec.inputs.query.shape[-3]
+    return pointers.is_wide(spec) and rows > _BLOCK // 4 and target.has(Feature.WGMMA)
 
 
-def _forward_config(spec: ForwardSpec, _: Target) -> MaterializedConfig:
-    most_blocks = _STORED_BYTES // (_BLOCK**2 * spec.inputs.query.dtype.itemsize)
-    if spec.inputs.query.dtype.itemsize == 2:
-        return MaterializedConfig(most_blocks, 4, 64, 3, 128, 128, 3)
+def _heads_packed(spec: Spec) -> int:
+    """A whole GQA group, if that fills blocks better and nothing but its rows tells one head from another."""
+    inputs = spec.inputs
+    is_by_head = inputs.bias is not None or inputs.sinks is not None or spec.options.mods
+    packs = is_inference(spec) and not is_by_head and inputs.query.shape[-3] < 2 * _BLOCK
+    return pack_gqa.group_size(inputs) if packs else 1
+
+
+def _packed(spec: ForwardSpec) -> ForwardSpec:
+    return ForwardSpec(*pack_gqa.packed(spec.options, spec.inputs), spec.wanted) if _heads_packed(spec) > 1 else spec
+
+
+def _forward_config(spec: ForwardSpec, target: Target) -> MaterializedConfig:
+    spec = _packed(spec)
+    query, _, value = spec.inputs[:3]
+    most_blocks = _STORED_BYTES // (_BLOCK**2 * query.dtype.itemsize)
+    tiles = math.prod(spec.inputs.batch) * query.shape[-2] * cdiv(query.shape[-3], _BLOCK)
+    width = _filling(target, tiles, value.shape[-1], 128)
+    if query.dtype.itemsize == 2:
+        return MaterializedConfig(most_blocks, 4, 64, 3, width, 128, 3)
     if pointers.is_split(spec):
-        return MaterializedConfig(most_blocks, 4, 64, 3, 128, 64, 3)
+        return MaterializedConfig(most_blocks, 4, 64, 3, width, 64, 3)
     return MaterializedConfig(most_blocks, 4, 32, 2, 64, 64, 2)
 
 
-def _backward_config(spec: BackwardSpec, _: Target) -> MaterializedConfig:
-    if spec.inputs.query.dtype.itemsize == 2:
-        return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 4), 4, 64, 4, 256, 64, 4)
+def _filling(target: Target, tiles: int, columns: int, width: int) -> int:
+    """That width, or half of it if half the SMs would have no part to make."""
+    return width if 2 * tiles * cdiv(columns, width) > target.multiprocessors else width // 2
+
+
+def _backward_config(spec: BackwardSpec, target: Target) -> MaterializedConfig:
+    query, key, value = spec.inputs[:3]
+    tiles = math.prod(spec.batch) * spec.wanted["key"].shape[-2] * cdiv(key.shape[-3], _BLOCK)
+    width = _filling(target, tiles, key.shape[-1] + value.shape[-1], 512 // query.dtype.itemsize)
+    if query.dtype.itemsize == 2:
+        return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 4), 4, 64, 4, width, 64, 4)
     depth, stages = (64, 3) if pointers.is_split(spec) else (32, 2)
-    return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 10), 4, depth, stages, 128, depth, stages)
+    return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 10), 4, depth, stages, width, depth, stages)
 
 
 def _chunk(spec: Spec, batch: tuple[int, ...], group_size: int, target: Target, config: MaterializedConfig) -> Chunk:
@@ -89,6 +112,13 @@ def _empty(types: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
 
 
 def _forward(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> Arrays:
+    written = _attend(own := _packed(spec), target, config)
+    if own is not spec:
+        written = {name: pack_gqa.unpacked(spec.inputs, name, x) for name, x in written.items()}
+    return results.with_residual(spec, written)
+
+
+def _attend(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> Arrays:
     params = forward_params.of(spec, target, (_BLOCK, _BLOCK))
     narrow = pointers.narrowed(params, config.width)
     parts = pointers.parts(narrow.value)
@@ -104,7 +134,7 @@ def _forward(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> A
         return _multiply(forward.attention_block_outputs, target, config, written, ctas=ctas, **given)
 
     chunk = _chunk(spec, spec.inputs.batch, params.key.group_size, target, config)
-    return results.with_residual(spec, chunks.for_each(chunk, step, _empty(forward_params.output_types(spec))))
+    return chunks.for_each(chunk, step, _empty(forward_params.output_types(spec)))
 
 
 def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) -> Arrays:

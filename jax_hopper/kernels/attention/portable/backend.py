@@ -35,7 +35,7 @@ def _forward_config(spec: ForwardSpec, target: Target) -> tiling.TileConfig:
 
 def _forward(spec: ForwardSpec, target: Target, config: tiling.TileConfig) -> dict[str, jax.Array]:
     params = forward_params.of(spec, target, config.tile)
-    return forward_params.run(portable_attention_forward, spec, target, params, config)
+    return forward_params.run(portable_attention_forward, spec, target, params, config, pointers.parts(params.value))
 
 
 def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> dict[str, jax.Array]:

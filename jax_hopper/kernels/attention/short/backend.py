@@ -56,12 +56,14 @@ def _forward_config(spec: ForwardSpec, _: Target) -> ShortConfig:
 
 def _forward(spec: ForwardSpec, target: Target, config: ShortConfig) -> dict[str, jax.Array]:
     params = pointers.narrowed(forward_params.of(spec, target, None), config.width)
-    return forward_params.run(kernels.attention_short_forward, spec, target, params, config)
+    return forward_params.run(kernels.attention_short_forward, spec, target, params, config, ctas_each=1)
 
 
 def _backward_config(spec: BackwardSpec, target: Target) -> ShortConfig:
     config = _tiles(spec, 2048)
     ctas, steps = math.prod(spec.batch) * spec.wanted["key"].shape[-2], _steps(spec, config.block_m)
+    if config.width < max(x.shape[-1] for x in spec.inputs[1:3]):
+        return replace(config, splits=steps)
     each = max(cdiv(steps, cdiv(splits.enough_tiles(target) * 4 // config.warps, ctas)), _FEWEST_STEPS_IN_A_SPLIT)
     # Float32 tiles pass through registers, to be split, and gain nothing from stages.
     stages = 2 if steps > 1 and spec.inputs.query.dtype.itemsize == 2 else 1
@@ -85,7 +87,7 @@ def _backward(spec: BackwardSpec, target: Target, config: ShortConfig) -> dict[s
     written = launch.launch(
         kernels.attention_short_backward,
         target,
-        ctas=math.prod(spec.batch) * key_heads * config.splits * parts,
+        ctas=math.prod(spec.batch) * key_heads * config.splits,
         params=params,
         residual_grad=per_position(residual_grad, params.query.length, spec.batch),
         sizes=(key_heads, spec.group_size, config.splits, steps_each),

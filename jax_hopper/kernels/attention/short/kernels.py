@@ -27,11 +27,10 @@ def attention_short_forward(
     PARTS: tl.constexpr,
 ) -> None:
     # Neighbours take neighbouring heads, which lie side by side in memory.
-    rest, head = divide(tl.program_id(0) // PARTS, params.query.heads)
+    rest, head = divide(tl.program_id(0), params.query.heads)
     batch, tile = divide(rest, tl.cdiv(params.query.length, BLOCK_M))
-    corner = (batch, tile * BLOCK_M, head, tl.program_id(0) % PARTS)
-    queries = pointers.load_at(params.query, corner, BLOCK_M)
-    keys, values = [pointers.load_at(x, (batch, 0, head, corner[3]), BLOCK_N) for x in (params.key, params.value)]
+    queries = pointers.load_at(params.query, (batch, tile * BLOCK_M, head, 0), BLOCK_M)
+    keys, values = [pointers.load_at(x, (batch, 0, head, 0), BLOCK_N) for x in (params.key, params.value)]
     pairs = (batch, head, tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :])
     scores = forward_params.scores(params, pairs, (0, True), queries, keys)
     state = forward_params.first_state(params, batch, head, BLOCK_M)
@@ -39,8 +38,10 @@ def attention_short_forward(
     rounded = weights.to(values.part.dtype)
     per_row = (state[1], sink_weight + tl.sum(rounded.to(tl.float32), 1), state[2], tl.max(scores, 1))
     kept = score.dropped(params.score_fn, pairs, rounded, 0.0)[0].to(rounded.dtype)
-    acc = tl.dot(kept, values.part, input_precision=params.precision)
-    forward_params.store(params, (log_sums, shifts, output, remainder, max_logits), corner, acc, per_row)
+    outputs = (log_sums, shifts, output, remainder, max_logits)
+    for part in range(PARTS):
+        acc = tl.dot(kept, pointers.part_of(params.value, values, part), input_precision=params.precision)
+        forward_params.store(params, outputs, (batch, tile * BLOCK_M, head, part), acc, per_row)
 
 
 @triton.jit
@@ -84,13 +85,17 @@ def attention_short_backward(
     PARTS: tl.constexpr,
     HAS_ONE_STEP: tl.constexpr,
 ) -> None:
-    """Each step takes a tile of queries of one head of a GQA group. Several splits may share those steps."""
+    """Each step takes a tile of queries of one head of a GQA group. Several splits may share those steps.
+
+    With a head in `PARTS` there are no registers for sums over steps, so each split has one.
+    """
+    tl.static_assert(HAS_ONE_STEP or PARTS == 1)
     key_heads, group, splits, steps_each = sizes
-    part = tl.program_id(0) % PARTS
-    batch, own_head = divide(tl.program_id(0) // PARTS, key_heads * splits)
+    batch, own_head = divide(tl.program_id(0), key_heads * splits)
     key_head, split = divide(own_head, splits)
-    own = load_side(params, (batch, 0, key_head * group, part), BLOCK_N, True)
+    own = load_side(params, (batch, 0, key_head * group, 0), BLOCK_N, True)
     scale, query_sizes = score.scale_of(params.score_fn, batch), (params.query.length, params.query.heads)
+    for_keys = (key_grad, value_grad), (params.key.length, key_heads * splits), (batch, 0, own_head)
     dk = tl.zeros([BLOCK_N, params.key.width], tl.float32)
     dv = tl.zeros([BLOCK_N, params.value.width], tl.float32)
     left = group * tl.cdiv(params.query.length, BLOCK_M) - split * steps_each
@@ -98,16 +103,27 @@ def attention_short_backward(
     for step in range(1 if HAS_ONE_STEP else tl.minimum(steps_each, left)):
         tile, offset = divide(split * steps_each + step, group)
         head = key_head * group + offset
-        corner = (batch, tile * BLOCK_M, head, part)
-        visited = load_side(params, corner, BLOCK_M, False)
+        visited = load_side(params, (batch, tile * BLOCK_M, head, 0), BLOCK_M, False)
         pairs = (batch, head, tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N)[None, :])
         weights, ds = [x.to(own[0].part.dtype) for x in _weights_and_grads(params, residual_grad, pairs, own, visited)]
-        dv = tl.dot(tl.trans(weights), visited[1].part, dv, input_precision=params.precision)
-        dk = tl.dot(tl.trans(ds), visited[0].part, dk, input_precision=params.precision)
-        dq = tl.dot(ds, own[0].part, input_precision=params.precision)
-        pointers.store(query_grad, query_sizes, corner, dq * scale, params.query.size)
-    key_sizes, key_corner = (params.key.length, key_heads * splits), (batch, 0, own_head, part)
-    pointers.store(key_grad, key_sizes, key_corner, dk * scale, params.key.size)
-    pointers.store(
-        value_grad, key_sizes, key_corner, dv * score.output_gain(params.score_fn, batch, 0), params.value.size
-    )
+        for part in range(PARTS):
+            output_grads = pointers.part_of(params.output_grad, visited[1], part)
+            new_dv = tl.dot(tl.trans(weights), output_grads, dv, input_precision=params.precision)
+            queries = pointers.part_of(params.query, visited[0], part)
+            new_dk = tl.dot(tl.trans(ds), queries, dk, input_precision=params.precision)
+            if HAS_ONE_STEP:
+                _store_key_grads(params, for_keys, part, new_dk * scale, new_dv)
+            else:
+                dk, dv = new_dk, new_dv
+            dq = tl.dot(ds, pointers.part_of(params.key, own[0], part), input_precision=params.precision)
+            pointers.store(query_grad, query_sizes, (batch, tile * BLOCK_M, head, part), dq * scale, params.query.size)
+    if not HAS_ONE_STEP:
+        _store_key_grads(params, for_keys, 0, dk * scale, dv)
+
+
+@triton.jit
+def _store_key_grads(params: BackwardParams, where: tl.tuple, part: tl.tensor, dk: tl.tensor, dv: tl.tensor) -> None:
+    arrays, sizes, corner = where
+    pointers.store(arrays[0], sizes, corner + (part,), dk, params.key.size)
+    gain = score.output_gain(params.score_fn, corner[0], 0)
+    pointers.store(arrays[1], sizes, corner + (part,), dv * gain, params.value.size)

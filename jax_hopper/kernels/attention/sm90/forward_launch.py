@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import block_mask, dense_mask, padding, results, score
-from jax_hopper.kernels.attention.sm90 import combine, operands, pack_gqa, promotion, schedule, vectors
+from jax_hopper.kernels.attention import block_mask, dense_mask, pack_gqa, padding, results, score
+from jax_hopper.kernels.attention.sm90 import combine, operands, promotion, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.summaries import Summary, summarise

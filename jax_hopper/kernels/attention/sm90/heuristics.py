@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from triton import cdiv
 
-from jax_hopper.kernels.attention import block_sparsity, splits
-from jax_hopper.kernels.attention.sm90 import pack_gqa, schedule, vectors
+from jax_hopper.kernels.attention import block_sparsity, pack_gqa, splits
+from jax_hopper.kernels.attention.sm90 import schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import (
     MOST_SHARED_MEMORY,
     SHARED_MEMORY,

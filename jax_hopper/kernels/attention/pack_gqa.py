@@ -21,6 +21,13 @@ def packed(options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
     return options, inputs.updated({name: _packed(inputs, axes_of(name), x) for name, x in by_query.items()})
 
 
+def unpacked(inputs: Inputs, name: str, result: jax.Array) -> jax.Array:
+    """`inputs` are as they were before packing."""
+    places = [axes_of(name).index(axis) - len(axes_of(name)) for axis in ("heads", "queries")]
+    rows, (length, heads) = jnp.moveaxis(result, places, (-2, -1)), inputs.query.shape[-3:-1]
+    return jnp.moveaxis(rows.reshape(*rows.shape[:-2], heads, length), (-2, -1), places)
+
+
 def _packed(inputs: Inputs, axes: tuple[str, ...], array: jax.Array) -> jax.Array:
     if "heads" not in axes:
         return _packed(inputs, ("heads", *axes), array[..., None, :])[..., 0, :]
