@@ -32,10 +32,13 @@ def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
 
 
 def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:
+    from jax_hopper.kernels.attention.materialized import backend as materialized
     from jax_hopper.kernels.attention.portable import backend as portable
+    from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
 
-    return sm90.TANGENT, portable.TANGENT
+    in_parts = (portable.tangent_after(x.FORWARD, x.score_depth) for x in (short, materialized))
+    return sm90.TANGENT, *in_parts, portable.TANGENT
 
 
 def _attention_backward() -> Sequence[Backend[BackwardSpec, Any]]:

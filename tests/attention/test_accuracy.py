@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -56,6 +57,29 @@ def test_traced_scale_of_any_size_or_sign_gives_the_softmax(scale, factor, size,
         call.arrays[name] *= factor
     results, (arrays, _) = judge.function(call, implementation)
     judge.assert_accurate(call, jax.device_get(jax.jit(results)(arrays, {"scale": np.float32(scale)})))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize("implementation", ["portable", "triton"])
+@pytest.mark.parametrize(("length", "size"), [(60, 128), (100, 64), (300, 128), (100, 256), (300, 256)])
+def test_every_pass_finds_the_one_key_of_a_huge_float32_score(length, size, implementation, precision):
+    """Its weight is 1 only if each pass adds up the terms of its product in the same order."""
+    query, key, value, _ = judge.random_call((8,), length, D=size, dtype=np.float32).arrays.values()
+
+    def attend(value, bias):
+        options = {"implementation": implementation, "precision": precision, "return_residual": True}
+        return jax_hopper.attention(query * 2**15, key * 2**15, value, bias, **options)
+
+    @jax.jit
+    def total_weights(value, bias):
+        results, pullback = jax.vjp(attend, value, bias)
+        value_grad, bias_grad = pullback(jax.tree.map(jnp.ones_like, results))
+        _, tangent = jax.jvp(lambda value: attend(value, bias)[0], [value], [jnp.ones_like(value)])
+        return value_grad.mean(-3), bias_grad.sum() / results[1].size, tangent
+
+    for total in total_weights(value, np.zeros(length, np.float32)):
+        np.testing.assert_allclose(total, 1, atol=1e-3)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ A head that is wider than a tile comes in parts. Products over the head loop ove
 has a CTA of its own, so registers and shared memory do not grow with the head.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -104,13 +104,18 @@ def split(spec: Spec, operand: PointerOperand) -> PointerOperand:
     return operand._replace(base=terms, terms=tl.constexpr(2))
 
 
-def narrowed(params: Any, most_width: int, stages: int = 1) -> Any:
-    """A kernel's named parameters, with every operand in parts of at most that width."""
+def narrowed[Tree](tree: Tree, most_width: int | None, stages: int = 1) -> Tree:
+    """With every operand in parts of at most that width.
 
-    def narrow(operand: PointerOperand) -> PointerOperand:
-        return operand._replace(width=tl.constexpr(min(operand.width.value, most_width)), stages=tl.constexpr(stages))
+    The parts set the order of a float32 product's terms, so all the passes of a call take their scores in the same.
+    """
 
-    return params._replace(**{name: narrow(x) for name, x in params._asdict().items() if isinstance(x, PointerOperand)})
+    def narrow(x: Any) -> Any:
+        if most_width is None or not isinstance(x, PointerOperand):
+            return x
+        return x._replace(width=tl.constexpr(min(x.width.value, most_width)), stages=tl.constexpr(stages))
+
+    return cast(Tree, jax.tree.map(narrow, tree, is_leaf=lambda x: isinstance(x, PointerOperand)))
 
 
 def operand_of(
@@ -226,24 +231,34 @@ def load_rows(
 
 
 @triton.jit
-def _add_product(lhs: LoadedTile, rhs: LoadedTile, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def _add_product(
+    lhs: LoadedTile, rhs: LoadedTile, sums: tl.tensor, PRECISION: tl.constexpr, MIRRORS: tl.constexpr
+) -> tl.tensor:
     if lhs.low is None:
         return tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), sums, input_precision=PRECISION)
     else:
-        sums = tl.dot(lhs.part, tl.trans(rhs.low), tl.dot(lhs.low, tl.trans(rhs.part), sums))
+        small = (lhs.low, rhs.part), (lhs.part, rhs.low)
+        for term in tl.static_range(2):
+            sums = tl.dot(small[term ^ MIRRORS][0], tl.trans(small[term ^ MIRRORS][1]), sums)
         return tl.dot(lhs.part, tl.trans(rhs.part), sums)
 
 
 @triton.jit
-def product(like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: tl.constexpr) -> tl.tensor:
-    """`lhs @ rhs.T` over the whole head."""
-    sums = tl.zeros([lhs.part.shape[0], rhs.part.shape[0]], tl.float32)
-    if like.size <= like.width:
-        sums = _add_product(lhs, rhs, sums, PRECISION)
+def product(
+    like: PointerOperand, lhs: LoadedTile, rhs: LoadedTile, PRECISION: tl.constexpr, MIRRORS: tl.constexpr = False
+) -> tl.tensor:
+    """`lhs @ rhs.T` over the whole head. If it `MIRRORS`, it has the very bits of `rhs @ lhs.T`."""
+    if MIRRORS and PRECISION is not None and lhs.low is None:
+        # Triton splits these itself, and the order of its terms depends on which operand is on the left.
+        sums = tl.trans(product(like, rhs, lhs, PRECISION))
     else:
-        for part in tl.range((like.size + like.width - 1) // like.width, num_stages=like.stages):
-            own, other = _load_part(like, lhs.rows, lhs.exist, part), _load_part(like, rhs.rows, rhs.exist, part)
-            sums = _add_product(own, other, sums, PRECISION)
+        sums = tl.zeros([lhs.part.shape[0], rhs.part.shape[0]], tl.float32)
+        if like.size <= like.width:
+            sums = _add_product(lhs, rhs, sums, PRECISION, MIRRORS)
+        else:
+            for part in tl.range((like.size + like.width - 1) // like.width, num_stages=like.stages):
+                own, other = _load_part(like, lhs.rows, lhs.exist, part), _load_part(like, rhs.rows, rhs.exist, part)
+                sums = _add_product(own, other, sums, PRECISION, MIRRORS)
     return sums
 
 

@@ -81,7 +81,7 @@ def recompute(
     offsets, shifts, deltas = [tl.load(x + at) for x in (statistics.offsets, statistics.shifts, statistics.deltas)]
     if bias is None:
         bias = score.load_bias(params.score_fn, batch, head, queries, keys)
-    products = pointers.product(params.key, own[0], visited[0], params.precision)
+    products = pointers.product(params.key, own[0], visited[0], params.precision, params.mask.transposed)
     dp = pointers.product(params.value, own[1], visited[1], params.precision)
     unmodified, slope = score.apply(params.score_fn, score.scale_of(params.score_fn, batch), products, bias)
     pairs = (batch, head, queries, keys)

@@ -1,5 +1,6 @@
 """How the kernels are launched."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,12 @@ class Gradients:
             score.function_of(spec.options, spec.inputs, spec.batch),
             constexpr(pointers.precision(spec)),
         )
+
+    def narrowed(self, most_width: int) -> "Gradients":
+        """As `pointers.narrowed`."""
+        narrow = copy.copy(self)
+        narrow.params = pointers.narrowed(self.params, most_width)
+        return narrow
 
     def of_query(self) -> dict[str, jax.Array]:
         """With the sums for `delta_error`, where the call needs them."""

@@ -57,17 +57,21 @@ def _packed(spec: ForwardSpec) -> ForwardSpec:
     return ForwardSpec(*pack_gqa.packed(spec.options, spec.inputs), spec.wanted) if _heads_packed(spec) > 1 else spec
 
 
+def score_depth(spec: Spec) -> int:
+    return 64 if spec.inputs.query.dtype.itemsize == 2 or pointers.is_split(spec) else 32
+
+
 def _forward_config(spec: ForwardSpec, target: Target) -> MaterializedConfig:
     spec = _packed(spec)
     query, _, value = spec.inputs[:3]
     most_blocks = _STORED_BYTES // (_BLOCK**2 * query.dtype.itemsize)
     tiles = math.prod(spec.inputs.batch) * query.shape[-2] * cdiv(query.shape[-3], _BLOCK)
-    width = _filling(target, tiles, value.shape[-1], 128)
+    width, depth = _filling(target, tiles, value.shape[-1], 128), score_depth(spec)
     if query.dtype.itemsize == 2:
-        return MaterializedConfig(most_blocks, 4, 64, 3, width, 128, 3)
+        return MaterializedConfig(most_blocks, 4, depth, 3, width, 128, 3)
     if pointers.is_split(spec):
-        return MaterializedConfig(most_blocks, 4, 64, 3, width, 64, 3)
-    return MaterializedConfig(most_blocks, 4, 32, 2, 64, 64, 2)
+        return MaterializedConfig(most_blocks, 4, depth, 3, width, 64, 3)
+    return MaterializedConfig(most_blocks, 4, depth, 2, 64, 64, 2)
 
 
 def _filling(target: Target, tiles: int, columns: int, width: int) -> int:
@@ -79,9 +83,10 @@ def _backward_config(spec: BackwardSpec, target: Target) -> MaterializedConfig:
     query, key, value = spec.inputs[:3]
     tiles = math.prod(spec.batch) * spec.wanted["key"].shape[-2] * cdiv(key.shape[-3], _BLOCK)
     width = _filling(target, tiles, key.shape[-1] + value.shape[-1], 512 // query.dtype.itemsize)
+    depth = score_depth(spec)
     if query.dtype.itemsize == 2:
-        return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 4), 4, 64, 4, width, 64, 4)
-    depth, stages = (64, 3) if pointers.is_split(spec) else (32, 2)
+        return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 4), 4, depth, 4, width, 64, 4)
+    stages = 3 if pointers.is_split(spec) else 2
     return MaterializedConfig(_STORED_BYTES // (_BLOCK**2 * 10), 4, depth, stages, width, depth, stages)
 
 
@@ -189,7 +194,7 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
         first[name] = jnp.zeros(like.shape, jnp.float32) if adds else jax.lax.empty(like.shape, like.dtype)
     grads = chunks.for_each(chunk, step, first)
     computed = {name.removesuffix("_grad"): x for name, x in grads.items()}
-    return results.gradients(spec, statistics, computed | gradients.of_options())
+    return results.gradients(spec, statistics, computed | gradients.narrowed(config.score_depth).of_options())
 
 
 FORWARD = Backend("materialized", Feature.MMA, pointers.why_not, _forward_config, _forward, applies=_applies)

@@ -1,7 +1,10 @@
 """The portable back ends, and how their kernels are launched."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from triton import cdiv
@@ -23,7 +26,7 @@ from jax_hopper.kernels.attention.portable.tangent import portable_attention_tan
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import dq_accum
-from jax_hopper.spec.attention.params import TANGENT_RESULTS, BackwardSpec, ForwardSpec, TangentSpec
+from jax_hopper.spec.attention.params import TANGENT_RESULTS, BackwardSpec, ForwardSpec, Spec, TangentSpec
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
@@ -38,7 +41,9 @@ def _forward(spec: ForwardSpec, target: Target, config: tiling.TileConfig) -> di
     return forward_params.run(portable_attention_forward, spec, target, params, config, pointers.parts(params.value))
 
 
-def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> dict[str, jax.Array]:
+def _tangent(
+    spec: TangentSpec, target: Target, config: tiling.TileConfig, depth: int | None = None
+) -> dict[str, jax.Array]:
     options, inputs, batch, summary = (
         spec.options,
         spec.inputs,
@@ -50,15 +55,19 @@ def _tangent(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> di
     def described(arrays: tuple[jax.Array, ...], live: jax.Array | None = None) -> tuple[pointers.PointerOperand, ...]:
         return tuple(pointers.operand_of(x, inputs.query, batch, live) for x in arrays)
 
+    # The scores must be those of the forward pass, to the bit.
+    query, key = (
+        tuple(pointers.narrowed(pointers.split(spec, x), depth) for x in described(spec.with_tangent(name)))
+        for name in ("query", "key")
+    )
     value = described(spec.with_tangent("value"), padding.live_keys(summary, options, inputs))
     return launch.launch(
         portable_attention_tangent,
         target,
         ctas=math.prod(batch) * heads * cdiv(length, config.block_m) * pointers.parts(value[0]),
         PARTS=pointers.parts(value[0]),
-        # The scores must be those of the forward pass, to the bit.
-        query=tuple(pointers.split(spec, x) for x in described(spec.with_tangent("query"))),
-        key=tuple(pointers.split(spec, x) for x in described(spec.with_tangent("key"))),
+        query=query,
+        key=key,
         value=value,
         output=described(spec.saved.parts()),
         mask=block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=False),
@@ -81,3 +90,12 @@ def _backward(spec: BackwardSpec, target: Target, config: launches.GradientsConf
 FORWARD = Backend("portable", Feature.MMA, pointers.why_not, _forward_config, _forward)
 TANGENT = Backend("portable", Feature.MMA, pointers.why_not, functools.partial(tiling.choose, "tangent"), _tangent)
 BACKWARD = Backend("portable", Feature.MMA, pointers.why_not, launches.choose, _backward)
+
+
+def tangent_after(forward: Backend[Any, Any], score_depth: Callable[[Spec], int]) -> Backend[TangentSpec, Any]:
+    """For a forward kernel whose scores take so many columns of a head at a time."""
+
+    def run(spec: TangentSpec, target: Target, config: tiling.TileConfig) -> dict[str, jax.Array]:
+        return _tangent(spec, target, config, score_depth(spec))
+
+    return dataclasses.replace(TANGENT, name=forward.name, applies=forward.applies, run=run)

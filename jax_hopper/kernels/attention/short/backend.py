@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import jax
 from triton import cdiv, next_power_of_2
@@ -50,6 +51,10 @@ def _tiles(spec: Spec, bytes_for_a_warp: int) -> ShortConfig:
     return ShortConfig(rows, columns, 1, max(rows // 16, width * column_bytes // bytes_for_a_warp), width)
 
 
+def score_depth(spec: Spec) -> int:
+    return _tiles(spec, 4096).width
+
+
 def _forward_config(spec: ForwardSpec, _: Target) -> ShortConfig:
     return _tiles(spec, 4096)
 
@@ -79,8 +84,10 @@ def _backward(spec: BackwardSpec, target: Target, config: ShortConfig) -> dict[s
     checked = spec._replace(inputs=dense_mask.with_mask_checked(summary.packed, spec.inputs))
     # Only the gradients of options need the statistics. Without those, XLA drops the preprocess kernel.
     statistics = preprocess.preprocess(spec, target).statistics
-    gradients = launches.Gradients(checked, target, launches.choose(spec, target), summary, statistics)
-    params = pointers.narrowed(gradients.params, config.width)._replace(statistics=None)
+    gradients = launches.Gradients(checked, target, launches.choose(spec, target), summary, statistics).narrowed(
+        config.width
+    )
+    params = gradients.params._replace(statistics=cast(Any, None))
     key_heads, parts = spec.wanted["key"].shape[-2], max(pointers.parts(params.key), pointers.parts(params.value))
     residual_grad = jax.tree.map(lambda x: x.mT, spec.cotangents.residual_grad)
     steps_each = cdiv(_steps(spec, config.block_m), config.splits)
