@@ -27,8 +27,10 @@ def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
     from jax_hopper.kernels.attention.portable import backend as portable
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
+    from jax_hopper.kernels.attention.sm90.float32 import backend as float32
 
-    return short.FORWARD, decode.FORWARD, materialized.FORWARD, sm90.FORWARD, decode.FOR_FEW_TILES, portable.FORWARD
+    specialised = short.FORWARD, decode.FORWARD, materialized.FORWARD
+    return *specialised, sm90.FORWARD, decode.FOR_FEW_TILES, float32.FORWARD, portable.FORWARD
 
 
 def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:
@@ -46,8 +48,9 @@ def _attention_backward() -> Sequence[Backend[BackwardSpec, Any]]:
     from jax_hopper.kernels.attention.portable import backend as portable
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
+    from jax_hopper.kernels.attention.sm90.float32 import backend as float32
 
-    return short.BACKWARD, materialized.BACKWARD, sm90.BACKWARD, portable.BACKWARD
+    return short.BACKWARD, materialized.BACKWARD, sm90.BACKWARD, float32.BACKWARD, portable.BACKWARD
 
 
 def _matmul() -> Sequence[Backend[MatmulSpec, Any]]:

@@ -20,7 +20,7 @@ from jax_hopper.toolchain import driver, stack, target
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
 
-_KERNELS = ("short", "decode", "materialized", "hopper", "portable")
+_KERNELS = ("short", "decode", "materialized", "hopper", "float32", "portable")
 # For each value of `implementation`, the back ends that it admits.
 _ADMITTED: dict[str | None, tuple[str, ...]] = {
     None: (*_KERNELS, "xla"),

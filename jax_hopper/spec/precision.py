@@ -1,4 +1,4 @@
-"""The `precision` argument, which products and attention share."""
+"""The `precision` argument and the type of sums, which products and attention share."""
 
 from typing import Any
 
@@ -42,3 +42,8 @@ def settled(given: Any, dtype: np.dtype) -> Settled:
 
 def is_algorithm(precision: Settled) -> bool:
     return not isinstance(precision, Precision)
+
+
+def wide_type(dtype: np.dtype) -> np.dtype:
+    """That of sums of floats, and of the arithmetic between products."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)

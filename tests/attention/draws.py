@@ -17,6 +17,7 @@ _LENGTHS = {
     "crowded": ((17, 400), (65, 400)),
     "long": ((1025, 1700), (1025, 1700)),
     "one tile": ((2, 64), (2, 64)),
+    "several tiles": ((128, 1200), (128, 1200)),
     "wide": ((65, 700), (65, 700)),
 }
 
@@ -101,6 +102,11 @@ def short_sequences(rng, implementation):
 def wide_heads(rng, implementation):
     dtype = float_type(rng, implementation)
     return _with_gradients(rng, "wide", wide_sizes(rng, dtype), dtype)
+
+
+def float32(rng, _):
+    sizes = length(rng, 8, 128), length(rng, 8, 128)
+    return _with_gradients(rng, "several tiles", one_of(rng, sizes, sizes[:1] * 2, (128, 128)), np.float32)
 
 
 def _with_gradients(rng, kind, sizes, dtype):

@@ -71,6 +71,14 @@ def test_tangent_kernel_overlaps_its_products_and_keeps_to_its_registers(size, b
     assert "Performance Loss" not in binary.report and spilt_bytes(binary) < 100
 
 
+@pytest.mark.parametrize("size", [128, thorough(64)])
+def test_float32_kernels_overlap_their_products_and_keep_to_their_registers(size, binaries):
+    main = [x for x in binaries(judge.random_call(D=size, dtype=np.float32), None) if "float32" in x.name]
+    assert len(main) == 3
+    for binary in main:
+        assert "Performance Loss" not in binary.report and spilt_bytes(binary) < 100
+
+
 def test_three_warpgroups_keep_their_steps_in_registers(built_by):
     """They have none to spare, and one more branch in the softmax spills hundreds of bytes."""
     array = jax.ShapeDtypeStruct((1, 4096, 16, 64), jnp.bfloat16)

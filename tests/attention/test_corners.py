@@ -1,4 +1,4 @@
-"""The routes for short sequences, for wide heads and for calls with few tiles."""
+"""The routes for short sequences, for wide heads, for float32 and for calls with few tiles."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ import jax_hopper
 from jax_hopper.ops import backends, tuning
 from jax_hopper.spec.attention import xla
 from tests import machine
-from tests.attention import cases, judge
+from tests.attention import cases, judge, reference
 from tests.attention.cases import CASES, F16, F32, alike, coin, dropout, everything, ints, normal, poisoned
 from tests.attention.judge import random_call
 from tests.decode.calls import contiguous
@@ -182,6 +182,47 @@ def test_wide_heads_take_memory_that_grows_linearly(launched):
 @pytest.mark.parametrize("sizes", [{"T": 40}, machine.thorough({"T": 150, "D": 264})])
 def test_functions_meet_the_accuracy_rule(sizes, chosen):
     Case(mods.learned, mods.learned_arrays(length=sizes["T"]), sizes).check("triton")
+
+
+FLOAT32 = {
+    "causal": functools.partial(random_call, (2,), 700, N=4, K=2, D=128, is_causal=True, return_residual=True),
+    "odd sizes": functools.partial(random_call, (), 129, 600, N=3, K=1, D=75, Dv=7),
+    "wide values": functools.partial(random_call, (1,), 520, 130, D=20, Dv=100, local_window_size=(200, 9)),
+    "everything": functools.partial(everything, D=40),
+    "everything, 128": functools.partial(everything, D=128),
+    "bias by key": functools.partial(random_call, (2,), 150, 270, bias=normal(2, 2, 1, 270, dtype=F32), **dropout()),
+    "low logits": functools.partial(cases.shifted, -65536, is_causal=True),
+    "alike": functools.partial(alike, 0.05, T=128, S=20000, N=1, D=128),
+    "alike, with sinks": functools.partial(alike, 0.05, T=200, softcap=9.0, sinks=normal(4, dtype=F32) - 9),
+    **{
+        f"NaN {name}": functools.partial(poisoned, **cases.PADDED[name])
+        for name in ("past_lengths_long", "between_ranges", "at_negative_ids", "under_a_mask")
+    },
+}
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("name", FLOAT32)
+def test_float32_meets_the_accuracy_rule(name, chosen):
+    call = FLOAT32[name](dtype=F32)
+    assert chosen(call) == {"float32"}
+    judge.check(call, "triton")
+
+
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize(("queries", "keys", "size"), [(128, 16384, 128), (16384, 128, 128), (2048, 2048, 64)])
+def test_long_float32_sums_are_nearly_as_accurate_as_the_portable_kernels(queries, keys, size):
+    """Terms of one sign show what tensor cores lose as they truncate."""
+    call = random_call((1,), queries, keys, N=1, D=size, dtype=F32)
+    for name in ("value", "output_grad"):
+        call.arrays[name] += 1
+    want, got, portable = (
+        reference.attention(call.arrays, {}, None),
+        *(judge.run(call, x) for x in ("triton", "portable")),
+    )
+    for name in got:
+        error, other = (np.linalg.norm(x[name] - want[name]) / np.linalg.norm(want[name]) for x in (got, portable))
+        assert error <= max(1.5 * other, 1e-5), name
 
 
 FEW_TILES = {

@@ -161,6 +161,7 @@ VARIANTS = {
     "attention, few keys": attention(S=40, D=64, dtype=F32, return_residual=True),
     "attention, head size 512, long": attention(T=32768, D=512, is_causal=True),
     "attention, wide float32, long": attention(T=32768, D=160, dtype=F32, **_masks(32768, 32768), **_DROPOUT),
+    "attention, float32": attention(dtype=F32, sinks=like(4, dtype=F32), return_max_logits=True),
     "tangent": attention(is_causal=True, **_tangent(*QKV)),
     "tangent of the query, head size 256": attention(D=256, bias=like(512), **_tangent("query")),
     "tangent of everything": attention(

@@ -75,6 +75,7 @@ FAMILIES = {
     "corners": {
         "short": _fastest(random_call, (3,), 20, N=2, D=40, is_causal=True),
         "few_keys": _fastest(random_call, (1,), 600, 50, N=2, K=1, D=72),
+        "float32": _fastest(random_call, (1,), 140, 530, N=1, D=72, Dv=20, dtype=F32, key_value_seq_lengths=ints(520)),
         "materialized": _fastest(random_call, (1,), 140, 270, N=2, K=1, D=264, Dv=72, is_causal=True, query_offset=100),
     },
     "decoding": {

@@ -17,6 +17,7 @@ _KINDS = {
     "attention": (attention.training, {"hopper": 220, "portable": 44}),
     "short": (attention.short_sequences, {"triton": 24}),
     "wide": (attention.wide_heads, {"triton": 16}),
+    "float32": (attention.float32, {"triton": 24}),
     "matmul": (products.matmul, {"hopper": 52, "portable": 16}),
     "gated": (products.gated, {"hopper": 20, "portable": 6}),
     "ragged": (products.ragged, {"hopper": 22, "portable": 6}),

@@ -56,6 +56,12 @@ THOROUGH = {
     "prefill": lambda: paged(48, uneven(16, 2000), T=500, N=8, D=128),
     **{name: HUGE[name] for name in ("waves", "waves_few_rows", "waves_gated", "waves_ragged_small_groups")},
 }
+# Their kernels have no `implementation` of their own.
+CORNERS = {
+    "short": attention(batch=(500,), T=40),
+    "wide": attention(batch=(2,), D=512, is_causal=True),
+    "float32": attention(D=128, is_causal=True, dtype=np.float32),
+}
 
 
 def same_bits(first, again):
@@ -73,7 +79,17 @@ def same_but_for_order(first, again):
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
 @pytest.mark.parametrize("name", [*QUICK, *map(machine.thorough, THOROUGH)])
 def test_200_repeats_do_not_drift(name, implementation):
-    trial = Trial(implementation, (QUICK | THOROUGH)[name]())
+    assert_no_drift(Trial(implementation, (QUICK | THOROUGH)[name]()))
+
+
+@pytest.mark.thorough
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("name", CORNERS)
+def test_200_repeats_of_a_corner_do_not_drift(name):
+    assert_no_drift(Trial("triton", CORNERS[name]()))
+
+
+def assert_no_drift(trial):
     function, arguments = trial.program()
     arguments = jax.device_put(arguments)
     lowered = jax.jit(function).lower(*arguments)
@@ -81,7 +97,7 @@ def test_200_repeats_do_not_drift(name, implementation):
         commands: lowered.compile({"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1})
         for commands in ("", "FUSION,CUSTOM_CALL")
     }
-    is_in_any_order = implementation == "hopper" and not trial.call.options.get("reproducible")
+    is_in_any_order = trial.implementation == "hopper" and not trial.call.options.get("reproducible")
 
     def is_same(path, first, again):
         is_query_grad = jax.tree_util.keystr(path, simple=True) == "query"

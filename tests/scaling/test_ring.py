@@ -101,6 +101,13 @@ def test_kernels_meet_it_on_a_ring_that_one_gpu_plays(name, layout, implementati
     judge.check(call, implementation if call.suits_hopper else "portable", rings.mapped(6, layout))
 
 
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize(("size", "dtype"), [(72, F32), (320, np.float16)])
+def test_kernels_for_float32_and_for_wide_heads_meet_it_on_a_ring(size, dtype):
+    call = judge.random_call((1,), 840, K=1, D=size, dtype=dtype, is_causal=True, return_residual=True)
+    judge.check(call, "triton", rings.mapped(3, "zigzag"))
+
+
 @pytest.mark.interpreted
 @pytest.mark.parametrize("implementation", [machine.PORTABLE])
 def test_portable_kernels_take_the_statistics_of_the_whole_ring(implementation):

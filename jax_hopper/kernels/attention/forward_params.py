@@ -80,11 +80,18 @@ def first_state(params: ForwardParams, batch: tl.tensor, head: tl.tensor, ROWS: 
 @triton.jit
 def scores(params: ForwardParams, pairs: tl.tuple, block: tl.tuple, queries: LoadedTile, keys: LoadedTile) -> tl.tensor:
     """`pairs` is the batch, the head, the rows and the columns. `block` comes from `block_mask.block_at`."""
-    batch, head, rows, columns = pairs
-    first, is_partial = block
     bias = score.load_bias(params.score_fn, *pairs)
     products = pointers.product(params.key, queries, keys, params.precision)
-    products *= score.key_scale_of(params.score_fn, batch, head // params.key.group_size)
+    products *= score.key_scale_of(params.score_fn, pairs[0], pairs[1] // params.key.group_size)
+    return from_products(params, pairs, block, bias, products)
+
+
+@triton.jit
+def from_products(
+    params: ForwardParams, pairs: tl.tuple, block: tl.tuple, bias: tl.tensor, products: tl.tensor
+) -> tl.tensor:
+    batch, head, rows, columns = pairs
+    first, is_partial = block
     unmodified = score.apply(params.score_fn, score.scale_of(params.score_fn, batch), products, bias)[0]
     modified = score.modified(params.score_fn, pairs, unmodified)
     if is_partial:
@@ -104,11 +111,19 @@ def store(params: ForwardParams, outputs: tl.tuple, place: tl.tuple, acc: tl.ten
     if outputs[3] is not None:
         mean = acc * (gain / tl.where(row_sum == 0, 1.0, rounded_row_sum))[:, None]
         pointers.store(outputs[3], (length, heads), place, mean - result.to(tl.float32), params.value.size)
-    rows = first + tl.arange(0, acc.shape[0])
-    places = (batch * heads + head).to(tl.int64) * length + rows
     if part == 0:
-        tl.store(outputs[0] + places, tl.log(row_sum), rows < length)
-        tl.store(outputs[1] + places, shift, rows < length)
-        if outputs[4] is not None:
-            # A maximum passes over NaN.
-            tl.store(outputs[4] + places, tl.where(row_sum == row_sum, largest, row_sum), rows < length)
+        rows = first + tl.arange(0, acc.shape[0])
+        store_per_row(outputs, batch * heads + head, rows, length, (row_sum, shift, largest))
+
+
+@triton.jit
+def store_per_row(
+    outputs: tl.tuple, batch_head: tl.tensor, rows: tl.tensor, length: tl.tensor, per_row: tl.tuple
+) -> None:
+    row_sum, shift, largest = per_row
+    places = batch_head.to(tl.int64) * length + rows
+    tl.store(outputs[0] + places, tl.log(row_sum), rows < length)
+    tl.store(outputs[1] + places, shift, rows < length)
+    if outputs[4] is not None:
+        # A maximum passes over NaN.
+        tl.store(outputs[4] + places, tl.where(row_sum == row_sum, largest, row_sum), rows < length)

@@ -88,7 +88,7 @@ def is_split(spec: Spec) -> bool:
     All the passes of a call decide alike, since their scores must agree to the bit.
     """
     is_read_less = is_inference(spec) and not is_wide(spec)
-    is_long = min(x.shape[-3] for x in spec.inputs[:2]) >= _FEWEST_ROWS_TO_SPLIT * (8 if is_read_less else 1)
+    is_long = min(x.shape[-3] for x in spec.inputs[:2]) >= _FEWEST_ROWS_TO_SPLIT * (4 if is_read_less else 1)
     return precision(spec) == "bf16x3" and is_long and spec.options.page_size is None
 
 
@@ -96,12 +96,16 @@ def split(spec: Spec, operand: PointerOperand) -> PointerOperand:
     """Float32 as the sum of two bfloat16 terms, if the call `is_split`. Its tiles then bypass the registers."""
     if not is_split(spec):
         return operand
-    # XLA would drop a cast to bfloat16 and back.
-    high = jax.lax.reduce_precision(whole := operand.base[..., None, :], 8, 7)
+    whole = operand.base[..., None, :]
     # XLA would take twice as long over a `stack`.
     is_high = jax.lax.broadcasted_iota(jnp.int32, (*[1] * (whole.ndim - 2), 2, 1), whole.ndim - 2) == 0
-    terms = jnp.where(is_high, high, whole - high).astype(jnp.bfloat16)
-    return operand._replace(base=terms, terms=tl.constexpr(2))
+    return operand._replace(base=jnp.where(is_high, *high_and_low(whole)), terms=tl.constexpr(2))
+
+
+def high_and_low(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # XLA would drop a cast to bfloat16 and back.
+    high = jax.lax.reduce_precision(array, 8, 7)
+    return high.astype(jnp.bfloat16), (array - high).astype(jnp.bfloat16)
 
 
 def narrowed[Tree](tree: Tree, most_width: int | None, stages: int = 1) -> Tree:

@@ -13,7 +13,8 @@ from jax_hopper.ops.attention import masks, mods, window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec import precision
-from jax_hopper.spec.attention.params import Inputs, Options, wide_type
+from jax_hopper.spec.attention.params import Inputs, Options
+from jax_hopper.spec.precision import wide_type
 
 type Fields = dict[str, Any]
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
 from jax_hopper.spec.attention import delta_error
-from jax_hopper.spec.attention.params import wide_type
+from jax_hopper.spec.precision import wide_type
 
 
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, jax.Array]:

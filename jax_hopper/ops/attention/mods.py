@@ -19,7 +19,8 @@ from jax_hopper.ops import dispatch
 from jax_hopper.ops.attention import window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.transforms.meshes import typed
-from jax_hopper.spec.attention.params import Derivative, Mod, operand_name, wide_type
+from jax_hopper.spec.attention.params import Derivative, Mod, operand_name
+from jax_hopper.spec.precision import wide_type
 from jax_hopper.spec.scalar import lowering
 from jax_hopper.spec.scalar.graph import GATHER, Graph, Table, UnsupportedError
 from jax_hopper.spec.scalar.program import DTYPES, ancestors, load

@@ -16,6 +16,7 @@ from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.transforms.operation import Arrays, Types
 from jax_hopper.spec.broadcasting import spread
 from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.precision import wide_type
 
 FEATURES, VOCABULARY = "features", "vocabulary"
 
@@ -165,7 +166,7 @@ def _padded(options: Options, w: jax.Array) -> jax.Array:
 
 def _sums(options: Options, x: jax.Array, w: jax.Array) -> jax.Array:
     shape = (*jnp.broadcast_shapes(x.shape[:-1], w.shape[:-2]), w.shape[options.axis])
-    return layers.product(options.logits, Inputs(x, w), jax.ShapeDtypeStruct(shape, layers.wide(x.dtype)))
+    return layers.product(options.logits, Inputs(x, w), jax.ShapeDtypeStruct(shape, wide_type(x.dtype)))
 
 
 def _slopes(options: Options, arrays: Arrays, chunk: _Chunk) -> Arrays:

@@ -20,6 +20,7 @@ from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.meshes.shard import Shard
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Compute, Operation, Types
 from jax_hopper.spec.broadcasting import spread
+from jax_hopper.spec.precision import wide_type
 
 # Shards follow the first operand, so where `x` and `w` compete for a mesh axis, the tokens are gathered.
 _INPUTS = ("w", "x", "labels", "ids")
@@ -33,7 +34,7 @@ def reduce_rows(options: Options, x: jax.Array, w: jax.Array, labels: jax.Array)
     # The words' ids are sharded with `w`, and so tell a shard which labels are its own.
     ids = jnp.arange(w.shape[options.axis], dtype=jnp.int32)
     inputs = {"w": layers.shared(w, labels.ndim), "x": x, "labels": labels, "ids": layers.shared(ids, labels.ndim)}
-    like = jax.ShapeDtypeStruct(labels.shape, layers.wide(x.dtype))
+    like = jax.ShapeDtypeStruct(labels.shape, wide_type(x.dtype))
     results = {name: like for name in _RESULTS if name != "entropy" or options.with_entropy}
     return _operation(options, _ordered(inputs), results, _with_derivatives)
 

@@ -27,11 +27,6 @@ def operand(name: str, given: Any) -> jax.Array:
     return array
 
 
-def wide(dtype: np.dtype) -> np.dtype:
-    """That of sums, and of the arithmetic between products."""
-    return dtype if dtype.itemsize > 4 else np.dtype(np.float32)
-
-
 def shared(array: jax.Array, rank: int) -> jax.Array:
     """With so many leading axes of size 1, for the tokens that share it."""
     return array.reshape((1,) * rank + array.shape)

@@ -11,6 +11,7 @@ from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.moe import routed
 from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.matmul import params, xla
+from jax_hopper.spec.precision import wide_type
 
 
 class Inputs(NamedTuple):
@@ -25,7 +26,7 @@ class Inputs(NamedTuple):
 
 def run(contractions: Mapping[str, Contraction], activation: str | activations.Function, inputs: Inputs) -> jax.Array:
     x, matrices, biases, experts, weights = inputs
-    wide, ids = layers.wide(x.dtype), jnp.arange(len(matrices["down"]), dtype=jnp.int32)
+    wide, ids = wide_type(x.dtype), jnp.arange(len(matrices["down"]), dtype=jnp.int32)
 
     def product(name: str, rows: jax.Array, leading: tuple[int, ...]) -> jax.Array:
         contraction, w = contractions[name], matrices[name].astype(x.dtype)

@@ -20,6 +20,7 @@ from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.precision import wide_type
 
 
 class Operands(NamedTuple):
@@ -65,7 +66,7 @@ class _Routing(NamedTuple):
         places = jnp.zeros_like(self.order).at[self.order].set(_places(self.order.shape), unique_indices=True)
         rows = _take(rows, places).reshape(self.shape + rows.shape[1:])
         axes = [axis for axis, size in enumerate(self.shape) if size != like.shape[axis]]
-        return rows.sum(axes, layers.wide(rows.dtype), keepdims=True).astype(like.dtype)
+        return rows.sum(axes, wide_type(rows.dtype), keepdims=True).astype(like.dtype)
 
 
 def _places(shape: tuple[int, ...]) -> jax.Array:

@@ -11,8 +11,9 @@ which has no remainder, and for a traced scale, which sums it over every query.
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.attention.params import Inputs, has_remainder, wide_type
+from jax_hopper.spec.attention.params import Inputs, has_remainder
 from jax_hopper.spec.broadcasting import sum_to
+from jax_hopper.spec.precision import wide_type
 
 # Sums over each query's keys. The last two are the derivatives of its residual by the scale and by the query.
 LOGIT_GRADS, SCALE_SLOPES, QUERY_SLOPES = "logit_grads", "scale_slopes", "query_slopes"

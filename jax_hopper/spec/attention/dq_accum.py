@@ -9,7 +9,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.attention.params import DQ_ACCUM, BackwardSpec, wide_type
+from jax_hopper.spec.attention.params import DQ_ACCUM, BackwardSpec
+from jax_hopper.spec.precision import wide_type
 
 AXES = ("heads", "padded_queries", "padded_size")
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jax_hopper.spec.precision import wide_type
 from jax_hopper.spec.request import Request
 from jax_hopper.spec.scalar.program import Program
 
@@ -186,10 +186,6 @@ def unit(options: Options, inputs: Inputs) -> float:
     if options.fixed_scale is not None and score_is_product(options, inputs):
         return options.fixed_scale
     return (options.softcap or 1.0) if inputs.bias is None and options.score_mod is None else 1.0
-
-
-def wide_type(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def has_remainder(inputs: Inputs) -> bool:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.attention.params import Inputs, Options, axes_of, is_differentiable, lengths, wide_type
+from jax_hopper.spec.attention.params import Inputs, Options, axes_of, is_differentiable, lengths
+from jax_hopper.spec.precision import wide_type
 
 type Arrays = Mapping[str, jax.Array]
 

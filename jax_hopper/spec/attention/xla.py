@@ -18,9 +18,9 @@ from jax_hopper.spec.attention.params import (
     Options,
     Saved,
     TangentSpec,
-    wide_type,
 )
 from jax_hopper.spec.attention.query_blocks import Arrays
+from jax_hopper.spec.precision import wide_type
 
 
 class Einsums(NamedTuple):

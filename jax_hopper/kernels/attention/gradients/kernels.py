@@ -12,7 +12,7 @@ import triton.language as tl
 from jax_hopper.kernels.attention import block_mask, pointers, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.pointers import LoadedTile, PointerOperand
-from jax_hopper.kernels.attention.preprocess import Statistics
+from jax_hopper.kernels.attention.preprocess import PADDING, Statistics
 from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.tiling import query_tile
 from jax_hopper.kernels.common.strided import divide
@@ -72,19 +72,44 @@ def recompute(
     batch, head, first_row, first_column = place
     rows = first_row + tl.arange(0, own[0].part.shape[0])[:, None]
     columns = first_column + tl.arange(0, visited[0].part.shape[0])[None, :]
-    if params.mask.transposed:
-        queries, keys = columns, rows
+    loaded = load_for_scores(params, (batch, head, rows, columns), bias)
+    products = pointers.product(params.key, own[0], visited[0], params.precision, params.mask.transposed)
+    dp = pointers.product(params.value, own[1], visited[1], params.precision)
+    return from_products(params, (batch, head, rows, columns), (first_column, is_partial), loaded, products, dp)
+
+
+@triton.jit
+def _pairs(mask: BlockMask, place: tl.tuple) -> tl.tuple:
+    """The batch, the head, the queries and the keys."""
+    batch, head, rows, columns = place
+    if mask.transposed:
+        return batch, head, columns, rows
     else:
-        queries, keys = rows, columns
+        return place
+
+
+@triton.jit
+def load_for_scores(params: BackwardParams, place: tl.tuple, bias: tl.tensor = None) -> tl.tuple:
+    """The statistics and the bias. `place` is the batch, the head, the rows and the columns."""
+    batch, head, queries, keys = _pairs(params.mask, place)
     statistics = params.statistics
-    at = (batch * statistics.heads + head).to(tl.int64) * statistics.padded_length + queries
+    at = (batch * statistics.heads + head).to(tl.int64) * (statistics.padded_length // PADDING) * PADDING + queries
     offsets, shifts, deltas = [tl.load(x + at) for x in (statistics.offsets, statistics.shifts, statistics.deltas)]
     if bias is None:
         bias = score.load_bias(params.score_fn, batch, head, queries, keys)
-    products = pointers.product(params.key, own[0], visited[0], params.precision, params.mask.transposed)
-    dp = pointers.product(params.value, own[1], visited[1], params.precision)
+    return offsets, shifts, deltas, bias
+
+
+@triton.jit
+def from_products(
+    params: BackwardParams, place: tl.tuple, block: tl.tuple, loaded: tl.tuple, products: tl.tensor, dp: tl.tensor
+) -> Recomputed:
+    """`block` comes from `block_mask.block_at`, and `loaded` from `load_for_scores`."""
+    batch, head, rows, columns = place
+    first_column, is_partial = block
+    offsets, shifts, deltas, bias = loaded
     unmodified, slope = score.apply(params.score_fn, score.scale_of(params.score_fn, batch), products, bias)
-    pairs = (batch, head, queries, keys)
+    pairs = _pairs(params.mask, place)
     scores = score.modified(params.score_fn, pairs, unmodified)
     if params.score_fn.mod is not None:
         # For a query past the end, the function may give NaN.

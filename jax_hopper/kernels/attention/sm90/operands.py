@@ -14,7 +14,8 @@ from jax_hopper.kernels.attention.sm90 import zero_fill
 from jax_hopper.kernels.common.strided import BatchMap, Strided, batch_map, divide, own_batch, strided
 from jax_hopper.kernels.sm90 import fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
-from jax_hopper.kernels.sm90.tiles import Tile
+from jax_hopper.kernels.sm90.pipeline import Pipeline
+from jax_hopper.kernels.sm90.tiles import Tile, allocate_tiles
 from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
@@ -122,6 +123,30 @@ def _load(
 def tile_bytes(operand: TmaOperand) -> gl.constexpr:
     BOX: gl.constexpr = operand.descriptor.block_shape[3]
     return 2 * operand.rows * BOX * ((operand.size + BOX - 1) // BOX)
+
+
+@gluon.jit
+def pipeline_of(
+    operands: gl.tuple, STAGES: gl.constexpr, WIDTH: gl.constexpr, CONSUMER_WARPS: gl.constexpr
+) -> Pipeline:
+    """Each stage has a tile of each of the operands, which have one shape."""
+    return Pipeline.over([allocate_tiles(x.descriptor.dtype, STAGES, x.rows, WIDTH) for x in operands], CONSUMER_WARPS)
+
+
+@gluon.jit
+def fill_stage(
+    pipeline: Pipeline,
+    index: gl.tensor,
+    operands: gl.tuple,
+    place: gl.tuple,
+    VECTOR_BYTES: gl.constexpr = 0,
+    is_held: gl.tensor = False,
+) -> gl.shared_memory_descriptor:
+    """Of a `pipeline_of` the operands, from a batch, a head and a row. Returns its barrier."""
+    barrier = pipeline.producer_expect_tx(index, len(operands) * tile_bytes(operands[0]) + VECTOR_BYTES, is_held)
+    for buffer in gl.static_range(len(operands)):
+        Head.of(operands[buffer], place[0], place[1]).load(place[2], barrier, pipeline.tile(index, buffer))
+    return barrier
 
 
 @aggregate

@@ -14,7 +14,7 @@ from jax_hopper.kernels.attention import block_mask, score, tangents
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.sm90 import vectors
-from jax_hopper.kernels.attention.sm90.operands import Dense, Head, TmaOperand, tile_bytes
+from jax_hopper.kernels.attention.sm90.operands import Dense, TmaOperand, fill_stage, pipeline_of
 from jax_hopper.kernels.attention.sm90.scores import apply_mask, drop, in_pieces, start_product
 from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
 from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
@@ -24,7 +24,6 @@ from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
-from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
 
 class Operands(NamedTuple):
@@ -42,22 +41,6 @@ class TangentPipelines:
     values: Pipeline
     by_query: Staged  # In the stages of the queries.
     by_key: Staged  # In those of the values, which are held longer than the keys.
-
-
-@gluon.jit
-def _load(
-    pipeline: Pipeline,
-    index: gl.tensor,
-    operands: gl.tuple,
-    place: gl.tuple,
-    VECTOR_BYTES: gl.constexpr = 0,
-    is_held: gl.tensor = False,
-) -> gl.shared_memory_descriptor:
-    """Fills a stage from a batch, a head and a row. Returns its barrier."""
-    barrier = pipeline.producer_expect_tx(index, len(operands) * tile_bytes(operands[0]) + VECTOR_BYTES, is_held)
-    for buffer in gl.static_range(len(operands)):
-        Head.of(operands[buffer], place[0], place[1]).load(place[2], barrier, pipeline.tile(index, buffer))
-    return barrier
 
 
 @gluon.jit
@@ -79,10 +62,10 @@ def _producer(
             column, is_partial = block_mask.block_at(mask, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
             rows = PaddedRows.at(operands.value[0].padding, batch, column, mask.columns, is_partial, BLOCK_N)
             keys.producer_acquire(step, (column, is_partial))
-            _load(keys, step, operands.key, (batch, head, column))
+            fill_stage(keys, step, operands.key, (batch, head, column))
             values.producer_acquire(step)
             BY_KEY: gl.constexpr = vectors.stage_bytes(operands.by_key)
-            barrier = _load(values, step, operands.value, (batch, head, rows.first), BY_KEY, rows.are_mixed())
+            barrier = fill_stage(values, step, operands.value, (batch, head, rows.first), BY_KEY, rows.are_mixed())
             pipelines.by_key.at(values.stage(step)).load(operands.by_key, (batch, batch_head, column), barrier)
             rows.fill(values, step, len(operands.value))
             if done == 0:
@@ -90,7 +73,7 @@ def _producer(
                     index, row = work + consumer, tile * BLOCK_M + consumer * fragments.ROWS
                     queries.producer_acquire(index, (steps, batch, head, row))
                     place = (batch, head, row)
-                    barrier = _load(queries, index, operands.query, place, vectors.stage_bytes(operands.by_query))
+                    barrier = fill_stage(queries, index, operands.query, place, vectors.stage_bytes(operands.by_query))
                     pipelines.by_query.at(consumer).load(operands.by_query, (batch, batch_head, row), barrier)
             step += 1
         work += CONFIG.consumers
@@ -230,11 +213,6 @@ def _consumer(consumer: Consumer) -> None:
 
 
 @gluon.jit
-def _pipeline(operands: gl.tuple, STAGES: gl.constexpr, WIDTH: gl.constexpr, CONSUMER_WARPS: gl.constexpr) -> Pipeline:
-    return Pipeline.over([allocate_tiles(x.descriptor.dtype, STAGES, x.rows, WIDTH) for x in operands], CONSUMER_WARPS)
-
-
-@gluon.jit
 def hopper_attention_tangent(
     operands: Operands,
     output: gl.tensor,
@@ -249,9 +227,9 @@ def hopper_attention_tangent(
 ) -> None:
     CONSUMERS: gl.constexpr = CONFIG.consumers
     pipelines = TangentPipelines(
-        _pipeline(operands.query, CONSUMERS, CONFIG.key_width, 4),
-        _pipeline(operands.key, CONFIG.kv_stages, CONFIG.key_width, 4 * CONSUMERS),
-        _pipeline(operands.value, CONFIG.kv_stages, CONFIG.value_width, 4 * CONSUMERS),
+        pipeline_of(operands.query, CONSUMERS, CONFIG.key_width, 4),
+        pipeline_of(operands.key, CONFIG.kv_stages, CONFIG.key_width, 4 * CONSUMERS),
+        pipeline_of(operands.value, CONFIG.kv_stages, CONFIG.value_width, 4 * CONSUMERS),
         Staged.allocate(operands.by_query, CONSUMERS),
         Staged.allocate(operands.by_key, CONFIG.kv_stages),
     )
