@@ -22,7 +22,8 @@ from tests.kernels.variants import F32, I32, VARIANTS, like
 
 QKV = [like(2, 512, 4, 128)] * 3
 _MAIN_KERNEL = re.compile(
-    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|key_value_grads))|attention_(decode|short|block)\w*"
+    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|key_value_grads))"
+    r"|(?:hopper_)?attention_(decode|short|block|float32)\w*"
 )
 
 
@@ -47,7 +48,7 @@ def test_kernels_are_those_that_are_lowered(name, launched, offline):
     [
         (attention, QKV, {"is_causal": True}, "hopper", ""),
         (attention, [like(2, 1, 4, 128), *QKV[1:]], {"implementation": "hopper"}, "decode", ""),
-        (attention, QKV, {"dtype": F32}, "portable", "the hopper kernel takes bfloat16 and float16, got float32."),
+        (attention, QKV, {"dtype": F32}, "float32", "the hopper kernel takes bfloat16 and float16, got float32."),
         (attention, QKV, {"implementation": "portable"}, "portable", "implementation='portable' asks for it."),
         (attention, QKV, {"implementation": "xla"}, "xla", "implementation='xla' asks for it."),
         (attention, QKV, {"qk_attn_weights_einsum": jnp.einsum}, "xla", "no kernel can call qk_attn_weights_einsum"),

@@ -66,7 +66,7 @@ def why_not(spec: Spec, target: Target) -> str | None:
 
 
 def precision(spec: Spec) -> str | None:
-    return _PRECISIONS[spec.options.precision] if spec.inputs.query.dtype == jnp.float32 else None
+    return _PRECISIONS.get(spec.options.precision) if spec.inputs.query.dtype == jnp.float32 else None
 
 
 def width(array: jax.Array, query: jax.Array) -> int:
