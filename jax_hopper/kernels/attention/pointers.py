@@ -241,9 +241,10 @@ def _add_product(
     if lhs.low is None:
         return tl.dot(lhs.part, tl.trans(rhs.part.to(lhs.part.dtype)), sums, input_precision=PRECISION)
     else:
-        small = (lhs.low, rhs.part), (lhs.part, rhs.low)
-        for term in tl.static_range(2):
-            sums = tl.dot(small[term ^ MIRRORS][0], tl.trans(small[term ^ MIRRORS][1]), sums)
+        first, second = (lhs.low, rhs.part), (lhs.part, rhs.low)
+        if MIRRORS:
+            first, second = second, first
+        sums = tl.dot(second[0], tl.trans(second[1]), tl.dot(first[0], tl.trans(first[1]), sums))
         return tl.dot(lhs.part, tl.trans(rhs.part), sums)
 
 
