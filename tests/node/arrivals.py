@@ -1,7 +1,10 @@
 """Builds the Hopper kernels with every lane arriving at each barrier, which is all that racecheck can follow.
 
 As shipped, a warp synchronises and then one lane arrives for it. The tool does not carry the order from the first step
-to the second, so it reports the other lanes' use of a stage's metadata. Here they arrive too, and that is all.
+to the second, so it reports the other lanes' use of a stage's metadata. Here they arrive too.
+
+The tool also hangs if a warp waits for others between its arrival at the cluster's barrier and its wait there, so here
+the matmul's producer does both at once.
 """
 
 import types
@@ -10,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from jax_hopper.kernels.matmul.sm90 import producer
 from jax_hopper.kernels.sm90 import cluster, pipeline, ptx
 
 
@@ -54,6 +58,11 @@ def arrive_in_all(barrier, CTAS: gl.constexpr, condition):
     cluster.arrive_in_all(barrier, CTAS, condition)
 
 
+@gluon.jit
+def _nothing():
+    pass
+
+
 def _with(module, **replacements):
     changed = types.ModuleType(module.__name__)
     vars(changed).update(vars(module), **replacements)
@@ -64,3 +73,4 @@ def install():
     pipeline.mbarrier = _with(mbarrier, init=init, expect=expect)
     pipeline.ptx = _with(ptx, arrive_as_warp=arrive_as_warp, expect_as_warp=expect_as_warp)
     pipeline.cluster = _with(cluster, arrive_in_all=arrive_in_all)
+    producer.cluster = _with(cluster, arrive=cluster.join, wait=_nothing)
