@@ -64,7 +64,7 @@ def for_tiles(
     mask = elementwise(summary, options, inputs, batch)
     if block_sparsity.is_traced(options, inputs):
         kinds = block_sparsity.classify(summary, options, inputs, tile)
-        lists, counts = block_sparsity.block_lists(kinds.swapaxes(-1, -2) if transposed else kinds)
+        lists, counts = block_sparsity.tile_lists(options, inputs, kinds.swapaxes(-1, -2) if transposed else kinds)
         # Spare rows and columns, so that short sequences need no cubin of their own.
         spare = [(0, 0)] * (lists.ndim - 2) + [(0, 1), (0, 1 + lists.shape[-1] % 2)]
         padded = strided(jnp.pad(lists, spare), batch)

@@ -28,6 +28,11 @@ def is_traced(options: Options, inputs: Inputs) -> bool:
     return any(x is not None for x in (*bounds, inputs.query_segments, inputs.mask, options.mask_mod))
 
 
+def is_windowed(inputs: Inputs) -> bool:
+    """Whether the ranges follow from the window and the lengths alone, so that both of their ends rise."""
+    return inputs.key_start is None and inputs.key_stop is None
+
+
 def key_stops(options: Options, inputs: Inputs) -> jax.Array | None:
     """Where each query's keys end, lengths included: [*batch, T]."""
     stops = [] if inputs.key_stop is None else [inputs.key_stop]
@@ -49,6 +54,17 @@ def classify(summary: Summary, options: Options, inputs: Inputs, tile: tuple[int
         kinds.append(_by_segments(inputs.query_segments, inputs.key_segments, tile)[..., None, :, :])
     kinds += [_by_mask(own.kinds, tile, kinds[0].shape[-2:]) for own in summary if own is not None]
     return functools.reduce(jnp.minimum, kinds)
+
+
+def tile_lists(options: Options, inputs: Inputs, kinds: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`block_lists`. Under a window and lengths alone a tile's blocks are adjacent, which spares the sort."""
+    if not is_windowed(inputs) or any(x is not None for x in (inputs.query_segments, inputs.mask, options.mask_mod)):
+        return block_lists(kinds)
+    places, is_visited = jax.lax.broadcasted_iota(jnp.int32, kinds.shape, kinds.ndim - 1), kinds != _EMPTY
+    first = jnp.where(is_visited, places, kinds.shape[-1]).min(-1, keepdims=True)
+    ids = (first + places) % kinds.shape[-1]
+    is_partial = jnp.take_along_axis(kinds, ids, -1, mode="promise_in_bounds") != _FULL
+    return 2 * ids + is_partial.astype(jnp.int32), is_visited.sum(-1, dtype=jnp.int32)
 
 
 def block_lists(kinds: jax.Array, ids: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
@@ -85,11 +101,27 @@ def key_ranges(options: Options, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     return jnp.where(start < stop, start, keys), jnp.where(start < stop, stop, 0)
 
 
+def block_ranges(options: Options, inputs: Inputs, block: int) -> tuple[jax.Array, ...]:
+    """Of the `key_ranges` in each block of queries: the least start, the most start, the least stop and the most."""
+    if not is_windowed(inputs):
+        ranges = key_ranges(options, inputs)
+        return tuple(_per_block(reduce, bound, block) for bound in ranges for reduce in (jnp.min, jnp.max))
+    # The first and the last query bound the rest. Each reduction would be a launch.
+    queries, keys = lengths(options, inputs)
+    left, right = window(options, queries, keys)
+    first = block * jnp.arange(cdiv(queries, block), dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
+    end = jnp.minimum(first + block, queries)
+    live_end = end if inputs.query_length is None else jnp.minimum(end, inputs.query_length[..., None])
+    length = keys if inputs.key_length is None else jnp.minimum(keys, inputs.key_length[..., None])
+    start, stop = jnp.maximum(first - left, 0), jnp.minimum(live_end + right, length)
+    some = (start < stop) & (first < live_end) & (left + right >= 0)
+    least_stop = jnp.where(some & (live_end == end), jnp.minimum(first + right + 1, length), 0)
+    return jnp.where(some, start, keys), jnp.maximum(end - 1 - left, 0), least_stop, jnp.where(some, stop, 0)
+
+
 def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:
-    (start, stop), keys = key_ranges(options, inputs), lengths(options, inputs)[1]
-    least_start, most_start, least_stop, most_stop = (
-        _per_block(reduce, bound, tile[0])[..., None] for bound in (start, stop) for reduce in (jnp.min, jnp.max)
-    )
+    least_start, most_start, least_stop, most_stop = (x[..., None] for x in block_ranges(options, inputs, tile[0]))
+    keys = lengths(options, inputs)[1]
     first = jnp.arange(cdiv(keys, tile[1]), dtype=jnp.int32) * tile[1]
     end = first + tile[1]
     return _kind((least_start < end) & (first < most_stop), (most_start <= first) & (end <= least_stop))

@@ -34,9 +34,12 @@ def live_keys(summary: Summary, options: Options, inputs: Inputs) -> jax.Array |
     left, right = block_sparsity.window(options, queries, keys)
     if not (_has_traced_ranges(options, inputs) or left < 0 or keys > queries + right):
         return own
-    start, stop = _ranges(options, inputs, others)
-    if not _ranges_may_leave_gaps(options, inputs):
-        start, stop = start.min(-1, keepdims=True), stop.max(-1, keepdims=True)
+    if others is None and not _ranges_may_leave_gaps(options, inputs):
+        start, _, _, stop = block_sparsity.block_ranges(options, inputs, queries)
+    else:
+        start, stop = _ranges(options, inputs, others)
+        if not _ranges_may_leave_gaps(options, inputs):
+            start, stop = start.min(-1, keepdims=True), stop.max(-1, keepdims=True)
     return _both(_covered(start, stop, keys), own)
 
 
