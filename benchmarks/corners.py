@@ -41,6 +41,7 @@ _LAST_WAVE = [
     for x in ((5120, 13824, 5120, 1), (2560, 13824, 5120, 1), (4352, 4096, 4096, 4), (2176, 8192, 2048, 8))
 ]
 _FEW_ROWS = [by_default("Few rows", rows, 4096, 4096, 32) for rows in (1, 8, 16, 32)]
+_LOOPED = [by_default("Few rows in a loop", rows, 4096, 4096, 32, steps=32) for rows in (1, 8, 16, 32)]
 
 CORNERS = [
     Corner("Head size 512", _WIDE, (XLA,), 1.5),
@@ -50,8 +51,9 @@ CORNERS = [
     Corner("Few queries against FA3's best", _FEW_QUERIES, (FA3_DEFAULT, FA3_SPLIT), 1.1),
     Corner("A nearly empty last wave", _LAST_WAVE, (XLA, CUBLAS), 1.0),
     Corner("Few rows", _FEW_ROWS, (XLA, CUBLAS), 1.0),
+    Corner("Few rows in a loop", _LOOPED, (XLA, CUBLAS), 1.0),
 ]
-WORKLOADS = [*_WIDE, *_SHORT, *_FLOAT32, *_FEW_QUERIES, *_LAST_WAVE, *_FEW_ROWS]
+WORKLOADS = [*_WIDE, *_SHORT, *_FLOAT32, *_FEW_QUERIES, *_LAST_WAVE, *_FEW_ROWS, *_LOOPED]
 
 _MEASURES = {
     Workload: functools.partial(attention.measure, implementations=beside_jax_nn),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from benchmarks import pallas_ragged
+from benchmarks import looping, pallas_ragged
 from benchmarks.record import OURS
 
 XLA, CUBLAS, PALLAS, DENSE = "XLA", "XLA, cuBLASLt only", "ragged_dot_mgpu", "Dense"
@@ -193,11 +193,15 @@ def _others() -> Iterator[Workload]:
         )
 
 
-def by_default(kind: str, m: int, k: int, n: int, count: int) -> Workload:
-    """`count` products through our default call. None shares an operand, or XLA would merge it with another."""
+def by_default(kind: str, m: int, k: int, n: int, count: int, steps: int = 1) -> Workload:
+    """`count` products through our default call, in each of so many steps of a loop.
+
+    None shares an operand, or XLA would merge it with another.
+    """
     theirs, types = _each(jnp.matmul, 2), _types((m, k), (k, n)) * count
-    programs = {OURS: _each(jax_hopper.matmul, 2), XLA: theirs, CUBLAS: theirs}
-    return Workload(kind, f"M={m} {k}→{n}", 2 * m * k * n * count, types, programs, _against(theirs), calls=count)
+    once = {OURS: _each(jax_hopper.matmul, 2), XLA: theirs, CUBLAS: theirs}
+    programs, calls = {name: looping.repeated(x, steps) for name, x in once.items()}, count * steps
+    return Workload(kind, f"M={m} {k}→{n}", 2 * m * k * n * calls, types, programs, _against(theirs), calls=calls)
 
 
 WORKLOADS = [*_plain(), *_fused(), *_float8(), *_ragged(), *_others()]
