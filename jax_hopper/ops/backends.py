@@ -24,33 +24,37 @@ class Op[Spec]:
 def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
     from jax_hopper.kernels.attention.decode import backend as decode
     from jax_hopper.kernels.attention.materialized import backend as materialized
+    from jax_hopper.kernels.attention.pack_gqa import around
     from jax_hopper.kernels.attention.portable import backend as portable
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
     from jax_hopper.kernels.attention.sm90.float32 import backend as float32
 
-    specialised = short.FORWARD, decode.FORWARD, materialized.FORWARD
-    return *specialised, sm90.FORWARD, decode.FOR_FEW_TILES, float32.FORWARD, portable.FORWARD
+    specialised = around(short.FORWARD), decode.FORWARD, around(materialized.FORWARD)
+    return *specialised, sm90.FORWARD, decode.FOR_FEW_TILES, around(float32.FORWARD), around(portable.FORWARD)
 
 
 def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:
     from jax_hopper.kernels.attention.materialized import backend as materialized
+    from jax_hopper.kernels.attention.pack_gqa import around
     from jax_hopper.kernels.attention.portable import backend as portable
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
 
     in_parts = (portable.tangent_after(x.FORWARD, x.score_depth) for x in (short, materialized))
-    return sm90.TANGENT, *in_parts, portable.TANGENT
+    return sm90.TANGENT, *map(around, (*in_parts, portable.TANGENT))
 
 
 def _attention_backward() -> Sequence[Backend[BackwardSpec, Any]]:
     from jax_hopper.kernels.attention.materialized import backend as materialized
+    from jax_hopper.kernels.attention.pack_gqa import around
     from jax_hopper.kernels.attention.portable import backend as portable
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
     from jax_hopper.kernels.attention.sm90.float32 import backend as float32
 
-    return short.BACKWARD, materialized.BACKWARD, sm90.BACKWARD, float32.BACKWARD, portable.BACKWARD
+    specialised = around(short.BACKWARD), around(materialized.BACKWARD)
+    return *specialised, sm90.BACKWARD, around(float32.BACKWARD), around(portable.BACKWARD)
 
 
 def _matmul() -> Sequence[Backend[MatmulSpec, Any]]:

@@ -1,6 +1,5 @@
-"""The routes for short sequences, for wide heads, for float32 and for calls with few tiles."""
+"""The routes for short sequences, for wide heads and for float32."""
 
-import dataclasses
 import functools
 
 import jax
@@ -8,44 +7,22 @@ import numpy as np
 import pytest
 
 import jax_hopper
-from jax_hopper.ops import backends, tuning
-from jax_hopper.spec.attention import xla
 from tests import machine
 from tests.attention import cases, judge, reference
 from tests.attention.cases import CASES, F16, F32, alike, coin, dropout, everything, ints, normal, poisoned
 from tests.attention.judge import random_call
+from tests.attention.routes import on_hopper, quick_to_interpret
 from tests.decode.calls import contiguous
 from tests.mods import cases as mods
 from tests.mods.judge import Case
-
-ON_HOPPER = [pytest.mark.gpu("hopper"), pytest.mark.interpreted]
-
-
-def quick_to_interpret(table, *quick):
-    return [name if name in quick or not machine.INTERPRETING else machine.thorough(name) for name in table]
-
-
-def on_hopper(test):
-    return functools.reduce(lambda test, mark: mark(test), ON_HOPPER, test)
-
-
-@pytest.fixture
-def chosen(monkeypatch):
-    """Gives the back ends of a call's passes. The interpreter poses as a Hopper GPU with few SMs."""
-    if machine.INTERPRETING:
-        monkeypatch.setattr(machine.target, "resolve", lambda _=None: machine.target.Target(90, multiprocessors=2))
-
-    def of(call):
-        function, arguments = judge.function(call, "triton")
-        return {record.kernel for record in jax_hopper.explain(function, *arguments)}
-
-    return of
-
 
 SHORT = {
     "8": lambda: random_call((9,), 8, N=3),
     "24, causal": lambda: random_call((3,), 24, N=4, K=2, D=128, dtype=F16, is_causal=True, return_residual=True),
     "64": lambda: random_call((2,), 64, D=40, Dv=72),
+    "128 keys": lambda: random_call((2,), 20, 128, D=40, mask=coin(2, 1, 20, 128)),
+    "100 keys, float32": lambda: everything(30, 100, K=2, D=80, dtype=F32),
+    "small masks": lambda: random_call((3,), 9, 40, mask=coin(3, 2, 9, 40)),
     "one key": CASES["lengths129_1"],
     "many queries": lambda: random_call((1,), 700, 50, N=2, K=1, D=32),
     "wide": lambda: random_call((2,), 20, 37, D=320, Dv=100),
@@ -63,7 +40,9 @@ SHORT = {
 
 
 @on_hopper
-@pytest.mark.parametrize("name", quick_to_interpret(SHORT, "many queries", "everything, float32", "padding"))
+@pytest.mark.parametrize(
+    "name", quick_to_interpret(SHORT, "many queries", "everything, float32", "padding", "small masks")
+)
 def test_short_sequences_meet_the_accuracy_rule(name, chosen):
     call = SHORT[name]()
     assert chosen(call) == {"short"}
@@ -124,6 +103,11 @@ INFERENCE = {
         "decode",
         lambda: random_call((2,), 24, 1100, N=2, K=1, D=32, dtype=F32, is_causal=True, query_offset=ints(1076, 40)),
     ),
+    "many rows, float32": ("decode", lambda: everything(12, 300, N=8, D=192, dtype=F32)),
+    "64 rows, float32": ("decode", lambda: random_call((2,), 16, 300, N=4, K=1, D=80, dtype=F32)),
+    "one query, 512": ("decode", lambda: random_call((2,), 1, 700, N=4, K=2, D=512)),
+    "one query, 512, float32": ("decode", lambda: random_call((2,), 1, 300, D=512, dtype=F32, mask=coin(2, 1, 1, 300))),
+    "576 and 512": ("decode", lambda: random_call((1,), 8, 3000, N=32, K=1, D=576, Dv=512, return_residual=True)),
     "odd size": ("decode", lambda: random_call((1,), 60, 1030, N=1, D=20, return_residual=True)),
     "everything, float32": ("decode", lambda: everything(30, 1030, N=2, D=24, dtype=F32)),
 }
@@ -186,6 +170,8 @@ def test_functions_meet_the_accuracy_rule(sizes, chosen):
 
 FLOAT32 = {
     "causal": functools.partial(random_call, (2,), 700, N=4, K=2, D=128, is_causal=True, return_residual=True),
+    "one query": functools.partial(random_call, (2,), 1, 200, D=40),
+    "70 keys": functools.partial(random_call, (2,), 66, 70, N=4, K=2, D=128, is_causal=True),
     "odd sizes": functools.partial(random_call, (), 129, 600, N=3, K=1, D=75, Dv=7),
     "wide values": functools.partial(random_call, (1,), 520, 130, D=20, Dv=100, local_window_size=(200, 9)),
     "everything": functools.partial(everything, D=40),
@@ -223,56 +209,3 @@ def test_long_float32_sums_are_nearly_as_accurate_as_the_portable_kernels(querie
     for name in got:
         error, other = (np.linalg.norm(x[name] - want[name]) / np.linalg.norm(want[name]) for x in (got, portable))
         assert error <= max(1.5 * other, 1e-5), name
-
-
-FEW_TILES = {
-    "causal": lambda: random_call((2,), 17, 700, N=8, K=2, D=128, is_causal=True, query_offset=ints(683, 40)),
-    "group of 7": lambda: random_call((1,), 50, 500, N=7, K=1, local_window_size=(300, 9), query_offset=350),
-    "everything": lambda: everything(40, 400, N=8, K=2),
-    "mask by head": lambda: random_call((2,), 30, 300, N=4, K=2, mask=coin(4, 1, 300), **dropout()),
-    "padding": lambda: poisoned(T=20, S=600, N=4, K=2, D=256, **cases.lengths(ints(20, 7), ints(0, 333))),
-    "low logits": lambda: cases.shifted(-65536, T=40, S=400, N=8, K=1, sinks=np.full(8, -65536, F32)),
-    "alike": lambda: alike(0.05, T=64, S=2000, K=2, dtype=F16),
-}
-PACKED_AND_SPLIT = [
-    {"packs_gqa": True, "splits": 3},
-    machine.thorough({"packs_gqa": True, "splits": 1}),
-    machine.thorough({"packs_gqa": False, "splits": 7}),
-]
-
-
-@pytest.mark.gpu("hopper")
-@pytest.mark.parametrize("fields", PACKED_AND_SPLIT)
-@pytest.mark.parametrize("name", FEW_TILES)
-def test_packed_and_split_calls_meet_the_accuracy_rule(name, fields):
-    with tuning.override({f"attention.hopper.{field}": x for field, x in fields.items()}):
-        judge.check(FEW_TILES[name](), "hopper")
-
-
-@pytest.mark.interpreted
-@pytest.mark.skipif(not machine.INTERPRETING, reason="runs in the interpreter")
-@pytest.mark.parametrize("fields", PACKED_AND_SPLIT)
-@pytest.mark.parametrize("name", quick_to_interpret(FEW_TILES, "group of 7", "low logits"))
-def test_packing_and_combining_keep_the_results(name, fields, monkeypatch):
-    """XLA stands in for the Hopper kernel, and deals the keys out among the splits."""
-    from jax_hopper.kernels.attention.sm90 import config, forward_launch
-
-    def launch(spec, *_):
-        inputs, keys = spec.inputs, spec.inputs.key.shape[-3]
-        own = np.arange(keys) % fields["splits"] == np.arange(fields["splits"]).reshape(1, -1, 1, 1, 1)
-        inputs = inputs._replace(mask=own if inputs.mask is None else own & inputs.mask)
-        return {name: x for name, x in xla.run_forward(spec._replace(inputs=inputs)).items() if name != "residual"}
-
-    def run(spec):
-        return forward_launch.run(spec, None, config.ForwardConfig(2, 128, 64, 64, 1, 2, **fields))
-
-    monkeypatch.setattr(forward_launch, "_launch", launch)
-    monkeypatch.setattr(backends, "ATTENTION", dataclasses.replace(backends.ATTENTION, fallback=run))
-    judge.check(FEW_TILES[name](), None)
-
-
-@pytest.mark.gpu("hopper")
-@pytest.mark.parametrize("name", ["alike_token_long", "alike_token_long_wide", "logits_that_keep_rising_slowly"])
-def test_long_rows_are_right_unsplit_too(name):
-    with tuning.override({"attention.hopper.splits": 1}):
-        judge.check(CASES[name](), "hopper")

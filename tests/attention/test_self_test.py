@@ -104,8 +104,14 @@ def test_shards_of_an_auto_mesh_are_tested_while_xla_partitions(stand_in, monkey
 def test_sample_keeps_what_a_kernel_is_compiled_for():
     whole = {"query": (9, 4, 10001, 32, 72), "key": (1, 4, 70, 8, 72), "bias": (9, 1, 32, 1, 70), "scale": (1, 1)}
     like = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in whole.items()}
-    small = [self_test._shrunk(name, Inputs(**like, value=None)).shape for name in like]
+    small = [self_test._shrunk(name, Inputs(**like, value=None), 2).shape for name in like]
     assert small == [(1, 2304 + 10001 % 64, 2, 72), (1, 70, 1, 72), (1, 2, 1, 70), (1,)]
+
+
+@pytest.mark.gpu("hopper")
+def test_packed_kernel_from_the_older_assembler_is_right(old_driver):
+    judge.check(judge.random_call((1,), 20, 4200, N=12, K=2, is_causal=True, query_offset=4180), "hopper")
+    assert len(old_driver) == 2
 
 
 @pytest.mark.gpu("hopper")

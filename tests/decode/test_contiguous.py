@@ -109,9 +109,9 @@ def test_large_uneven_batch_is_as_through_xla(implementation):
     ("queries", "keys", "transform", "kernel"),
     [
         (1, 300, None, "attention_decode"),
-        (16, 65, None, "attention_decode"),
+        (16, 129, None, "attention_decode"),
         (17, 300, None, "hopper_attention_forward"),
-        (16, 64, None, "attention_short_forward"),
+        (16, 128, None, "attention_short_forward"),
         (1, 300, gradients, "hopper_attention_forward"),
     ],
 )

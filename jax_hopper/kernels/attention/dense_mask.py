@@ -43,6 +43,11 @@ def pack(target: Target, mask: jax.Array | None) -> Packed | None:
     *leading, queries, keys = mask.shape
     # In pairs, since a tile of 128 reads two blocks.
     query_blocks, key_blocks = (1 if size == 1 else 2 * triton.cdiv(size, 2 * BLOCK.value) for size in (queries, keys))
+    rows = columns = BLOCK.value
+    if is_small := min(queries, keys) > 1 and max(queries, keys) <= BLOCK.value:
+        # There may be thousands of them, and a CTA takes as long over padding as over entries.
+        query_blocks = key_blocks = 1
+        rows, columns = (max(16, triton.next_power_of_2(size)) for size in (queries, keys))
     per_block = jax.ShapeDtypeStruct((*leading, query_blocks, key_blocks), jnp.int32)
     results = launch.launch(
         attention_pack_mask,
@@ -52,14 +57,19 @@ def pack(target: Target, mask: jax.Array | None) -> Packed | None:
         lengths=(queries, keys // math.gcd(keys, 8)),
         counts=(query_blocks, key_blocks),
         outputs={
-            "by_query": jax.ShapeDtypeStruct((*leading, 2 * key_blocks, query_blocks * BLOCK.value), jnp.int32),
-            "by_key": jax.ShapeDtypeStruct((*leading, 2 * query_blocks, key_blocks * BLOCK.value), jnp.int32),
+            "by_query": jax.ShapeDtypeStruct((*leading, 2 * key_blocks, query_blocks * rows), jnp.int32),
+            "by_key": jax.ShapeDtypeStruct((*leading, 2 * query_blocks, key_blocks * columns), jnp.int32),
             "kinds": per_block,
             "is_invalid": per_block,
         },
+        warps=max(1, rows * columns // 1024),
+        ROWS=rows,
+        COLUMNS=columns,
     )
     every_query, every_key = (slice(1 if size == 1 else None) for size in (queries, keys))
     by_query, by_key = results["by_query"][..., every_key, every_query], results["by_key"][..., every_query, every_key]
+    if is_small:
+        by_query, by_key = (jnp.pad(x, [(0, 0)] * len(leading) + [(0, 2), (0, 0)]) for x in (by_query, by_key))
     return Packed(by_query, by_key, results["kinds"], results["is_invalid"])
 
 
@@ -82,9 +92,8 @@ def _store_words(
 ) -> None:
     word, bit = _place(columns)
     for half in tl.static_range(2):
-        tl.store(
-            words + half * stride + tl.arange(0, BLOCK), tl.sum(allowed * tl.where(word == half, 1 << bit, 0), AXIS)
-        )
+        places = words + half * stride + tl.arange(0, allowed.shape[1 - AXIS])
+        tl.store(places, tl.sum(allowed * tl.where(word == half, 1 << bit, 0), AXIS))
 
 
 @triton.jit
@@ -96,24 +105,27 @@ def attention_pack_mask(
     by_key: tl.tensor,
     kinds: tl.tensor,
     is_invalid: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
+    """A CTA takes a block, or fewer rows and columns if those hold the whole mask."""
     query_blocks, key_blocks = counts
     rest, key_block = divide(tl.program_id(0), key_blocks)
     matrix, query_block = divide(rest, query_blocks)
-    queries = query_block * BLOCK + tl.arange(0, BLOCK)[:, None]
-    keys = key_block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    queries = query_block * ROWS + tl.arange(0, ROWS)[:, None]
+    keys = key_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     # Rows past the end repeat the last, which leaves the summary as it would be without them.
     pointers = address(mask, matrix, 0, tl.minimum(queries, lengths[0] - 1), keys)
     if mask.has_columns:
         entries = tl.load(pointers, keys < lengths[1] * mask.alignment, 0.0)
     else:
         entries = tl.load(pointers)
-    allowed = (entries.to(tl.float32) != 0).to(tl.int32) + tl.zeros([BLOCK, BLOCK], tl.int32)
+    allowed = (entries.to(tl.float32) != 0).to(tl.int32) + tl.zeros([ROWS, COLUMNS], tl.int32)
     first = matrix.to(tl.int64) * query_blocks * key_blocks
-    query_words = by_query + (2 * (first + key_block * query_blocks) + query_block) * BLOCK
-    key_words = by_key + (2 * (first + query_block * key_blocks) + key_block) * BLOCK
-    _store_words(query_words, query_blocks * BLOCK, allowed, keys, 1)
-    _store_words(key_words, key_blocks * BLOCK, allowed, queries, 0)
+    query_words = by_query + (2 * (first + key_block * query_blocks) + query_block) * ROWS
+    key_words = by_key + (2 * (first + query_block * key_blocks) + key_block) * COLUMNS
+    _store_words(query_words, query_blocks * ROWS, allowed, keys, 1)
+    _store_words(key_words, key_blocks * COLUMNS, allowed, queries, 0)
     # One sum counts both kinds of entry.
     both = tl.sum(allowed + tl.where(entries.to(tl.float32) >= 0, 0, 1 << 16))
     count = both & 0xFFFF

@@ -1,40 +1,117 @@
 """Makes the heads of a GQA group into further queries of one head, so that few queries still fill a tile.
 
-The kernel knows nothing of it. Row `member * T + position` of a key head is that query of that member of its group.
+Row `position * members + member` of a key head is that query of that member of its group.
 """
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from triton import cdiv
 
+from jax_hopper.kernels.attention import pointers
+from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import query_blocks
-from jax_hopper.spec.attention.params import Inputs, Options, axes_of
+from jax_hopper.spec.attention.params import ForwardSpec, Inputs, Options, Spec, TangentSpec, axes_of, lengths
+from jax_hopper.toolchain.target import Target
+
+# Transposing a row of every operand takes about as long as attending over so many keys.
+_KEYS_FOR_A_TRANSPOSE = 256
+# Up to so many keys, a call is bound by memory.
+_SHORT = 128
 
 
 def group_size(inputs: Inputs) -> int:
     return inputs.query.shape[-2] // max(inputs.key.shape[-2], inputs.value.shape[-2])
 
 
-def packed(options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
-    """Of a call without sinks."""
-    options, inputs = query_blocks.without_positions(options, inputs)
-    by_query = {name: x for name, x in inputs.given().items() if "queries" in axes_of(name)}
-    return options, inputs.updated({name: _packed(inputs, axes_of(name), x) for name, x in by_query.items()})
+def packed(options: Options, inputs: Inputs, members: int) -> tuple[Options, Inputs]:
+    """Of a call without sinks. Any `members` beyond a group's own repeat its last."""
+    options, placed = query_blocks.without_positions(options, inputs)
+    return options, Inputs.of(_each_packed(inputs, placed.given(), members))
 
 
-def unpacked(inputs: Inputs, name: str, result: jax.Array) -> jax.Array:
-    """`inputs` are as they were before packing."""
-    places = [axes_of(name).index(axis) - len(axes_of(name)) for axis in ("heads", "queries")]
-    rows, (length, heads) = jnp.moveaxis(result, places, (-2, -1)), inputs.query.shape[-3:-1]
-    return jnp.moveaxis(rows.reshape(*rows.shape[:-2], heads, length), (-2, -1), places)
+def pays(spec: Spec, _: Target) -> bool:
+    """It reads only what all the passes of a call have alike, since their scores must agree to the bit."""
+    (options, inputs), group = spec[:2], group_size(spec.inputs)
+    if inputs.bias is not None or inputs.sinks is not None or options.mods or options.is_part:
+        return False
+    (length, keys), tile = lengths(options, inputs), 128 if inputs.query.itemsize == 4 or pointers.is_wide(spec) else 64
+    before, after = group * cdiv(length, tile), cdiv(group * length, tile)
+    # With one key head, nothing moves in memory.
+    is_free = group == inputs.query.shape[-2]
+    spared = (before - after) * tile * keys * (keys > _SHORT)
+    return 4 * after <= 3 * before and (is_free or spared >= _KEYS_FOR_A_TRANSPOSE * group * length)
 
 
-def _packed(inputs: Inputs, axes: tuple[str, ...], array: jax.Array) -> jax.Array:
+def around[S: Spec](backend: Backend[S, Any], when: Callable[[S, Target], bool] = pays) -> Backend[S, Any]:
+    """For kernels that know nothing of it: XLA packs their operands and unpacks their results."""
+
+    def on_packed(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda spec, target, *rest: function(_packed_spec(spec) if when(spec, target) else spec, target, *rest)
+
+    def run(spec: S, target: Target, config: Any) -> Mapping[str, jax.Array]:
+        results = on_packed(backend.run)(spec, target, config)
+        return {name: _unpacked(spec.inputs, name, x) for name, x in results.items()} if when(spec, target) else results
+
+    others: dict[str, Any] = {name: on_packed(getattr(backend, name)) for name in ("applies", "config", "self_test")}
+    return dataclasses.replace(backend, run=run, **others)
+
+
+def _packed_spec[S: Spec](spec: S) -> S:
+    inputs, group = spec.inputs, group_size(spec.inputs)
+
+    def each(arrays: Mapping[str, Any]) -> dict[str, Any]:
+        return _each_packed(inputs, arrays, group)
+
+    options, own = packed(spec.options, inputs, group)
+    fields: dict[str, Any] = {"options": options, "inputs": own, "wanted": jax.eval_shape(each, spec.wanted)}
+    if not isinstance(spec, ForwardSpec):
+        fields["saved"] = spec.saved._replace(**each(spec.saved._asdict()))
+        if isinstance(spec, TangentSpec):
+            fields["tangents"] = each(spec.tangents)
+        else:
+            fields["cotangents"] = spec.cotangents._replace(**each(spec.cotangents._asdict()))
+    return cast(S, spec._replace(**fields))
+
+
+def _axes(name: str) -> tuple[str, ...]:
+    return axes_of(name.removesuffix("_tangent"))
+
+
+def _each_packed(inputs: Inputs, arrays: Mapping[str, Any], members: int) -> dict[str, Any]:
+    by_query = {name: x for name, x in arrays.items() if x is not None and "queries" in _axes(name)}
+    return {**arrays, **{name: _packed(inputs, _axes(name), x, members) for name, x in by_query.items()}}
+
+
+def _places(axes: tuple[str, ...], array: jax.Array) -> list[int]:
+    return [array.ndim - len(axes) + axes.index(axis) for axis in ("heads", "queries")]
+
+
+def _split(array: jax.Array, axis: int, inner: int) -> jax.Array:
+    return array.reshape(*array.shape[:axis], -1, inner, *array.shape[axis + 1 :])
+
+
+def _packed(inputs: Inputs, axes: tuple[str, ...], array: jax.Array, members: int) -> jax.Array:
     if "heads" not in axes:
-        return _packed(inputs, ("heads", *axes), array[..., None, :])[..., 0, :]
-    places, group = [axes.index(axis) - len(axes) for axis in ("heads", "queries")], group_size(inputs)
-    *others, heads, length = (moved := jnp.moveaxis(array, places, (-2, -1))).shape
-    if heads == length == 1:
+        return _packed(inputs, ("heads", *axes), array[..., None, :], members)[..., 0, :]
+    heads, queries = _places(axes, array)
+    if array.shape[heads] == array.shape[queries] == 1:
         return array
-    grouped = moved.reshape(*others, max(heads // group, 1), -1, length)
-    rows = jnp.broadcast_to(grouped, (*grouped.shape[:-2], group, inputs.query.shape[-3]))
-    return jnp.moveaxis(jax.lax.collapse(rows, rows.ndim - 2), (-2, -1), places)
+    grouped = jnp.moveaxis(_split(array, heads, min(array.shape[heads], group_size(inputs))), heads + 1, queries + 1)
+    widths = [(0, 0)] * grouped.ndim
+    widths[queries + 1] = (0, members - grouped.shape[queries + 1]) if grouped.shape[queries + 1] > 1 else (0, 0)
+    shape = (*grouped.shape[:queries], inputs.query.shape[-3], members, *grouped.shape[queries + 2 :])
+    return jax.lax.collapse(jnp.broadcast_to(jnp.pad(grouped, widths, "edge"), shape), queries, queries + 2)
+
+
+def _unpacked(inputs: Inputs, name: str, result: jax.Array) -> jax.Array:
+    """`inputs` are as they were before packing."""
+    if "queries" not in _axes(name):
+        return result
+    heads, queries = _places(_axes(name), result)
+    return jax.lax.collapse(
+        jnp.moveaxis(_split(result, queries, group_size(inputs)), queries + 1, heads + 1), heads, heads + 2
+    )

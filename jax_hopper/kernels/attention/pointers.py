@@ -14,12 +14,12 @@ from jax.lax import Precision
 
 from jax_hopper.kernels.attention.lookups import per_position
 from jax_hopper.kernels.common.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
-from jax_hopper.spec.attention.params import Inputs, Options, Spec, is_inference
+from jax_hopper.spec.attention.params import Inputs, Options, Spec, is_inference, is_short
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
-_WIDEST_ROW_BYTES, _FEWEST_ROWS_TO_SPLIT = 512, 128
+_WIDEST_ROW_BYTES = 512
 # Three products of split operands. Plain TF32 is off by over 2e-3 on the large logits of real models.
 _PRECISIONS = {Precision.DEFAULT: "bf16x3", Precision.HIGH: "bf16x3", Precision.HIGHEST: "tf32x3"}
 
@@ -70,7 +70,11 @@ def precision(spec: Spec) -> str | None:
 
 
 def width(array: jax.Array, query: jax.Array) -> int:
-    return min(max(16, int(triton.next_power_of_2(array.shape[-1]))), _WIDEST_ROW_BYTES // query.dtype.itemsize)
+    return min(whole_width(array.shape[-1]), _WIDEST_ROW_BYTES // query.dtype.itemsize)
+
+
+def whole_width(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
 
 
 def parts(operand: PointerOperand) -> int:
@@ -87,8 +91,8 @@ def is_split(spec: Spec) -> bool:
 
     All the passes of a call decide alike, since their scores must agree to the bit.
     """
-    is_read_less = is_inference(spec) and not is_wide(spec)
-    is_long = min(x.shape[-3] for x in spec.inputs[:2]) >= _FEWEST_ROWS_TO_SPLIT * (4 if is_read_less else 1)
+    fewest = min(x.shape[-3] for x in spec.inputs[:2])
+    is_long = fewest >= 128 if is_wide(spec) else fewest >= 512 if is_inference(spec) else not is_short(spec.inputs)
     return precision(spec) == "bf16x3" and is_long and spec.options.page_size is None
 
 
@@ -97,29 +101,33 @@ def split(spec: Spec, operand: PointerOperand) -> PointerOperand:
     if not is_split(spec):
         return operand
     whole = operand.base[..., None, :]
-    # XLA would take twice as long over a `stack`.
+    # XLA would take two passes over a `stack`, or over a choice between finished terms.
     is_high = jax.lax.broadcasted_iota(jnp.int32, (*[1] * (whole.ndim - 2), 2, 1), whole.ndim - 2) == 0
-    return operand._replace(base=jnp.where(is_high, *high_and_low(whole)), terms=tl.constexpr(2))
+    terms = whole - jnp.where(is_high, 0, _high(whole))
+    return operand._replace(base=terms.astype(jnp.bfloat16), terms=tl.constexpr(2))
 
 
 def high_and_low(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return array.astype(jnp.bfloat16), (array - _high(array)).astype(jnp.bfloat16)
+
+
+def _high(array: jax.Array) -> jax.Array:
     # XLA would drop a cast to bfloat16 and back.
-    high = jax.lax.reduce_precision(array, 8, 7)
-    return high.astype(jnp.bfloat16), (array - high).astype(jnp.bfloat16)
+    return jax.lax.reduce_precision(array, 8, 7)
 
 
-def narrowed[Tree](tree: Tree, most_width: int | None, stages: int = 1) -> Tree:
+def in_parts[Tree](tree: Tree, most_width: int | None, stages: int = 1) -> Tree:
     """With every operand in parts of at most that width.
 
     The parts set the order of a float32 product's terms, so all the passes of a call take their scores in the same.
     """
 
-    def narrow(x: Any) -> Any:
+    def cut(x: Any) -> Any:
         if most_width is None or not isinstance(x, PointerOperand):
             return x
-        return x._replace(width=tl.constexpr(min(x.width.value, most_width)), stages=tl.constexpr(stages))
+        return x._replace(width=tl.constexpr(min(whole_width(x.size.value), most_width)), stages=tl.constexpr(stages))
 
-    return cast(Tree, jax.tree.map(narrow, tree, is_leaf=lambda x: isinstance(x, PointerOperand)))
+    return cast(Tree, jax.tree.map(cut, tree, is_leaf=lambda x: isinstance(x, PointerOperand)))
 
 
 def operand_of(

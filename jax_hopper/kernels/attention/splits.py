@@ -2,9 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+from triton import cdiv
 
 from jax_hopper.spec.attention.params import BackwardSpec
 from jax_hopper.toolchain.target import Target
+
+_FEWEST_STEPS = 8
 
 
 def enough_tiles(target: Target) -> int:
@@ -21,6 +24,12 @@ def fewest(target: Target, tiles: int, terms: int) -> int:
 def head_splits(spec: BackwardSpec, target: Target, tiles_per_head: int) -> int:
     """Of each GQA group, over which dK and dV are summed."""
     return fewest(target, tiles_per_head * spec.wanted["key"].shape[-2], spec.group_size)
+
+
+def query_splits(spec: BackwardSpec, target: Target, tiles: int, block: int) -> int:
+    """Of each head's blocks of queries, for so many tiles of keys in all the `head_splits`."""
+    steps = cdiv(spec.inputs.query.shape[-3], block)
+    return max(1, min(enough_tiles(target) // tiles, steps // _FEWEST_STEPS))
 
 
 def key_grad_types(spec: BackwardSpec, splits: int) -> dict[str, jax.ShapeDtypeStruct]:

@@ -28,7 +28,11 @@ class TileScheduler:
 
     @gluon.jit
     def next(self) -> gl.tensor:
-        return gl.num_programs(0) + self.fetch()
+        """In a single wave it leaves the counter alone."""
+        tile_index = gl.num_programs(0)
+        if self.is_valid(tile_index):
+            tile_index += self.fetch()
+        return tile_index
 
     @gluon.jit
     def fetch(self) -> gl.tensor:

@@ -2,8 +2,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import CachePolicy, FractionalEvictionPolicy
 
 from jax_hopper.kernels.sm90.aggregate import aggregate
+
+# For a load that must not push anything of more use out of L2.
+READ_ONCE = gl.constexpr(CachePolicy(l2=FractionalEvictionPolicy("evict_first", 1.0)))
 
 
 @aggregate

@@ -163,6 +163,12 @@ def is_decoding(queries: int, keys: int) -> bool:
     return queries <= 16 and queries < keys
 
 
+def is_short(inputs: Inputs) -> bool:
+    """Whether one tile can hold all the keys. It holds more of them for a key head with few queries."""
+    (queries, heads), (keys, key_heads) = (x.shape[-3:-1] for x in inputs[:2])
+    return keys <= (128 if queries <= 32 and heads == key_heads else 64)
+
+
 def dropout_threshold(rate: float) -> int:
     """Pairs whose word is below it are dropped."""
     return min(round(rate * 2**32), 2**32 - 1)

@@ -59,6 +59,8 @@ def _params(spec: ForwardSpec, config: heuristics.DecodeConfig) -> kernels.Decod
     # The bounds keep out the padding before the first live key and after the last.
     live = padding.live_keys(Summary(), options, inputs) if padding.may_have_gaps(options, inputs) else None
     query, key, value = pointers.qkv(options, inputs, batch, (None, None, live))
+    query, key = pointers.in_parts((query, key), config.key_width, config.part_stages)
+    value = pointers.in_parts(value, config.value_width)
     mask = None if inputs.mask is None else strided(dense_mask.readable(inputs.mask), batch)
     query_ids = per_position(inputs.query_segments, queries, batch)
     key_ids = per_position(inputs.key_segments, keys, batch)
@@ -105,7 +107,7 @@ def _run(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> 
         stages=config.stages if sequences * steps > splits else 1,
         SEQUENCES=counted,
     )
-    at_once, width = heuristics.for_combine(splits_each, size)
+    at_once, width = heuristics.for_combine(splits_each, sequences * length * heads, size, target)
     saved = saved_types(inputs, False)
     written = launch.launch(
         kernels.attention_decode_combine,

@@ -173,17 +173,19 @@ def portable_attention_query_grad(
 @triton.jit
 def portable_attention_key_value_grads(
     params: BackwardParams,
-    heads: tl.tensor,
+    sizes: tl.tuple,
     key_grad: tl.tensor,
     value_grad: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """The gradients have `heads` heads, each the sum over equally many query heads."""
+    """Each of so many heads sums over equally many query heads. So many splits take turns at its blocks."""
+    heads, splits = sizes
     part = tl.program_id(0) % PARTS
     batch_head, tile = divide(tl.program_id(0) // PARTS, tl.cdiv(params.key.length, BLOCK_N))
-    batch, head = divide(batch_head, heads)
+    batch, own_head = divide(batch_head, heads * splits)
+    head, split = divide(own_head, splits)
     group = params.query.heads // heads
     own = _load_pair(params.key, params.value, (batch, tile * BLOCK_N, head * group, part), BLOCK_N)
     dk = tl.zeros([BLOCK_N, params.key.width], tl.float32)
@@ -191,7 +193,7 @@ def portable_attention_key_value_grads(
     for offset in range(group):
         query_head = head * group + offset
         cursor, steps = block_mask.block_range(params.mask, batch, query_head, tile, BLOCK_N, BLOCK_M)
-        for step in range(steps):
+        for step in range(split, steps, splits):
             first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_N, BLOCK_M)
             corner = (batch, first, query_head, part)
             visited = _load_pair(params.query, params.output_grad, corner, BLOCK_M, is_partial)
@@ -203,9 +205,9 @@ def portable_attention_key_value_grads(
     if params.score_fn.dropout is not None:
         dv *= params.score_fn.dropout.gain
     dk *= score.scale_of(params.score_fn, batch)
-    sizes, corner = (params.key.length, heads), (batch, tile * BLOCK_N, head, part)
-    pointers.store(key_grad, sizes, corner, dk, params.key.size)
-    pointers.store(value_grad, sizes, corner, dv, params.value.size)
+    shape, corner = (params.key.length, heads * splits), (batch, tile * BLOCK_N, own_head, part)
+    pointers.store(key_grad, shape, corner, dk, params.key.size)
+    pointers.store(value_grad, shape, corner, dv, params.value.size)
 
 
 @triton.jit

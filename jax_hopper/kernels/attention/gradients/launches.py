@@ -54,10 +54,10 @@ class Gradients:
             constexpr(pointers.precision(spec)),
         )
 
-    def narrowed(self, most_width: int) -> "Gradients":
-        """As `pointers.narrowed`."""
+    def in_parts(self, most_width: int) -> "Gradients":
+        """As `pointers.in_parts`."""
         narrow = copy.copy(self)
-        narrow.params = pointers.narrowed(self.params, most_width)
+        narrow.params = pointers.in_parts(self.params, most_width)
         return narrow
 
     def of_query(self) -> dict[str, jax.Array]:
@@ -73,9 +73,11 @@ class Gradients:
         parts = max(pointers.parts(self.params.key), pointers.parts(self.params.value))
         ctas, tiles = math.prod(self.spec.batch) * parts, cdiv(self.params.key.length, self.config.dkdv.block_n)
         count = splits.head_splits(self.spec, self.target, ctas * tiles)
-        heads, types = count * self.spec.wanted["key"].shape[-2], splits.key_grad_types(self.spec, count)
-        kernel = kernels.portable_attention_key_value_grads
-        return splits.summed(self._launch(kernel, True, ctas * heads, types, heads=heads, PARTS=parts), count)
+        heads = count * self.spec.wanted["key"].shape[-2]
+        turns = splits.query_splits(self.spec, self.target, ctas * tiles * heads, self.config.dkdv.block_m)
+        kernel, types = kernels.portable_attention_key_value_grads, splits.key_grad_types(self.spec, count * turns)
+        written = self._launch(kernel, True, ctas * heads * turns, types, sizes=(heads, turns), PARTS=parts)
+        return splits.summed(written, count * turns)
 
     def of_options(self) -> dict[str, jax.Array]:
         """Those of the bias, of a traced scale and of the operands of a `score_mod`, if they are wanted."""

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import block_mask, forward_params, pack_gqa, pointers, preprocess, results
+from jax_hopper.kernels.attention import block_mask, forward_params, pointers, preprocess, results
 from jax_hopper.kernels.attention.gradients import launches
 from jax_hopper.kernels.attention.materialized import backward, chunks, forward
 from jax_hopper.kernels.attention.materialized.chunks import Arrays, Chunk
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import delta_error, dq_accum
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, is_inference, lengths
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, lengths
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
@@ -41,20 +41,7 @@ class MaterializedConfig:
 
 def _applies(spec: Spec, target: Target) -> bool:
     """Few queries would leave most of each block empty. No GPU but Hopper was timed."""
-    rows = _heads_packed(spec) * spec.inputs.query.shape[-3]
-    return pointers.is_wide(spec) and rows > _BLOCK // 4 and target.has(Feature.WGMMA)
-
-
-def _heads_packed(spec: Spec) -> int:
-    """A whole GQA group, if that fills blocks better and nothing but its rows tells one head from another."""
-    inputs = spec.inputs
-    is_by_head = inputs.bias is not None or inputs.sinks is not None or spec.options.mods
-    packs = is_inference(spec) and not is_by_head and inputs.query.shape[-3] < 2 * _BLOCK
-    return pack_gqa.group_size(inputs) if packs else 1
-
-
-def _packed(spec: ForwardSpec) -> ForwardSpec:
-    return ForwardSpec(*pack_gqa.packed(spec.options, spec.inputs), spec.wanted) if _heads_packed(spec) > 1 else spec
+    return pointers.is_wide(spec) and spec.inputs.query.shape[-3] > _BLOCK // 4 and target.has(Feature.WGMMA)
 
 
 def score_depth(spec: Spec) -> int:
@@ -62,7 +49,6 @@ def score_depth(spec: Spec) -> int:
 
 
 def _forward_config(spec: ForwardSpec, target: Target) -> MaterializedConfig:
-    spec = _packed(spec)
     query, _, value = spec.inputs[:3]
     most_blocks = _STORED_BYTES // (_BLOCK**2 * query.dtype.itemsize)
     tiles = math.prod(spec.inputs.batch) * query.shape[-2] * cdiv(query.shape[-3], _BLOCK)
@@ -101,7 +87,7 @@ def _store_blocks(
 ) -> Arrays:
     tiles = chunks.tile_count(chunk)
     splits = max(cdiv(chunk.key_blocks, config.blocks_each), min(chunk.key_blocks, target.multiprocessors // tiles))
-    params = pointers.narrowed(params, config.score_depth, config.score_stages)
+    params = pointers.in_parts(params, config.score_depth, config.score_stages)
     return launch.launch(
         kernel, target, ctas=tiles * splits, params=params, chunk=chunk, splits=splits, warps=_WARPS, **more
     )
@@ -117,15 +103,8 @@ def _empty(types: dict[str, jax.ShapeDtypeStruct]) -> Arrays:
 
 
 def _forward(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> Arrays:
-    written = _attend(own := _packed(spec), target, config)
-    if own is not spec:
-        written = {name: pack_gqa.unpacked(spec.inputs, name, x) for name, x in written.items()}
-    return results.with_residual(spec, written)
-
-
-def _attend(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> Arrays:
     params = forward_params.of(spec, target, (_BLOCK, _BLOCK))
-    narrow = pointers.narrowed(params, config.width)
+    narrow = pointers.in_parts(params, config.width)
     parts = pointers.parts(narrow.value)
 
     def step(chunk: Chunk, written: Arrays) -> Arrays:
@@ -139,7 +118,7 @@ def _attend(spec: ForwardSpec, target: Target, config: MaterializedConfig) -> Ar
         return _multiply(forward.attention_block_outputs, target, config, written, ctas=ctas, **given)
 
     chunk = _chunk(spec, spec.inputs.batch, params.key.group_size, target, config)
-    return chunks.for_each(chunk, step, _empty(forward_params.output_types(spec)))
+    return results.with_residual(spec, chunks.for_each(chunk, step, _empty(forward_params.output_types(spec))))
 
 
 def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) -> Arrays:
@@ -152,7 +131,7 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
         gradients.params._replace(mask=block_mask.for_tiles(*gradients.masking, spec.batch, (_BLOCK, _BLOCK), x))
         for x in (False, True)
     )
-    for_query, for_keys = (pointers.narrowed(x, config.width) for x in (by_query, by_key))
+    for_query, for_keys = (pointers.in_parts(x, config.width) for x in (by_query, by_key))
     parts = pointers.parts(for_keys.key), pointers.parts(for_keys.value)
     chunk = _chunk(spec, spec.batch, spec.group_size, target, config)
     sums = delta_error.types(spec.inputs, spec.batch, False)
@@ -194,7 +173,7 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
         first[name] = jnp.zeros(like.shape, jnp.float32) if adds else jax.lax.empty(like.shape, like.dtype)
     grads = chunks.for_each(chunk, step, first)
     computed = {name.removesuffix("_grad"): x for name, x in grads.items()}
-    return results.gradients(spec, statistics, computed | gradients.narrowed(config.score_depth).of_options())
+    return results.gradients(spec, statistics, computed | gradients.in_parts(config.score_depth).of_options())
 
 
 FORWARD = Backend("materialized", Feature.MMA, pointers.why_not, _forward_config, _forward, applies=_applies)

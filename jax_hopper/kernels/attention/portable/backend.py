@@ -57,7 +57,7 @@ def _tangent(
 
     # The scores must be those of the forward pass, to the bit.
     query, key = (
-        tuple(pointers.narrowed(pointers.split(spec, x), depth) for x in described(spec.with_tangent(name)))
+        tuple(pointers.in_parts(pointers.split(spec, x), depth) for x in described(spec.with_tangent(name)))
         for name in ("query", "key")
     )
     value = described(spec.with_tangent("value"), padding.live_keys(summary, options, inputs))

@@ -14,12 +14,14 @@ from jax_hopper.kernels.attention.short import kernels
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.attention.tiling import TileConfig
 from jax_hopper.kernels.backend import Backend
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, is_short
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
-_MOST_KEYS, _MOST_TILE_BYTES = 64, 2**14
+_MOST_ROWS, _MOST_TILE_BYTES = 64, 2**14
+# A second warpgroup would repeat much of the work of the first.
+_MOST_WARPS = 4
 # A split writes dK and dV in float32, which takes longer than a step.
 _FEWEST_STEPS_IN_A_SPLIT = 4
 
@@ -34,25 +36,31 @@ def _applies(spec: Spec, target: Target) -> bool:
     """A page table or a ring has other keys than these. No GPU but Hopper was timed."""
     has_all_keys = spec.options.page_size is None and not spec.options.is_part
     # In two parts of a head, a large tile's scores are computed twice, and the Hopper kernels are faster.
-    (rows, columns), size = _tile(spec), max(x.shape[-1] for x in spec.inputs[1:3])
-    suits_hopper = spec.inputs.query.dtype.itemsize == 2 and max(rows, columns) == _MOST_KEYS and 128 < size <= 256
-    return spec.inputs.key.shape[-3] <= _MOST_KEYS and has_all_keys and not suits_hopper and target.has(Feature.WGMMA)
+    size = max(x.shape[-1] for x in spec.inputs[1:3])
+    is_large = max(_tile(spec)) >= _MOST_ROWS and score_depth(spec) < size <= 256
+    suits_hopper = spec.inputs.query.dtype.itemsize == 2 and is_large
+    return is_short(spec.inputs) and has_all_keys and not suits_hopper and target.has(Feature.WGMMA)
 
 
 def _tile(spec: Spec) -> tuple[int, ...]:
-    return tuple(min(max(16, int(next_power_of_2(x.shape[-3]))), _MOST_KEYS) for x in spec.inputs[:2])
+    rows, columns = (max(16, int(next_power_of_2(x.shape[-3]))) for x in spec.inputs[:2])
+    return min(rows, _MOST_ROWS), columns
 
 
-def _tiles(spec: Spec, bytes_for_a_warp: int) -> ShortConfig:
-    """So many bytes are of the largest tile."""
-    query, (rows, columns) = spec.inputs.query, _tile(spec)
-    column_bytes = max(rows, columns) * query.dtype.itemsize
-    width = min(max(pointers.width(x, query) for x in spec.inputs[1:3]), _MOST_TILE_BYTES // column_bytes)
-    return ShortConfig(rows, columns, 1, max(rows // 16, width * column_bytes // bytes_for_a_warp), width)
+def _column_bytes(spec: Spec) -> int:
+    """Of the largest tile."""
+    return max(_tile(spec)) * spec.inputs.query.dtype.itemsize
 
 
 def score_depth(spec: Spec) -> int:
-    return _tiles(spec, 4096).width
+    whole = max(pointers.width(x, spec.inputs.query) for x in spec.inputs[1:3])
+    return min(whole, _MOST_TILE_BYTES // _column_bytes(spec))
+
+
+def _tiles(spec: Spec, bytes_for_a_warp: int) -> ShortConfig:
+    (rows, columns), width = _tile(spec), score_depth(spec)
+    warps = min(max(rows // 16, width * _column_bytes(spec) // bytes_for_a_warp), _MOST_WARPS)
+    return ShortConfig(rows, columns, 1, warps, width)
 
 
 def _forward_config(spec: ForwardSpec, _: Target) -> ShortConfig:
@@ -60,7 +68,7 @@ def _forward_config(spec: ForwardSpec, _: Target) -> ShortConfig:
 
 
 def _forward(spec: ForwardSpec, target: Target, config: ShortConfig) -> dict[str, jax.Array]:
-    params = pointers.narrowed(forward_params.of(spec, target, None), config.width)
+    params = pointers.in_parts(forward_params.of(spec, target, None), config.width)
     return forward_params.run(kernels.attention_short_forward, spec, target, params, config, ctas_each=1)
 
 
@@ -84,7 +92,7 @@ def _backward(spec: BackwardSpec, target: Target, config: ShortConfig) -> dict[s
     checked = spec._replace(inputs=dense_mask.with_mask_checked(summary.packed, spec.inputs))
     # Only the gradients of options need the statistics. Without those, XLA drops the preprocess kernel.
     statistics = preprocess.preprocess(spec, target).statistics
-    gradients = launches.Gradients(checked, target, launches.choose(spec, target), summary, statistics).narrowed(
+    gradients = launches.Gradients(checked, target, launches.choose(spec, target), summary, statistics).in_parts(
         config.width
     )
     params = gradients.params._replace(statistics=cast(Any, None))

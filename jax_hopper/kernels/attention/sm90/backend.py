@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jax_hopper.kernels.attention import pack_gqa
 from jax_hopper.kernels.attention.sm90 import backward_launch, forward_launch, heuristics, self_test, tangent_launch
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention.params import Spec
@@ -29,4 +30,5 @@ def _why_not(spec: Spec, _: Target) -> str | None:
 
 FORWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.forward, forward_launch.run, self_test.check)
 TANGENT = Backend("hopper", Feature.WGMMA, _why_not, heuristics.tangent, tangent_launch.run)
-BACKWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.backward, backward_launch.run, self_test.check)
+_BACKWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.backward, backward_launch.run, self_test.check)
+BACKWARD = self_test.after_forward(pack_gqa.around(_BACKWARD, heuristics.packs_backward))

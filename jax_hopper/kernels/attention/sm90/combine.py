@@ -1,4 +1,4 @@
-"""The kernel that follows a packed or split forward pass. It unpacks the rows, merges the splits and adds any sinks."""
+"""The kernel that follows a forward pass to merge its splits, or to add sinks to packed heads."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ _HUGE = tl.constexpr(1024.0)
 def combine(spec: ForwardSpec, target: Target, partial: Saved) -> dict[str, jax.Array]:
     """The last batch axis of `partial` has the splits."""
     inputs, score_fn = spec.inputs, score.function_of(spec.options, spec.inputs, spec.inputs.batch)
-    (length, heads), (splits, _, own_heads, size) = inputs.query.shape[-3:-1], partial.output.shape[-4:]
+    splits, length, heads, size = partial.output.shape[-4:]
     slots, width = int(triton.next_power_of_2(splits)), tile_width(size)
     count, rows = math.prod(inputs.batch) * length * heads, max(_ELEMENTS // (slots * width), 1)
     unwritten: dict[str, Any] = {} if spec.with_remainder else {"remainder": None}
@@ -35,7 +35,7 @@ def combine(spec: ForwardSpec, target: Target, partial: Saved) -> dict[str, jax.
         partial=partial,
         sinks=score_fn.sinks,
         unit_log2=score_fn.unit_log2,
-        sizes=(count, length, heads, own_heads, splits),
+        sizes=(count, length, heads, splits),
         outputs=saved_types(inputs, spec.with_remainder),
         **unwritten,
         TILE=(rows, slots, width),
@@ -57,14 +57,13 @@ def attention_combine_splits(
     SIZE: tl.constexpr,
 ) -> None:
     """Tensors have three axes: rows of the output, splits and columns."""
-    count, length, heads, own_heads, splits = sizes
+    count, length, heads, splits = sizes
     row = tl.program_id(0) * TILE[0] + tl.arange(0, TILE[0])[:, None, None]
     split, column = tl.arange(0, TILE[1])[None, :, None], tl.arange(0, TILE[2])[None, None, :]
     rest, head = divide(tl.minimum(row, count - 1), heads)
     batch, position = divide(rest, length)
-    own_head, member = divide(head, heads // own_heads)
     first = (batch.to(tl.int64) * splits + split) * heads * length
-    by_query = (first + (member * length + position) * own_heads + own_head) * SIZE + column
+    by_query = (first + position * heads + head) * SIZE + column
     means = tl.load(partial.output + by_query, (split < splits) & (column < SIZE), 0.0).to(tl.float32)
     if remainder is not None:
         means += tl.load(partial.remainder + by_query, (split < splits) & (column < SIZE), 0.0).to(tl.float32)

@@ -23,6 +23,7 @@ class ForwardConfig:
     q_stages: int
     kv_stages: int
     most_output_width: int = 128  # Columns that the epilogue stores at a time.
+    reads_once: bool = False  # Each key and value, which L2 then evicts first.
     packs_gqa: bool = False
     splits: int = 1  # Of each tile's blocks of keys.
 
@@ -30,10 +31,9 @@ class ForwardConfig:
     def block_m(self) -> int:
         return 64 * self.consumers
 
-    @property
-    def is_combined(self) -> bool:
-        """Whether the combine kernel follows."""
-        return self.packs_gqa or self.splits > 1
+    def is_combined(self, has_sinks: bool) -> bool:
+        """Whether the combine kernel follows. A tile has only one sink."""
+        return self.splits > 1 or (self.packs_gqa and has_sinks)
 
     @property
     def output_width(self) -> int:

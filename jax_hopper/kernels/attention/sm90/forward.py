@@ -337,7 +337,7 @@ def hopper_attention_forward(
     if remainder is not None:
         arrays = (output, remainder)
         for_remainder = (row_sums.allocate_constants(DTYPE, CONFIG.value_width), totals)
-    staging = allocate_tiles(DTYPE, CONSUMERS, fragments.ROWS, output.block_shape[3])
+    staging = allocate_tiles(DTYPE, CONSUMERS, fragments.ROWS, output.block_shape[-1])
     epilogue = Epilogue(arrays, staging, log_sums, shifts)
     first = (Consumer(pipelines, PingPong(0, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     second = (Consumer(pipelines, PingPong(1, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from jax_hopper.kernels.attention.sm90.operands import coordinates
 from jax_hopper.kernels.sm90 import fragments, row_sums
 from jax_hopper.kernels.sm90.aggregate import aggregate
 
@@ -46,7 +47,8 @@ class Epilogue:
             self._write_columns(tile, CONSUMER, COLUMN, left, factors)
             self._write_columns(tile, CONSUMER, COLUMN + left.shape[1], right, factors)
         else:
-            staging, place = self.staging.index(CONSUMER), (tile.batch, tile.head, tile.row, COLUMN)
+            staging = self.staging.index(CONSUMER)
+            place = (tile.batch, tile.head) + coordinates(self.arrays[0], tile.row) + (COLUMN,)
             output = (acc * fragments.along_rows(factors[0], acc)).to(staging.dtype)
             _store(self.arrays[0], place, staging, output)
             if len(self.arrays) > 1:
@@ -55,10 +57,12 @@ class Epilogue:
 
     @gluon.jit
     def write_statistics(self, tile: WorkTile, log_sum: gl.tensor, shift: gl.tensor) -> None:
-        heads, length = self.arrays[0].shape[1], self.arrays[0].shape[2]
-        rows = tile.row + fragments.rows()
-        places = (tile.batch.to(gl.int64) * heads + tile.head) * length + rows
-        exists = (rows < length) & (tile.steps > 0)
+        shape, place = self.arrays[0].shape, coordinates(self.arrays[0], tile.row + fragments.rows())
+        batch_head = tile.batch.to(gl.int64) * shape[1] + tile.head
+        exists = (place[0] < shape[2]) & (tile.steps > 0)
+        if len(place) > 1:
+            batch_head, exists = batch_head * shape[3] + place[1], exists & (place[1] < shape[3])
+        places = batch_head * shape[2] + place[0]
         gl.store(self.log_sums + places, log_sum, exists)
         gl.store(self.shifts + places, shift, exists)
 

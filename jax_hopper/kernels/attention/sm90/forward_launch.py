@@ -1,12 +1,12 @@
 """How the forward kernel is launched."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from triton import cdiv
+from triton.language import constexpr
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, pack_gqa, padding, results, score
 from jax_hopper.kernels.attention.sm90 import combine, operands, promotion, schedule, vectors
@@ -30,20 +30,16 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     if options.page_size:
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
-    summary = Summary() if config.is_combined else summarise(target, options, inputs)
-    live = padding.live_keys(summary, options, inputs)
-    if not config.is_combined:
-        return results.with_residual(
-            spec, _launch(spec._replace(inputs=inputs), target, config, summary, live, inputs.batch)
-        )
+    is_combined = config.is_combined(inputs.sinks is not None)
+    summary = None if config.packs_gqa or is_combined else summarise(target, options, inputs)
+    live = padding.live_keys(summary or Summary(), options, inputs)
+    if not is_combined:
+        written = _launch(spec._replace(inputs=inputs), target, config, summary, live, inputs.batch)
+        return results.with_residual(spec, written)
     # The splits are a further batch axis, along which the inputs are the same.
     batch = (*inputs.batch, config.splits)
     inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
-    if config.packs_gqa:
-        options, inputs = pack_gqa.packed(options, inputs)
-    partial = _launch(
-        ForwardSpec(options, inputs, spec.wanted), target, config, summarise(target, options, inputs), live, batch
-    )
+    partial = _launch(spec._replace(inputs=inputs), target, config, None, live, batch)
     return results.with_residual(spec, combine.combine(spec, target, Saved(**partial)))
 
 
@@ -51,17 +47,22 @@ def _launch(
     spec: ForwardSpec,
     target: Target,
     config: ForwardConfig,
-    summary: Summary,
+    summary: Summary | None,
     live: jax.Array | None,
     batch: tuple[int, ...],
 ) -> dict[str, jax.Array]:
-    options, inputs = spec.options, dense_mask.with_mask_checked(summary.packed, spec.inputs)
+    options, inputs, group = spec.options, spec.inputs, pack_gqa.group_size(spec.inputs) if config.packs_gqa else 1
+    if group > 1:
+        # TMA packs the queries as it loads them, and unpacks the output.
+        options, inputs = pack_gqa.packed(options, inputs, operands.packed_members(group))
+    summary = summary or summarise(target, options, inputs)
+    inputs = dense_mask.with_mask_checked(summary.packed, inputs)
     heads, (length, key_length) = inputs.query.shape[-2], lengths(options, inputs)
     paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
     mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
     by_query, by_key = vectors.arrays(options, inputs)
     reads: dict[str, Any] = {
-        "query": operands.tma_operand(inputs.query, batch, heads, (ROWS.value, config.key_width)),
+        "query": operands.tma_operand(spec.inputs.query, batch, heads, (ROWS.value, config.key_width), group=group),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
         "value": operands.tma_operand(inputs.value, batch, heads, (config.block_n, config.value_width), live, paging),
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
@@ -69,26 +70,25 @@ def _launch(
         **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
         "splits": config.splits if config.splits > 1 else None,
     }
+    reads |= {name: reads[name]._replace(is_read_once=constexpr(config.reads_once)) for name in ("key", "value")}
     config = config.with_room(_argument_bytes(reads), len(by_query), len(by_key), spec.with_remainder)
-    batch_heads, tiles = math.prod(batch) * heads, cdiv(length, config.block_m)
-    ctas = min(batch_heads * tiles, target.multiprocessors)
-    own = saved_types(inputs, spec.with_remainder)
+    scheduled = schedule.for_queries(
+        ForwardSpec(options, inputs, spec.wanted), target, batch, cdiv(length, config.block_m), inputs[1:3]
+    )
+    own = saved_types(spec.inputs, spec.with_remainder)
     types = {name: x.update(shape=batch + x.shape[len(batch) :]) for name, x in own.items()}
     outputs: dict[str, Any] = {name: types.pop(name) for name in ("log_sums", "shifts")}
     if spec.with_remainder:
-        outputs["totals"] = promotion.totals_type(ctas * config.consumers, config.value_width)
+        outputs["totals"] = promotion.totals_type(scheduled["ctas"] * config.consumers, config.value_width)
     else:
         reads |= {"totals": None, "remainder": None}
-    outputs |= {name: operands.descriptor(like, ROWS.value, config.output_width) for name, like in types.items()}
-    order = schedule.query_order(spec, target, batch, tiles, inputs[1:3])
+    outputs |= {name: operands.descriptor(like, ROWS.value, config.output_width, group) for name, like in types.items()}
     written = launch(
         hopper_attention_forward,
         target,
-        ctas=ctas,
         **reads,
-        schedule=(jnp.zeros(1, jnp.int32), *order),
+        **scheduled,
         outputs=outputs,
-        updates=("schedule",),
         is_self_tested=paging is None,
         CONFIG=dataclasses.replace(config, packs_gqa=False, splits=1),
     )

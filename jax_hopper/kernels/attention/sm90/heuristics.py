@@ -16,15 +16,17 @@ from jax_hopper.kernels.attention.sm90.config import (
     key_tile_width,
     tile_width,
 )
+from jax_hopper.kernels.attention.sm90.operands import packed_members
 from jax_hopper.spec.attention.dq_accum import columns
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, TangentSpec, has_bias_rows
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, TangentSpec, has_bias_rows, lengths
 from jax_hopper.toolchain.target import Target
 
 # Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
 _BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 48
-_MOST_SPLITS = 32
-# In steps of the forward kernel: starting a tile, launching the passes around the kernel, and such a pass over a tile.
-_TILE_COST, _LAUNCH_COST, _PASS_COST = 2, 8, 0.03
+_MOST_SPLITS, _MOST_PACKED_QUERIES = 32, 384
+# In steps of the forward kernel: starting a tile, listing blocks, launching combine, and its pass over a tile.
+_TILE_COST, _LISTS_COST, _COMBINE_COST, _PASS_COST = 2, 6, 5, 0.03
+_STEP_OF_THREE = 1.4  # Consumers, in steps of two.
 
 
 def _is_narrow(key_width: int, value_width: int) -> bool:
@@ -38,38 +40,52 @@ def _has_light_scores(spec: Spec) -> bool:
 
 
 def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
-    inputs = spec.inputs
+    inputs, (length, keys) = spec.inputs, lengths(spec.options, spec.inputs)
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
-    block_n = 128 if _is_narrow(*widths) and not has_bias_rows(inputs) else 64
+    # A quarter of two wide blocks would be empty.
+    is_ragged = 128 < keys <= 192
+    block_n = 128 if _is_narrow(*widths) and not has_bias_rows(inputs) and not is_ragged else 64
     light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
-    is_plain = inputs.given().keys() <= light and not has_bias_rows(inputs)
-    is_long = min(inputs.query.shape[-3], schedule.typical_span(spec)) > 1024
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
-    consumers = 3 if max(widths) <= 64 and is_long and is_plain else 2
-    # Three stages would take a division in every step.
-    buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
-    candidates = (ForwardConfig(consumers, block_n, *widths, *sizes) for sizes in buffers)
-    return _packed_and_split(spec, target, next(x for x in candidates if x.shared_memory <= SHARED_MEMORY))
+    takes_three = max(widths) <= 64 and inputs.given().keys() <= light and not has_bias_rows(inputs)
+    is_long = schedule.typical_span(spec) > 1024
 
+    def with_buffers(consumers: int) -> ForwardConfig:
+        # Three stages would take a division in every step.
+        buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
+        candidates = (ForwardConfig(consumers, block_n, *widths, *sizes) for sizes in buffers)
+        return next(x for x in candidates if x.shared_memory <= SHARED_MEMORY)
 
-def _packed_and_split(spec: ForwardSpec, target: Target, config: ForwardConfig) -> ForwardConfig:
-    """Where tiles would be mostly empty, or too few to fill the GPU."""
-    inputs, steps = spec.inputs, cdiv(max(schedule.typical_span(spec), 1), config.block_n)
-    length, heads = inputs.query.shape[-3:-1]
-
-    def cost(candidate: ForwardConfig) -> float:
-        group, count = pack_gqa.group_size(inputs) if candidate.packs_gqa else 1, candidate.splits
-        tiles = math.prod(inputs.batch) * heads // group * cdiv(length * group, config.block_m)
-        if count > 1 and tiles >= 2 * target.multiprocessors:
-            return math.inf
-        passes = _LAUNCH_COST + _PASS_COST * tiles * (count * (1 + spec.with_remainder) + candidate.packs_gqa)
-        waves = cdiv(tiles * count, target.multiprocessors)
-        return waves * (cdiv(steps, count) + _TILE_COST) + passes * (candidate != config)
-
+    counts = (2,) if not (takes_three and is_long) else (3,) if length > 1024 else (2, 3)
     # A bias would be repeated for every packed row.
-    packings = (False, True) if inputs.bias is None and length < 2 * config.block_m else (False,)
-    counts = range(1, _MOST_SPLITS + 1)
-    return min((replace(config, packs_gqa=x, splits=count) for x in packings for count in counts), key=cost)
+    packings = (False, True) if inputs.bias is None and length < _MOST_PACKED_QUERIES else (False,)
+    candidates = (
+        replace(tiles, packs_gqa=packs, splits=count)
+        for tiles in map(with_buffers, counts)
+        for packs in packings
+        for count in range(1, _MOST_SPLITS + 1)
+    )
+    best = min(candidates, key=lambda config: _forward_cost(spec, target, config))
+    is_streamed = best.splits > 1 and _forward_tiles(spec, best) == math.prod(inputs.batch) * inputs.key.shape[-2]
+    return replace(best, reads_once=is_streamed)
+
+
+def _forward_tiles(spec: ForwardSpec, config: ForwardConfig) -> int:
+    (length, heads), group = spec.inputs.query.shape[-3:-1], pack_gqa.group_size(spec.inputs) if config.packs_gqa else 1
+    return math.prod(spec.inputs.batch) * heads // group * cdiv(length * packed_members(group), config.block_m)
+
+
+def _forward_cost(spec: ForwardSpec, target: Target, config: ForwardConfig) -> float:
+    """Packing helps where tiles would be mostly empty, and splitting where they are too few to fill the GPU."""
+    tiles, steps = _forward_tiles(spec, config), cdiv(max(schedule.typical_span(spec), 1), config.block_n)
+    if config.splits > 1 and tiles >= 2 * target.multiprocessors:
+        return math.inf
+    waves = cdiv(tiles * config.splits, target.multiprocessors)
+    cost = waves * (cdiv(steps, config.splits) + _TILE_COST) * (_STEP_OF_THREE if config.consumers == 3 else 1)
+    if config.is_combined(spec.inputs.sinks is not None):
+        cost += _COMBINE_COST + _PASS_COST * tiles * config.splits * (1 + spec.with_remainder)
+    has_window = spec.options.window_left is not None or spec.options.window_right is not None
+    return cost + _LISTS_COST * (config.packs_gqa and has_window)
 
 
 def tangent(spec: TangentSpec, _: Target) -> TangentConfig:
@@ -80,6 +96,12 @@ def tangent(spec: TangentSpec, _: Target) -> TangentConfig:
     config = next(candidate for candidate in candidates if candidate.shared_memory < SHARED_MEMORY)
     registers = (config.key_width + config.value_width) // 2 + block_n * (1 if is_plain else 2)
     return replace(config, holds_queries=registers <= 192)
+
+
+def packs_backward(spec: BackwardSpec, target: Target) -> bool:
+    """The queries of a packed group cannot be split among CTAs."""
+    tiles = math.prod(spec.batch) * spec.wanted["key"].shape[-2] * cdiv(spec.inputs.key.shape[-3], 128)
+    return pack_gqa.pays(spec, target) and 2 * tiles >= target.multiprocessors
 
 
 def backward(spec: BackwardSpec, target: Target) -> BackwardConfig:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -15,7 +16,7 @@ from jax_hopper.kernels.common.strided import BatchMap, Strided, batch_map, divi
 from jax_hopper.kernels.sm90 import fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.pipeline import Pipeline
-from jax_hopper.kernels.sm90.tiles import Tile, allocate_tiles
+from jax_hopper.kernels.sm90.tiles import READ_ONCE, Tile, allocate_tiles
 from jax_hopper.toolchain.launch import TensorDescriptor
 
 _ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
@@ -35,16 +36,46 @@ class TmaOperand(NamedTuple):
     size: gl.constexpr
     padding: jax.Array | None  # From `zero_fill.row_bits`.
     pages: TmaPages | None
+    is_read_once: gl.constexpr = gl.constexpr(False)
 
 
-def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int) -> TensorDescriptor:
-    """With an axis each for batch, head and position, a tile that overhangs reads zeros and never its neighbour."""
+def descriptor(array: jax.Array | jax.ShapeDtypeStruct, rows: int, columns: int, group: int = 1) -> TensorDescriptor:
+    """With an axis each for batch, head and position, a tile that overhangs reads zeros and never its neighbour.
+
+    A `group` of heads is a further axis, so that a box has the rows of `pack_gqa`.
+    """
     length, heads, size = array.shape[-3:]
-    shape = (math.prod(array.shape[:-3]), heads, length, size)
-    strides = (length * heads * size, size, heads * size, 1)
-    block = (1, 1, rows, columns)
+    shape = [math.prod(array.shape[:-3]), heads // group, length, size]
+    strides = [length * heads * size, group * size, heads * size, 1]
+    block = [1, 1, rows, columns]
+    if group > 1:
+        members = min(packed_members(group), rows)
+        shape[3:3], strides[3:3], block[2:3] = [group], [size], [rows // members, members]
     layout = gl.NVMMASharedLayout.get_default_for(block, _ELEMENTS[array.dtype.name])
-    return TensorDescriptor(array, shape, strides, block, layout)
+    return TensorDescriptor(array, tuple(shape), tuple(strides), tuple(block), layout)
+
+
+def packed_members(group: int) -> int:
+    """A box's sides are powers of two."""
+    return int(next_power_of_2(group))
+
+
+@gluon.jit
+def _members(source: tma.tensor_descriptor) -> gl.tensor:
+    """`packed_members`, of a descriptor that has groups."""
+    members = gl.to_tensor(source.block_shape[3])
+    while members < source.shape[3]:
+        members *= 2
+    return members
+
+
+@gluon.jit
+def coordinates(source: tma.tensor_descriptor, row: gl.tensor) -> gl.tuple:
+    """A row's position and, if the descriptor has groups, its member."""
+    if len(source.block_shape) == 4:
+        return (row,)
+    else:
+        return divide(row, _members(source))
 
 
 def tma_operand(
@@ -54,10 +85,11 @@ def tma_operand(
     tile: tuple[int, int],
     live: jax.Array | None = None,
     paging: tuple[jax.Array, int] | None = None,
+    group: int = 1,
 ) -> TmaOperand:
     """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows not `live` are padding.
 
-    `paging` is a live table and the size of its pages.
+    `paging` is a live table and the size of its pages. `group` is as in `descriptor`.
     """
     length, own_heads, size = array.shape[-3:]
     rows, columns = tile[0], min(tile[1], _WIDEST_BOX)
@@ -68,10 +100,10 @@ def tma_operand(
         # A tile may overhang the table, or lie just past it.
         table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, tile[0] // page_size + 1)], constant_values=-1)
         paged = TmaPages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
-    place = batch_map(array.shape[:-3], batch), heads // own_heads
+    place = batch_map(array.shape[:-3], batch), heads * group // own_heads
     padding = zero_fill.row_bits(live, length, batch, tile[0])
     sizes = gl.constexpr(tile[0]), gl.constexpr(size)
-    return TmaOperand(descriptor(array, rows, columns), *place, *sizes, padding, paged)
+    return TmaOperand(descriptor(array, rows, columns, group), *place, *sizes, padding, paged)
 
 
 @aggregate
@@ -91,7 +123,7 @@ class Head:
     def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: "Tile") -> None:
         source = self.operand.descriptor
         if self.operand.pages is None:
-            _load(source, (self.own_batch, self.own_head, row), barrier, tile, self.operand.size)
+            _load(self.operand, (self.own_batch, self.own_head) + coordinates(source, row), barrier, tile)
         else:
             RUN: gl.constexpr = source.block_shape[2]
             SIZE: gl.constexpr = self.operand.pages.size
@@ -102,26 +134,21 @@ class Head:
                 slots += (look_up(self.operand.pages.table, self.batch, 0, entry) * SIZE + within,)
             for run in gl.static_range(len(slots)):
                 place = (self.own_batch, self.own_head, slots[run])
-                _load(source, place, barrier, tile.slice(run * RUN, RUN, 0), self.operand.size)
+                _load(self.operand, place, barrier, tile.slice(run * RUN, RUN, 0))
 
 
 @gluon.jit
-def _load(
-    source: tma.tensor_descriptor,
-    place: gl.tuple,
-    barrier: gl.shared_memory_descriptor,
-    tile: "Tile",
-    SIZE: gl.constexpr,
-) -> None:
+def _load(operand: TmaOperand, place: gl.tuple, barrier: gl.shared_memory_descriptor, tile: "Tile") -> None:
     """Boxes wholly past the head are left as they are. They reach only columns of results that are never stored."""
-    BOX: gl.constexpr = source.block_shape[3]
-    for column in gl.static_range(0, SIZE, BOX):
-        tma.async_load(source, place + (column,), barrier, tile.slice(column, BOX, 1))
+    BOX: gl.constexpr = operand.descriptor.block_shape[-1]
+    POLICY: gl.constexpr = READ_ONCE if operand.is_read_once else None
+    for column in gl.static_range(0, operand.size, BOX):
+        tma.async_load(operand.descriptor, place + (column,), barrier, tile.slice(column, BOX, 1), cache_policy=POLICY)
 
 
 @gluon.jit
 def tile_bytes(operand: TmaOperand) -> gl.constexpr:
-    BOX: gl.constexpr = operand.descriptor.block_shape[3]
+    BOX: gl.constexpr = operand.descriptor.block_shape[-1]
     return 2 * operand.rows * BOX * ((operand.size + BOX - 1) // BOX)
 
 

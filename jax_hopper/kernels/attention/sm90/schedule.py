@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_sparsity, splits
@@ -39,14 +41,19 @@ def order(spec: Spec, batch_heads: int, tiles: int, swizzle: int, last_tiles: in
     return batch_heads, tiles, swizzle, min(swizzle * cdiv(last_tiles, swizzle * tiles), batch_heads)
 
 
-def query_order(
+def for_queries(
     spec: Spec, target: Target, batch: tuple[int, ...], tiles: int, streamed: Sequence[jax.Array]
-) -> tuple[int, int, int, int]:
-    """The `order` of so many tiles of queries to a head, each of which reads a head of the `streamed` arrays."""
+) -> dict[str, Any]:
+    """Arguments of `launch`, for so many tiles of queries to a head. Each reads a head of the `streamed` arrays."""
     heads, key_heads = spec.inputs.query.shape[-2], spec.inputs.value.shape[-2]
     head_bytes = 2 * lengths(spec.options, spec.inputs)[1] * sum(x.shape[-1] for x in streamed)
     swizzle = max(1, L2_BUDGET // head_bytes) * (heads // key_heads)
-    return order(spec, math.prod(batch) * heads, tiles, swizzle, splits.enough_tiles(target))
+    batch_heads = math.prod(batch) * heads
+    sizes = order(spec, batch_heads, tiles, swizzle, splits.enough_tiles(target))
+    ctas = min(batch_heads * tiles, target.multiprocessors)
+    # A counter that is not updated is a constant, which takes no launch to zero.
+    updates = ("schedule",) if batch_heads * tiles > ctas else ()
+    return {"ctas": ctas, "schedule": (jnp.zeros(1, jnp.int32), *sizes), "updates": updates}
 
 
 def causal_head_splits(spec: BackwardSpec, config: BackwardConfig) -> int:

@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_hopper.kernels.attention import pack_gqa
 from jax_hopper.kernels.attention.sm90 import backward_launch, forward_launch, heuristics
-from jax_hopper.kernels.attention.sm90.config import BackwardConfig
+from jax_hopper.kernels.attention.sm90.config import BackwardConfig, ForwardConfig
+from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import params, xla
 from jax_hopper.spec.attention.params import AXES, DIFFERENTIABLE, BackwardSpec, ForwardSpec, Inputs, Options
 from jax_hopper.spec.request import Request
@@ -34,14 +36,13 @@ def check(spec: ForwardSpec | BackwardSpec, target: Target, config: Any) -> str 
     # A paged kernel needs no test, since for such an assembler it is built to wait for each `wgmma` at once.
     if not ptxas.is_suspect or spec.options.page_size is not None:
         return None
-    types = Inputs(**{name: _shrunk(name, spec.inputs) for name in spec.inputs.given()})
+    # The size of a group that the kernel packs is in its code.
+    is_packed = isinstance(config, ForwardConfig) and config.packs_gqa
+    group = min(pack_gqa.group_size(spec.inputs), spec.inputs.query.shape[-2] if is_packed else 2)
+    types = Inputs(**{name: _shrunk(name, spec.inputs, group) for name in spec.inputs.given()})
     scale = spec.options.fixed_scale and math.copysign(types.query.shape[-1] ** -0.5, spec.options.fixed_scale)
     options = dataclasses.replace(spec.options, fixed_scale=scale, request=Request("attention", None), is_part=False)
     if isinstance(config, BackwardConfig):
-        # It needs statistics of the very scores that it makes, which only its own forward kernel is sure to give.
-        forward = ForwardSpec(spec.options, spec.inputs, params.saved_types(spec.inputs, True))
-        if fault := check(forward, target, heuristics.forward(forward, target)):
-            return fault
         # The code depends only on whether there are splits.
         config = dataclasses.replace(config, head_splits=min(config.head_splits, 2))
     errors = _errors_once(options, types, isinstance(spec, BackwardSpec) or spec.with_remainder, target, config)
@@ -51,9 +52,19 @@ def check(spec: ForwardSpec | BackwardSpec, target: Target, config: Any) -> str 
     return f"{wrong} is off by {errors[wrong]:.0%}. {cause}"
 
 
-def _shrunk(name: str, inputs: Inputs) -> Any:
+def after_forward(backward: Backend[BackwardSpec, Any]) -> Backend[BackwardSpec, Any]:
+    """It needs statistics of the very scores that it makes, which only its own forward kernel is sure to give."""
+
+    def both(spec: BackwardSpec, target: Target, config: Any) -> str | None:
+        forward = ForwardSpec(spec.options, spec.inputs, params.saved_types(spec.inputs, True))
+        return check(forward, target, heuristics.forward(forward, target)) or backward.self_test(spec, target, config)
+
+    return dataclasses.replace(backward, self_test=both)
+
+
+def _shrunk(name: str, inputs: Inputs, group: int) -> Any:
     """One sequence and one group of heads, with the alignments and the broadcasts that the kernel is compiled for."""
-    like, group = getattr(inputs, name), min(inputs.query.shape[-2] // inputs.key.shape[-2], 2)
+    like = getattr(inputs, name)
 
     def size(axis: str, whole: int) -> int:
         if axis == "heads":

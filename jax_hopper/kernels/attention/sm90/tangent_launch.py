@@ -1,7 +1,5 @@
 """How the tangent kernel is launched."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from triton import cdiv
@@ -44,14 +42,12 @@ def run(spec: TangentSpec, target: Target, config: TangentConfig) -> dict[str, j
     return launch(
         hopper_attention_tangent,
         target,
-        ctas=min(math.prod(batch) * heads * tiles, target.multiprocessors),
         operands=loaded,
         output=output,
         remainder=remainder,
         **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
         params=tangents.params_of(spec),
-        schedule=(jnp.zeros(1, jnp.int32), *schedule.query_order(spec, target, batch, tiles, streamed)),
+        **schedule.for_queries(spec, target, batch, tiles, streamed),
         outputs=outputs,
-        updates=("schedule",),
         CONFIG=config,
     )

@@ -2,7 +2,6 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import CachePolicy, FractionalEvictionPolicy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_hopper.kernels.matmul import tile_scheduler
@@ -12,9 +11,7 @@ from jax_hopper.kernels.matmul.sm90.stages import OutputTile, Stages
 from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
 from jax_hopper.kernels.sm90 import atomics, cluster
 from jax_hopper.kernels.sm90.aggregate import aggregate
-
-# A strip reads each weight once.
-_ONCE = gl.constexpr(CachePolicy(l2=FractionalEvictionPolicy("evict_first", 1.0)))
+from jax_hopper.kernels.sm90.tiles import READ_ONCE
 
 
 @aggregate
@@ -76,7 +73,7 @@ class Producer:
             at = _corner(self.rhs_arrays[0], origins[1], along, across, self.stages.rhs_transposed)
             target = pipeline.tile(step).slice(box * BOX_ROWS, BOX_ROWS, 0 if self.stages.rhs_transposed else 1)
             if CONFIG.is_strip:
-                tma.async_load(self.rhs_arrays[box % RHS_COUNT], at, barrier, target, cache_policy=_ONCE)
+                tma.async_load(self.rhs_arrays[box % RHS_COUNT], at, barrier, target, cache_policy=READ_ONCE)
             elif CONFIG.cluster == 1:
                 tma.async_load(self.rhs_arrays[box % RHS_COUNT], at, barrier, target)
             else:

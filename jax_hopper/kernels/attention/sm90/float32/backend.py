@@ -81,9 +81,10 @@ def _launch(
     sides: tuple[tuple[Terms, ...], tuple[Terms, ...]],
     batch_heads: tuple[int, ...],
     group: int = 1,
+    turns: int = 1,
     **arguments: Any,
 ) -> dict[str, jax.Array]:
-    """`sides` are the own operands and the visited ones. Each head of a result sums over a `group` of query heads."""
+    """`sides` are the own operands and the visited ones. `group` and `turns` are as in `Operands`."""
     batch, heads = batch_heads[:-1], batch_heads[-1]
 
     def described(side: tuple[Terms, ...], heads: int, rows: int) -> tuple[Any, ...]:
@@ -94,8 +95,9 @@ def _launch(
         )
 
     own, visited = described(sides[0], heads, ROWS.value), described(sides[1], heads * group, config.block)
-    ctas = math.prod(batch_heads) * cdiv(arguments["params"].mask.rows, _ROWS)
-    return launch(kernel, target, ctas=ctas, operands=Operands(own, visited, heads, group), **arguments, CONFIG=config)
+    ctas = math.prod(batch_heads) * turns * cdiv(arguments["params"].mask.rows, _ROWS)
+    loaded = Operands(own, visited, heads * turns, group, turns)
+    return launch(kernel, target, ctas=ctas, operands=loaded, **arguments, CONFIG=config)
 
 
 def _forward(spec: ForwardSpec, target: Target, config: Float32Config) -> dict[str, jax.Array]:
@@ -135,15 +137,17 @@ def _backward(spec: BackwardSpec, target: Target, config: Float32Config) -> dict
         params=params((_ROWS, config.block), False),
         outputs={"query_grad": spec.wanted["query"], **delta_error.types(inputs, batch, False)},
     )
-    count = splits.head_splits(spec, target, math.prod(batch) * cdiv(inputs.key.shape[-3], _ROWS))
+    tiles = math.prod(batch) * cdiv(inputs.key.shape[-3], _ROWS)
+    count = splits.head_splits(spec, target, tiles)
     own_heads = count * spec.wanted["key"].shape[-2]
+    turns = splits.query_splits(spec, target, tiles * own_heads, config.block)
     written = _launch(
         backward.hopper_attention_float32_key_value_grads,
-        *(target, config, (of_keys, of_queries), (*batch, own_heads), heads // own_heads),
+        *(target, config, (of_keys, of_queries), (*batch, own_heads), heads // own_heads, turns),
         params=params((config.block, _ROWS), True),
-        outputs=splits.key_grad_types(spec, count),
+        outputs=splits.key_grad_types(spec, count * turns),
     )
-    computed |= {"query": computed.pop("query_grad")} | splits.summed(written, count)
+    computed |= {"query": computed.pop("query_grad")} | splits.summed(written, count * turns)
     computed |= launches.Gradients(spec, target, launches.choose(spec, target), summary, statistics).of_options()
     return results.gradients(spec, statistics, computed)
 

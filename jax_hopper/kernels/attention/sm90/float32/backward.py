@@ -83,7 +83,8 @@ def _key_consumer(
     steps, batch, head, row = pipelines.tile(INDEX)
     key_grad, value_grad = [Dense(outputs[x], params.mask.rows, heads, CONFIG.sizes[x]) for x in (0, 1)]
     place = (batch, row, head)
-    for first in range(0, steps, CONFIG.steps_in_a_sum):
+    # A split that has no steps writes zeros.
+    for first in range(0, gl.maximum(steps, 1), CONFIG.steps_in_a_sum):
         dk, dv = fragments.zeros(CONFIG.widths[0]), fragments.zeros(CONFIG.widths[1])
         for step in range(first, gl.minimum(first + CONFIG.steps_in_a_sum, steps)):
             block = _recompute(pipelines, params, place, step, CONFIG, INDEX)

@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     visited: tuple[tuple[TmaOperand, TmaOperand], ...]
     heads: int  # Of the results.
     group: int  # Query heads that each of those sums over.
+    turns: int  # So many neighbours among those heads take turns at the same blocks.
 
 
 @aggregate
@@ -91,18 +92,20 @@ def _producer(pipelines: Pipelines, operands: Operands, mask: BlockMask) -> None
     if not mask.transposed:
         # LPT order under a causal mask.
         tile = tiles - 1 - tile
-    first_head, steps = head * operands.group, 0
+    own_head, split = divide(head, operands.turns)
+    first_head, steps = own_head * operands.group, 0
     for query_head in range(first_head, first_head + operands.group):
-        steps += block_mask.block_range(mask, batch, query_head, tile, TILE_ROWS, COLUMNS)[1]
+        blocks = block_mask.block_range(mask, batch, query_head, tile, TILE_ROWS, COLUMNS)[1]
+        steps += divide(blocks + operands.turns - 1 - split, operands.turns)[0]
     for consumer in gl.static_range(CONSUMERS):
         index, row = gl.to_tensor(consumer), tile * TILE_ROWS + consumer * fragments.ROWS
         pipelines.own[0].producer_acquire(index, (steps, batch, head, row))
         for side in gl.static_range(len(pipelines.own)):
-            fill_stage(pipelines.own[side], index, operands.own[side], (batch, head, row))
+            fill_stage(pipelines.own[side], index, operands.own[side], (batch, own_head, row))
     step = gl.to_tensor(0)
     for query_head in range(first_head, first_head + operands.group):
         cursor, blocks = block_mask.block_range(mask, batch, query_head, tile, TILE_ROWS, COLUMNS)
-        for block in range(blocks):
+        for block in range(split, blocks, operands.turns):
             column, is_partial = block_mask.block_at(mask, cursor, block, tile, TILE_ROWS, COLUMNS)
             for side in gl.static_range(2):
                 pipelines.visited[side].producer_acquire(step, (query_head, column, is_partial) if side == 0 else ())
