@@ -117,6 +117,16 @@ CASES = {
         lambda: {"score_mod": lambda s, b, h, q, k: jnp.where(q > k, s * 2, -jnp.inf)},
         call={"batch": (1,), "T": 70, "return_residual": True},
     ),
+    "shifts whole rows": lambda: Case(
+        lambda table: {"score_mod": lambda s, b, h, q, k: s + table[jnp.clip(q - k + 70, 0, 2)]},
+        {"table": normal(3)},
+        {"batch": (1,), "T": 70, "S": 66},
+    ),
+    "shifts whole rows, beside sinks": lambda: Case(
+        lambda table: {"score_mod": lambda s, b, h, q, k: s + table[jnp.clip(q - k + 70, 0, 2)]},
+        {"table": normal(3)},
+        {"batch": (1,), "T": 70, "S": 66, "sinks": normal(2), "return_residual": True},
+    ),
     "constant results": lambda: Case(
         lambda: {"score_mod": lambda *_: 1.0, "mask_mod": lambda *_: True}, call={"batch": (1,), "T": 70}
     ),

@@ -30,6 +30,17 @@ def gradients(spec: BackwardSpec, statistics: Statistics, computed: dict[str, ja
     return {name: sum_to(grad, spec.wanted[name]) for name, grad in grads.items() if name in spec.wanted}
 
 
+def with_exact_deltas(spec: BackwardSpec, statistics: Statistics, logit_grads: jax.Array) -> Statistics:
+    """From each query's sum over its keys, whose excess is the error in its `delta`."""
+    excess, length = logit_grads, logit_grads.shape[-1]
+    if spec.inputs.sinks is not None:
+        excess += _sink_grads(spec, spec.inputs.sinks, statistics)[..., :length]
+    if spec.cotangents.residual_grad is not None:
+        excess -= spec.cotangents.residual_grad.mT
+    excess = jnp.pad(excess.reshape(-1, length), [(0, 0), (0, statistics.padded_length - length)]).ravel()
+    return statistics._replace(deltas=statistics.deltas + jnp.where(statistics.offsets == jnp.inf, 0, excess))
+
+
 def _sink_grads(spec: BackwardSpec, sinks: jax.Array, statistics: Statistics) -> jax.Array:
     """For each head and padded query."""
     offsets, shifts, deltas = (x.reshape(*spec.batch, statistics.heads, -1) for x in statistics[:3])

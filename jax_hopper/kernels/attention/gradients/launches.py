@@ -7,20 +7,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from triton import cdiv
 from triton.language import constexpr
 
-from jax_hopper.kernels.attention import block_mask, block_sparsity, padding, pointers, score, splits, tiling
+from jax_hopper.kernels.attention import block_mask, block_sparsity, padding, pointers, results, score, splits, tiling
 from jax_hopper.kernels.attention.gradients import kernels, operand_kernels
 from jax_hopper.kernels.attention.lookups import per_head
 from jax_hopper.kernels.attention.preprocess import Statistics
 from jax_hopper.kernels.attention.summaries import Summary
 from jax_hopper.spec.attention import delta_error
-from jax_hopper.spec.attention.params import BackwardSpec, Derivative, Wanted, axes_of
+from jax_hopper.spec.attention.params import BackwardSpec, Derivative, Wanted, axes_of, has_remainder
 from jax_hopper.spec.broadcasting import sum_to
-from jax_hopper.spec.scalar.program import Program
+from jax_hopper.spec.scalar.program import CONSTANT, Program, Step
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
+
+_ONE = Program((Step(CONSTANT, (), "float32", np.float32(1).tobytes()),))
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,23 @@ class Gradients:
             names = ("terms", delta_error.LOGIT_GRADS, delta_error.SCALE_SLOPES)
             computed |= self._row_sums(kernels.portable_attention_scale_grad, False, names)
             computed["scale"] = computed.pop("terms").sum((-2, -1))
-        derivatives = self.spec.options.operand_derivatives
-        return computed | {
-            name: self._of_operand(name, x) for name, x in derivatives.items() if name in self.spec.wanted
-        }
+        derivatives = {name: x for name, x in self.spec.options.operand_derivatives.items() if name in self.spec.wanted}
+        if not derivatives:
+            return computed
+        exact = self._without_delta_error()
+        return computed | {name: exact._of_operand(name, x) for name, x in derivatives.items()}
+
+    def _without_delta_error(self) -> "Gradients":
+        """An entry that whole rows read has little gradient, but would gather every row's error.
+
+        A part of a softmax cannot measure that error, and in float32 it is too small to matter.
+        """
+        if self.spec.options.is_part or not has_remainder(self.spec.inputs):
+            return self
+        statistics = results.with_exact_deltas(self.spec, self.params.statistics, self._term_sums(False, _ONE))
+        exact = copy.copy(self)
+        exact.params = self.params._replace(statistics=statistics)
+        return exact
 
     def _launch(self, kernel: Any, by_key: bool, ctas: int, outputs: Wanted, **arguments: Any) -> dict[str, jax.Array]:
         """So many CTAs for each tile of queries, or of keys."""
@@ -139,7 +155,8 @@ class Gradients:
         wanted, config, batch_heads = self.spec.wanted["bias"], self.config.dbias, self.batch_heads
         if 1 in wanted.shape[-2:]:
             by_key = wanted.shape[-1] > 1
-            return jnp.expand_dims(self._term_sums(by_key, None), -2 if by_key else -1)
+            sums = (self if by_key else self._without_delta_error())._term_sums(by_key, None)
+            return jnp.expand_dims(sums, -2 if by_key else -1)
         kinds = block_sparsity.classify(*self.masking, config.tile)
         grid, matrices = kinds.shape[-2:], math.prod(wanted.shape[:-2])
         summed = [axis for axis, size in enumerate(batch_heads) if wanted.shape[axis] != size]
