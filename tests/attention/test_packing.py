@@ -22,6 +22,7 @@ FEW_TILES = {
     "group of 7": lambda: random_call((1,), 50, 500, N=7, K=1, local_window_size=(300, 9), query_offset=350),
     "group of 71": lambda: random_call((1,), 19, 300, N=71, K=1, D=40, Dv=256, return_residual=True),
     "no sinks": lambda: everything(40, 400, N=6, K=2, D=192, Dv=128, bias=None, sinks=None),
+    "mask of floats": lambda: random_call((2,), 30, 300, N=4, K=2, mask=coin(30, 300).astype(F32)),
     "three consumers": lambda: random_call((1,), 76, 2500, N=4, K=2, is_causal=True, query_offset=2400),
     "everything": lambda: everything(40, 400, N=8, K=2),
     "mask by head": lambda: random_call((2,), 30, 300, N=4, K=2, mask=coin(4, 1, 300), **dropout()),
@@ -164,3 +165,19 @@ def test_every_packed_pass_finds_the_one_key_of_a_huge_float32_score(queries, ke
     for total in total_weights(value):
         np.testing.assert_allclose(total, 1, atol=1e-3)
     assert len(packings) == 3
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 96, 32768), (4, 64, 1, 32768)])
+def test_packing_makes_no_mask_much_larger_than_the_keys(shape, launched):
+    query, key = (jax.ShapeDtypeStruct(x, F16) for x in ((4, 96, 64, 64), (4, 32768, 1, 64)))
+    attend = jax.grad(lambda query, key, mask: jax_hopper.attention(query, key, key, mask=mask).sum())
+    machine.lower_for_cuda(attend, query, key, jax.ShapeDtypeStruct(shape, bool))
+    masks = [x["mask"][0].size for x in launched if x["name"] == "attention_pack_mask"]
+    assert max(masks) == np.prod(shape)
+
+
+def test_paged_prefill_of_few_queries_is_packed(offline):
+    query, pages = (jax.ShapeDtypeStruct(x, F16) for x in ((2, 20, 8, 512), (80, 16, 1, 512)))
+    tables = (jax.ShapeDtypeStruct(x, np.int32) for x in ((2, 40), (2,)))
+    [record] = jax_hopper.explain(jax_hopper.paged_attention, query, pages, pages, *tables)
+    assert record.kernel == "materialized"

@@ -55,10 +55,12 @@ CASES = {
     "prefill with a window": lambda: paged(32, (400, 30), T=30, **_RICH),
     "prefill in float8": lambda: paged(64, (100,), T=20, stored=(E4M3, E5M2), scales=(np.array([0.5, 1.5], F32), 0.3)),
     "prefill, odd pages": lambda: paged(20, (64,), T=17, D=24),
+    "prefill, wide": lambda: paged(16, (200, 30), T=20, D=264, stored=(E4M3, E4M3), scales=(ints(1, 2), 0.3)),
 }
 _NOT_FOR_HOPPER = {
     "prefill in float8": "only with pages of the query's dtype",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
+    "prefill, wide": "up to 256, got 264",
 }
 
 

@@ -174,6 +174,7 @@ VARIANTS = {
     "portable attention, sm_80": attention(architecture="sm_80", bias=like(512, 1), wrt=(*QKV, "bias")),
     "portable attention, query mask": attention(mask=like(512, 1, dtype=bool), wrt=(), **_PORTABLE),
     "functions": attention(**_MODS, softcap=30.0, wrt=(*QKV, *_CAPTURED)),
+    "portable functions": attention(**_MODS, **_PORTABLE),
     "functions, every operation": decode(score_mod=_every_operation, query_offset=9),
     "largest scores": attention(return_max_logits=True, wrt=()),
     "functions, 64 bits": attention(op=_in_64_bits, wrt=()),

@@ -101,7 +101,7 @@ def test_any_operation_may_be_applied_to_one_position(offline):
         return score * jnp.sin(q) + jnp.cos(k + h) * jnp.arctan(2.0)
 
     (record,) = jax_hopper.explain(jax_hopper.attention, X, X, X, score_mod=score_mod)
-    assert (record.kernel, record.reasons) == ("portable", ("the hopper kernel does not take score_mod.",))
+    assert (record.kernel, record.reasons) == ("hopper", ())
 
 
 def test_equal_functions_and_new_values_share_their_kernels(built_by):

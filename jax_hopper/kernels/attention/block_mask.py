@@ -64,6 +64,9 @@ def for_tiles(
     mask = elementwise(summary, options, inputs, batch)
     if block_sparsity.is_traced(options, inputs):
         kinds = block_sparsity.classify(summary, options, inputs, tile)
+        if transposed and options.score_mod is not None and mask.rows % tile[0]:
+            # For a query past the end, the function may give NaN.
+            kinds = kinds.at[..., -1, :].min(dense_mask.PARTIAL.value)
         lists, counts = block_sparsity.tile_lists(options, inputs, kinds.swapaxes(-1, -2) if transposed else kinds)
         # Spare rows and columns, so that short sequences need no cubin of their own.
         spare = [(0, 0)] * (lists.ndim - 2) + [(0, 1), (0, 1 + lists.shape[-1] % 2)]
@@ -137,6 +140,11 @@ def steps_before(mask: BlockMask, cursor: tl.tensor, count: tl.tensor, block: tl
 
 
 @triton.jit
+def shown_by_mod(mask: BlockMask, pairs: tl.tuple) -> tl.tensor:
+    return scalar.evaluate(mask.mod.value, mods.arguments(mask.mod, pairs))
+
+
+@triton.jit
 def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
     """Applies every restriction to at most 128 columns. `place` is the batch, the head and the first of them."""
     batch, head, first = place
@@ -161,5 +169,5 @@ def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor,
         ids = look_up(mask.query_segments, batch, 0, queries)
         visible &= (ids == look_up(mask.key_segments, batch, 0, keys)) & (ids >= 0)
     if mask.mod is not None:
-        visible &= scalar.evaluate(mask.mod.value, mods.arguments(mask.mod, (batch, head, queries, keys)))
+        visible &= shown_by_mod(mask, (batch, head, queries, keys))
     return tl.where(visible, scores, float("-inf"))

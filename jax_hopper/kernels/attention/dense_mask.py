@@ -33,8 +33,12 @@ class Packed(NamedTuple):
     is_invalid: jax.Array  # As `kinds`: how many entries of the block are negative or NaN.
 
 
+def in_bytes(mask: jax.Array) -> jax.Array:
+    return jnp.where(mask >= 0, (mask != 0).astype(jnp.int8), -1)
+
+
 def readable(mask: jax.Array) -> jax.Array:
-    return mask if mask.dtype in _READABLE else jnp.where(mask >= 0, (mask != 0).astype(jnp.int8), -1)
+    return mask if mask.dtype in _READABLE else in_bytes(mask)
 
 
 def pack(target: Target, mask: jax.Array | None) -> Packed | None:

@@ -33,9 +33,7 @@ def function_of(mod: Mod | None, inputs: Inputs, batch: tuple[int, ...]) -> Func
     if mod is None:
         return None
     operands = tuple(operand_of(name, inputs.given()[name], batch) for name in mod.operands)
-    by_score = next(iter(mod.derivatives), None)
-    slope = None if by_score is None or by_score.slope.is_constant(1) else tl.constexpr(by_score.slope)
-    return Function(operands, tl.constexpr(mod.value), slope)
+    return Function(operands, tl.constexpr(mod.value), None if mod.slope is None else tl.constexpr(mod.slope))
 
 
 def loaded_bytes(mod: Mod | None, inputs: Inputs) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv
 
-from jax_hopper.kernels.attention import pointers
+from jax_hopper.kernels.attention import dense_mask, pointers
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import query_blocks
 from jax_hopper.spec.attention.params import ForwardSpec, Inputs, Options, Spec, TangentSpec, axes_of, lengths
@@ -27,16 +27,33 @@ def group_size(inputs: Inputs) -> int:
     return inputs.query.shape[-2] // max(inputs.key.shape[-2], inputs.value.shape[-2])
 
 
+def has_sinks_by_head(inputs: Inputs) -> bool:
+    return inputs.sinks is not None and inputs.sinks.shape[-1] > 1
+
+
 def packed(options: Options, inputs: Inputs, members: int) -> tuple[Options, Inputs]:
-    """Of a call without sinks. Any `members` beyond a group's own repeat its last."""
+    """Of a call whose heads share any sink. Any `members` beyond a group's own repeat its last."""
+    if inputs.mask is not None and inputs.mask.itemsize > 1:
+        inputs = inputs._replace(mask=dense_mask.in_bytes(inputs.mask))
     options, placed = query_blocks.without_positions(options, inputs)
     return options, Inputs.of(_each_packed(inputs, placed.given(), members))
+
+
+def can_pack(spec: Spec) -> bool:
+    """A bias, a mask or an operand of a function is repeated for every packed row. Only a small mask is worth that."""
+    query, key, value = spec.inputs[:3]
+    if spec.inputs.bias is not None or spec.options.mods:
+        return False
+    if (mask := spec.inputs.mask) is None or mask.shape[-3:-1] == (1, 1):
+        return True
+    rows = query.shape[-3] * max(mask.shape[-3], group_size(spec.inputs))
+    return rows <= 2 * query.itemsize * sum(x.shape[-2] * x.shape[-1] for x in (key, value))
 
 
 def pays(spec: Spec, _: Target) -> bool:
     """It reads only what all the passes of a call have alike, since their scores must agree to the bit."""
     (options, inputs), group = spec[:2], group_size(spec.inputs)
-    if inputs.bias is not None or inputs.sinks is not None or options.mods or options.is_part:
+    if not can_pack(spec) or has_sinks_by_head(inputs) or options.is_part:
         return False
     (length, keys), tile = lengths(options, inputs), 128 if inputs.query.itemsize == 4 or pointers.is_wide(spec) else 64
     before, after = group * cdiv(length, tile), cdiv(group * length, tile)

@@ -144,7 +144,7 @@ def apply(fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.ten
 def modified(fn: ScoreFunction, place: tl.tuple, scores: tl.tensor) -> tl.tensor:
     """`place` is the batch, the head, the queries and the keys."""
     if fn.mod is not None:
-        scores = scalar.evaluate(fn.mod.value, (scores,) + mods.arguments(fn.mod, place)) + tl.zeros_like(scores)
+        scores = tl.broadcast(scalar.evaluate(fn.mod.value, (scores,) + mods.arguments(fn.mod, place)), scores)[0]
     return scores
 
 

@@ -65,7 +65,7 @@ def _step(PROGRAM: tl.constexpr, STEP: tl.constexpr, arguments: tl.tuple, values
         if not result.dtype.is_ptr():
             result = result.to(DTYPE)
     elif OP == "constant":
-        result = tl.full([], _parameter(PROGRAM, STEP), _wide(DTYPE)).to(DTYPE)
+        result = intrinsics.constant(_parameter(PROGRAM, STEP), _wide(DTYPE)).to(DTYPE)
     else:
         x, y = values[_input(PROGRAM, STEP, 0)], values[_input(PROGRAM, STEP, 1)]
         if OP == "load":
@@ -84,13 +84,18 @@ def _step(PROGRAM: tl.constexpr, STEP: tl.constexpr, arguments: tl.tuple, values
 
 
 @triton.jit
+def _zeros_like(x: tl.tensor) -> tl.tensor:
+    return tl.broadcast(x, intrinsics.constant(0, x.dtype))[1]
+
+
+@triton.jit
 def _cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if x.dtype.is_floating() and DTYPE.is_int() and not DTYPE.is_bool():
         LEAST: tl.constexpr = DTYPE.get_int_min_value()
         MOST: tl.constexpr = DTYPE.get_int_max_value()
         is_too_high = x >= MOST + 1.0
         within = tl.where((x == x) & ~is_too_high, tl.maximum(x, LEAST + 0.0), 0.0).to(DTYPE)
-        result = tl.where(is_too_high, tl.full([], MOST, DTYPE), within)
+        result = tl.where(is_too_high, intrinsics.constant(MOST, DTYPE), within)
     else:
         result = x.to(DTYPE)
     return result
@@ -131,7 +136,7 @@ def _on_numbers(OP: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
 def _on_floats(OP: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Each is rounded on its own. Fused with the next in one kernel and not in another, it would give two scores."""
     if OP == "mul":
-        result = tl.fma(x, y, tl.zeros_like(x))
+        result = tl.fma(x, y, _zeros_like(x))
     elif OP == "div":
         result = x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
     elif OP == "sqrt":
@@ -182,10 +187,10 @@ def _on_integers(OP: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
         result = ~x
     elif OP == "div" or OP == "rem":
         # The least integer over -1 would overflow.
-        negates = (y == ~tl.zeros_like(y)) & x.dtype.is_int_signed()
+        negates = (y == ~_zeros_like(y)) & x.dtype.is_int_signed()
         divisor = tl.where((y == 0) | negates, 1, y)
         if OP == "div":
-            result = tl.where(y == 0, ~tl.zeros_like(x), tl.where(negates, -x, x // divisor))
+            result = tl.where(y == 0, ~_zeros_like(x), tl.where(negates, -x, x // divisor))
         else:
             result = tl.where(y == 0, x, x % divisor)
     else:

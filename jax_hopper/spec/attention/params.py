@@ -28,6 +28,12 @@ class Mod(NamedTuple):
     refusal: str | None = None  # Why no kernel takes it.
     reads_query: bool = True
 
+    @property
+    def slope(self) -> Program | None:
+        """By the score, unless that is 1."""
+        by_score = next(iter(self.derivatives), None)
+        return None if by_score is None or by_score.slope.is_constant(1) else by_score.slope
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

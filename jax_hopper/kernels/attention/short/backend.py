@@ -38,7 +38,7 @@ def _applies(spec: Spec, target: Target) -> bool:
     # In two parts of a head, a large tile's scores are computed twice, and the Hopper kernels are faster.
     size = max(x.shape[-1] for x in spec.inputs[1:3])
     is_large = max(_tile(spec)) >= _MOST_ROWS and score_depth(spec) < size <= 256
-    suits_hopper = spec.inputs.query.dtype.itemsize == 2 and is_large
+    suits_hopper = is_large and spec.inputs.query.dtype.itemsize == 2 and size % 8 == 0
     return is_short(spec.inputs) and has_all_keys and not suits_hopper and target.has(Feature.WGMMA)
 
 

@@ -13,10 +13,14 @@ from jax_hopper.toolchain.target import Target
 
 def _why_not(spec: Spec, _: Target) -> str | None:
     options, (query, key, value) = spec.options, spec.inputs[:3]
-    if refused := [*options.mods, *["return_max_logits"] * options.with_max_logits]:
-        return f"does not take {' or '.join(refused)}"
+    if options.with_max_logits:
+        return "does not take return_max_logits"
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 and float16, got {query.dtype}"
+    # The backward kernel keeps each weight times its slope in bfloat16, whose sign would mark a dropped one.
+    has_slope = options.score_mod is not None and options.score_mod.slope is not None
+    if has_slope and (query.dtype == jnp.float16 or spec.inputs.key_noise is not None):
+        return "takes float16 and dropout only with a score_mod that adds a term to the score"
     if not isinstance(options.precision, jax.lax.Precision):
         return f"takes a precision of default, high or highest, got {options.precision}"
     if any(x.shape[-1] % 8 or x.shape[-1] > 256 for x in (query, value)):
@@ -28,7 +32,11 @@ def _why_not(spec: Spec, _: Target) -> str | None:
     return None
 
 
+def _why_no_tangent(spec: Spec, target: Target) -> str | None:
+    return f"has no tangent with {' or '.join(spec.options.mods)}" if spec.options.mods else _why_not(spec, target)
+
+
 FORWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.forward, forward_launch.run, self_test.check)
-TANGENT = Backend("hopper", Feature.WGMMA, _why_not, heuristics.tangent, tangent_launch.run)
+TANGENT = Backend("hopper", Feature.WGMMA, _why_no_tangent, heuristics.tangent, tangent_launch.run)
 _BACKWARD = Backend("hopper", Feature.WGMMA, _why_not, heuristics.backward, backward_launch.run, self_test.check)
 BACKWARD = self_test.after_forward(pack_gqa.around(_BACKWARD, heuristics.packs_backward))

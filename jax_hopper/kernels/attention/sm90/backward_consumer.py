@@ -14,6 +14,7 @@ from jax_hopper.kernels.attention.sm90.scores import (
     defers_scale,
     drop,
     in_pieces,
+    pairs,
     product_count,
     start_product,
 )
@@ -131,6 +132,9 @@ class Consumer:
             unit_log2 = gl.where(is_slow != 0, unit_log2, unit_log2 * scale)
         else:
             scores, slope = score.apply(self.score_fn, scale, scores, bias)
+        if self.score_fn.mod is not None:
+            unmodified, place = scores, pairs(self.mask, self._corner(work, step), self.config.block_m)
+            scores = score.modified(self.score_fn, place, unmodified)
         if is_slow | needs_mask:
             if is_slow:
                 if defers_scale(self.score_fn):
@@ -146,7 +150,15 @@ class Consumer:
         if self.score_fn.softcap is None:
             self.ping_pong.wait()
         offsets = offsets if self.config.early_offsets else by_query.along_columns("offsets")
-        return gl.exp2(gl.fma(scores, unit_log2, -offsets)), slope, dp
+        weights = gl.exp2(gl.fma(scores, unit_log2, -offsets))
+        if self.score_fn.mod is not None:
+            slope = score.through_mod(self.score_fn, place, unmodified, weights, slope)
+        return weights, slope, dp
+
+    @gluon.jit
+    def _has_any_slope(self) -> gl.constexpr:
+        """Unlike a softcap's, which lies between 0 and 1."""
+        return self.score_fn.mod is not None and self.score_fn.mod.slope is not None
 
     @gluon.jit
     def _drop(self, step: gl.tensor, kept: gl.tensor, dropped: gl.tensor) -> gl.tensor:
@@ -173,7 +185,11 @@ class Consumer:
     def _reuses_weights(self) -> gl.constexpr:
         """Whether the tile that is multiplied by dO also gives dS, for lack of registers."""
         IS_PLAIN: gl.constexpr = self.score_fn.softcap is None and self.score_fn.dropout is None
-        return self.config.splits_keys & IS_PLAIN
+        return self.config.splits_keys & IS_PLAIN & (not self._has_any_slope())
+
+    @gluon.jit
+    def _is_lifted(self) -> gl.constexpr:
+        return not (self._reuses_weights() | self._has_any_slope())
 
     @gluon.jit
     def _rounded_weights(self, work: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
@@ -181,8 +197,10 @@ class Consumer:
         weights, slope, _ = self._softmax(work, step)
         if self.score_fn.dropout is not None:
             weights = self._drop(step, weights, -weights)
-        if not self._reuses_weights():
+        if self._is_lifted():
             factors = fragments.pack(weights * (slope * _LIFT), gl.float16)
+        elif not self._reuses_weights():
+            factors = fragments.pack(weights * slope, gl.bfloat16)
         kept = fragments.pack(weights, self.pipelines.ds.buffers[0].dtype, self.score_fn.dropout is not None)
         self.ping_pong.arrive()
         return kept, kept if self._reuses_weights() else factors
@@ -190,9 +208,9 @@ class Consumer:
     @gluon.jit
     def _rounded_ds(self, deltas: gl.tensor, packed: gl.tensor, dp: gl.tensor) -> gl.tensor:
         DTYPE: gl.constexpr = self.pipelines.ds.buffers[0].dtype
-        factors = fragments.widen(packed, DTYPE if self._reuses_weights() else gl.float16)
+        factors = fragments.widen(packed, gl.float16 if self._is_lifted() else DTYPE)
         weights = factors if self.score_fn.dropout is None else gl.abs(factors)
-        ds = self._ds(deltas, weights, gl.maximum(factors, 0.0), dp, 1.0 if self._reuses_weights() else 1 / _LIFT)
+        ds = self._ds(deltas, weights, gl.maximum(factors, 0.0), dp, 1 / _LIFT if self._is_lifted() else 1.0)
         return fragments.pack(ds, DTYPE)
 
     @gluon.jit

@@ -54,7 +54,7 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
         first_semaphore=control.size - SEMAPHORE_WORDS.value * blocks,
         outputs=outputs,
         updates=("schedule", *earlier),
-        is_self_tested=True,
+        is_self_tested=not options.mods,
         # The code is the same for any splits.
         CONFIG=replace(config, head_splits=1),
     )
@@ -75,7 +75,7 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
         )
     computed = splits.summed(written, config.head_splits)
     computed |= {DQ_ACCUM: written["accum"]} if visits.later else {"query": written["query_grad"]}
-    if "bias" in spec.wanted or "scale" in spec.wanted:
+    if spec.wanted.keys() & {"bias", "scale", *options.operand_derivatives}:
         computed |= launches.Gradients(spec, target, launches.choose(spec, target), summary, statistics).of_options()
     return results.gradients(spec, statistics, computed)
 

@@ -31,9 +31,9 @@ class ForwardConfig:
     def block_m(self) -> int:
         return 64 * self.consumers
 
-    def is_combined(self, has_sinks: bool) -> bool:
+    def is_combined(self, has_sinks_by_head: bool) -> bool:
         """Whether the combine kernel follows. A tile has only one sink."""
-        return self.splits > 1 or (self.packs_gqa and has_sinks)
+        return self.splits > 1 or (self.packs_gqa and has_sinks_by_head)
 
     @property
     def output_width(self) -> int:

@@ -21,6 +21,7 @@ from jax_hopper.kernels.attention.sm90.scores import (
     defers_scale,
     drop,
     in_pieces,
+    pairs,
     start_product,
 )
 from jax_hopper.kernels.attention.sm90.softmax import Softmax
@@ -94,7 +95,8 @@ def _padded_in_front(mask: BlockMask, BLOCK_M: gl.constexpr, BLOCK_N: gl.constex
         window = (mask.rows + spare, mask.columns, mask.left + spare, mask.right - spare)
         return BlockMask(*window, None, None, None, None, None), spare
     else:
-        return mask, 0
+        # Without its function, whose constants would become tensors.
+        return BlockMask(*mask[:9], None, mask.lists, mask.counts, mask.transposed), 0
 
 
 @gluon.jit
@@ -208,6 +210,9 @@ class Consumer:
         scores = products
         if cannot_defer(self.score_fn, scale) if defers_scale(self.score_fn) else True:
             scores = score.apply(self.score_fn, scale, scores, bias)[0]
+        if self.score_fn.mod is not None:
+            corner = (tile.batch, tile.head, tile.row, column)
+            scores = score.modified(self.score_fn, pairs(self.mask, corner, keys.shape[0]), scores)
         # Ahead of the branch, a full block's maxima are found while its tanh or its bias is applied.
         EARLY_MAX: gl.constexpr = self.score_fn.softcap is not None or self.score_fn.bias is not None
         maxes = fragments.thread_max(scores) if EARLY_MAX else ()

@@ -29,13 +29,15 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     options, inputs = spec.options, spec.inputs
     if options.page_size:
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
+    summary, is_combined = summarise(target, options, inputs), config.is_combined(pack_gqa.has_sinks_by_head(inputs))
+    # A mask is made into bits in the shape that the kernel sees, and only then.
+    own = None if config.packs_gqa or is_combined else summary
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
-    is_combined = config.is_combined(inputs.sinks is not None)
-    summary = None if config.packs_gqa or is_combined else summarise(target, options, inputs)
-    live = padding.live_keys(summary or Summary(), options, inputs)
+    live = padding.live_keys(own or summary._replace(packed=None), options, inputs)
     if not is_combined:
-        written = _launch(spec._replace(inputs=inputs), target, config, summary, live, inputs.batch)
-        return results.with_residual(spec, written)
+        return results.with_residual(
+            spec, _launch(spec._replace(inputs=inputs), target, config, own, live, inputs.batch)
+        )
     # The splits are a further batch axis, along which the inputs are the same.
     batch = (*inputs.batch, config.splits)
     inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
@@ -89,7 +91,7 @@ def _launch(
         **reads,
         **scheduled,
         outputs=outputs,
-        is_self_tested=paging is None,
+        is_self_tested=paging is None and not options.mods,
         CONFIG=dataclasses.replace(config, packs_gqa=False, splits=1),
     )
     return {name: x for name, x in written.items() if name in Saved._fields}

@@ -35,8 +35,12 @@ def _is_narrow(key_width: int, value_width: int) -> bool:
 
 
 def _has_light_scores(spec: Spec) -> bool:
-    """A softcap, dropout and a bias that differs between queries each take registers in proportion to a block."""
-    return spec.options.softcap is None and spec.inputs.key_noise is None and not has_bias_rows(spec.inputs)
+    """A softcap, dropout and terms for each pair each take registers in proportion to a block."""
+    return spec.options.softcap is None and spec.inputs.key_noise is None and not _has_terms_by_pair(spec)
+
+
+def _has_terms_by_pair(spec: Spec) -> bool:
+    return has_bias_rows(spec.inputs) or spec.options.score_mod is not None
 
 
 def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
@@ -44,10 +48,10 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
     # A quarter of two wide blocks would be empty.
     is_ragged = 128 < keys <= 192
-    block_n = 128 if _is_narrow(*widths) and not has_bias_rows(inputs) and not is_ragged else 64
+    block_n = 128 if _is_narrow(*widths) and not _has_terms_by_pair(spec) and not is_ragged else 64
     light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
-    takes_three = max(widths) <= 64 and inputs.given().keys() <= light and not has_bias_rows(inputs)
+    takes_three = max(widths) <= 64 and inputs.given().keys() <= light and not _has_terms_by_pair(spec)
     is_long = schedule.typical_span(spec) > 1024
 
     def with_buffers(consumers: int) -> ForwardConfig:
@@ -57,8 +61,7 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
         return next(x for x in candidates if x.shared_memory <= SHARED_MEMORY)
 
     counts = (2,) if not (takes_three and is_long) else (3,) if length > 1024 else (2, 3)
-    # A bias would be repeated for every packed row.
-    packings = (False, True) if inputs.bias is None and length < _MOST_PACKED_QUERIES else (False,)
+    packings = (False, True) if length < _MOST_PACKED_QUERIES and pack_gqa.can_pack(spec) else (False,)
     candidates = (
         replace(tiles, packs_gqa=packs, splits=count)
         for tiles in map(with_buffers, counts)
@@ -82,7 +85,7 @@ def _forward_cost(spec: ForwardSpec, target: Target, config: ForwardConfig) -> f
         return math.inf
     waves = cdiv(tiles * config.splits, target.multiprocessors)
     cost = waves * (cdiv(steps, config.splits) + _TILE_COST) * (_STEP_OF_THREE if config.consumers == 3 else 1)
-    if config.is_combined(spec.inputs.sinks is not None):
+    if config.is_combined(pack_gqa.has_sinks_by_head(spec.inputs)):
         cost += _COMBINE_COST + _PASS_COST * tiles * config.splits * (1 + spec.with_remainder)
     has_window = spec.options.window_left is not None or spec.options.window_right is not None
     return cost + _LISTS_COST * (config.packs_gqa and has_window)
@@ -134,7 +137,7 @@ def backward(spec: BackwardSpec, target: Target) -> BackwardConfig:
 def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
     query, _, value = spec.inputs[:3]
     config = BackwardConfig(query.shape[-1], value.shape[-1], orders_dq=spec.options.reproducible)
-    widths, has_rows = config.key_width + config.value_width, has_bias_rows(spec.inputs)
+    widths, has_rows = config.key_width + config.value_width, _has_terms_by_pair(spec)
     if widths <= 128:
         return replace(
             config,
@@ -151,7 +154,7 @@ def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
     if config.key_width > 128:
         has_room = _is_narrow(config.key_width, config.value_width) and _has_light_scores(spec)
         return replace(config, splits_keys=False, holds_keys=has_room, holds_values=has_room)
-    return replace(config, splits_keys=widths <= 256 and not has_rows)
+    return replace(config, splits_keys=widths <= 256 and not has_bias_rows(spec.inputs))
 
 
 def _gains_by_pairs(spec: BackwardSpec, target: Target, tiles: BackwardConfig) -> bool:

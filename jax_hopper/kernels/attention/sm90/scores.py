@@ -52,7 +52,7 @@ def product_count(size: int) -> int:
 @gluon.jit
 def defers_scale(fn: ScoreFunction) -> gl.constexpr:
     """A traced scale that nothing follows joins the exponent's factor, as a fixed one does, except on slow paths."""
-    return fn.traced_scale is not None and fn.softcap is None and fn.bias is None
+    return fn.traced_scale is not None and fn.softcap is None and fn.bias is None and fn.mod is None
 
 
 @gluon.jit
@@ -97,7 +97,19 @@ def apply_mask(mask: BlockMask, corner: gl.tuple, by_row: Staged, by_column: Sta
     if by_row.has(ROW_IDS):
         column_ids = by_column.along_columns("query_segments" if mask.transposed else "key_segments")
         scores = gl.where(by_row.along_rows(ROW_IDS, scores) == column_ids, scores, float("-inf"))
+    if mask.mod is not None:
+        scores = gl.where(block_mask.shown_by_mod(mask, pairs(mask, corner, COLUMNS)), scores, float("-inf"))
     return scores
+
+
+@gluon.jit
+def pairs(mask: BlockMask, corner: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
+    """The batch, the head, the queries and the keys of a block."""
+    rows, columns = fragments.coordinates(corner[2], corner[3], COLUMNS)
+    if mask.transposed:
+        return corner[0], corner[1], columns, rows
+    else:
+        return corner[0], corner[1], rows, columns
 
 
 @gluon.jit

@@ -33,8 +33,8 @@ _MOST_ERROR = 0.03
 
 def check(spec: ForwardSpec | BackwardSpec, target: Target, config: Any) -> str | None:
     ptxas = assembler.suited_to(target)
-    # A paged kernel needs no test, since for such an assembler it is built to wait for each `wgmma` at once.
-    if not ptxas.is_suspect or spec.options.page_size is not None:
+    # With pages or functions there is no fair sample, so for such an assembler the kernel awaits each `wgmma` at once.
+    if not ptxas.is_suspect or spec.options.page_size is not None or spec.options.mods:
         return None
     # The size of a group that the kernel packs is in its code.
     is_packed = isinstance(config, ForwardConfig) and config.packs_gqa

@@ -1,0 +1,112 @@
+"""The functions in the Hopper kernels, whose ways through a block differ with the head size and the slope."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_hopper
+from jax_hopper.ops import tuning
+from tests.accuracy import assert_close, gradients
+from tests.attention.cases import dropout
+from tests.machine import HOPPER, thorough
+from tests.mods import draws, test_decoding
+from tests.mods.cases import CASES, causal, learned, learned_arrays, normal
+from tests.mods.judge import Case, dense
+from tests.scaling import rings
+
+BF16 = {"dtype": jnp.bfloat16, "precision": None}
+on_hopper = pytest.mark.parametrize("implementation", [HOPPER])
+
+
+def alibi(score, b, h, q, k):
+    return score + (k - q) / (16.0 * (1 + h))
+
+
+def steep(score, b, h, q, k):
+    """Its slope has either sign and is far above 1. The divisor reads as 0 for a query past the end."""
+    return jnp.where(k % 2 == 0, 6.0, -5.0) * score / jnp.sqrt(q / 999 + 1)
+
+
+def _in_bfloat16(case):
+    return dataclasses.replace(case, call=case.call | BF16) if case.dtype == np.float32 else case
+
+
+@on_hopper
+@pytest.mark.parametrize("name", [name for name in CASES if name != "learned, float32"])
+def test_every_case_obeys_the_accuracy_rule(name, implementation):
+    _in_bfloat16(CASES[name]()).check(implementation)
+
+
+LONG = {
+    "mask, pairs of CTAs": ({"mask_mod": causal}, {"T": 1100, "D": 128}),
+    "mask, 256": ({"mask_mod": lambda b, h, q, k: (k <= q) & (q - k < 90 + 200 * h)}, {"T": 500, "D": 256}),
+    "term, float16": ({"score_mod": alibi, "mask_mod": causal}, {"T": 300, "D": 128, "dtype": np.float16}),
+    "term, 192": ({"score_mod": alibi}, {"T": 300, "D": 192, "Dv": 128, "is_causal": True}),
+    "slope, 64": ({"score_mod": steep, "mask_mod": causal}, {"T": 300, "D": 64}),
+    "slope, 128": ({"score_mod": steep, "mask_mod": causal}, {"T": 300, "D": 128, "softcap": 5.0}),
+    "slope, 256": ({"score_mod": steep}, {"T": 300, "D": 256}),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("name", LONG)
+def test_long_sequences_obey_the_accuracy_rule(name, implementation):
+    mods, call = LONG[name]
+    Case(lambda: mods, call={"batch": (1,), "K": 1, **call}).check(implementation)
+
+
+@on_hopper
+def test_split_keys_leave_out_the_padding(implementation):
+    with tuning.override({"attention.hopper.splits": 3}):
+        CASES["padding"]().check(implementation)
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", [0, 1, *map(thorough, range(2, 8))])
+def test_random_functions(seed, implementation):
+    rng = np.random.default_rng(seed)
+    call = {"T": int(rng.integers(70, 300)), "S": int(rng.integers(70, 300)), "K": 1, "D": (64, 128)[seed % 2]}
+    Case(*draws.mods(rng), call).check(implementation)
+
+
+@on_hopper
+def test_ring(implementation):
+    case = Case(learned, learned_arrays(length=256), {"batch": (1,), "T": 256, "K": 1})
+    case.check(implementation, rings.mapped(2, "zigzag"))
+
+
+@on_hopper
+def test_dropout_is_as_through_xla(implementation):
+    def both(name):
+        options = {"score_mod": alibi, "mask_mod": causal, "implementation": name, **dropout()}
+        return jax.jit(gradients(lambda *x: jax_hopper.attention(*x, **options)))(*arrays)
+
+    arrays = normal(3, 1, 200, 2, 128, dtype=jnp.bfloat16)
+    assert_close(both(implementation), both("xla"))
+
+
+@on_hopper
+def test_paged_prefill(implementation):
+    *arrays, options, is_live = test_decoding.cache(30)
+    query, key, value = (x.astype(jnp.bfloat16) for x in arrays)
+    table = np.where(is_live.reshape(2, 10, -1).any(-1), np.arange(20).reshape(2, 10), -1)
+    pools = (x.reshape(20, -1, *x.shape[2:]) for x in (key, value))
+    attend = jax.jit(lambda *x: jax_hopper.paged_attention(*x, **test_decoding.MODS, implementation=implementation))
+    want = jax.jit(lambda *x: dense(*x, **options)["output"])(query, key, value)
+    assert_close(attend(query, *pools, table, test_decoding.LENGTHS), want)
+
+
+@pytest.mark.gpu("hopper")
+def test_tangent_takes_the_portable_kernel_and_is_right():
+    Case(lambda: {"score_mod": alibi, "mask_mod": causal}).check_derivatives("triton", ["forward"])
+
+
+@pytest.mark.parametrize("options", [{"dtype": jnp.float16}, dropout()], ids=["float16", "dropout"])
+def test_a_slope_that_the_kernel_cannot_keep_takes_the_portable_kernel(options, offline):
+    x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16)
+    for score_mod, kernel in (alibi, "hopper"), (steep, "portable"):
+        [record] = jax_hopper.explain(lambda x, f=score_mod: jax_hopper.attention(x, x, x, score_mod=f, **options), x)
+        assert record.kernel == kernel
