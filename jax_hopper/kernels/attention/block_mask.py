@@ -12,7 +12,6 @@ import triton.language as tl
 from jax_hopper.kernels.attention import block_sparsity, dense_mask, mods
 from jax_hopper.kernels.attention.lookups import look_up, per_position
 from jax_hopper.kernels.attention.summaries import Summary
-from jax_hopper.kernels.common import scalar
 from jax_hopper.kernels.common.strided import Strided, address, strided
 from jax_hopper.spec.attention.params import Inputs, Options, lengths
 
@@ -140,11 +139,6 @@ def steps_before(mask: BlockMask, cursor: tl.tensor, count: tl.tensor, block: tl
 
 
 @triton.jit
-def shown_by_mod(mask: BlockMask, pairs: tl.tuple) -> tl.tensor:
-    return scalar.evaluate(mask.mod.value, mods.arguments(mask.mod, pairs))
-
-
-@triton.jit
 def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, scores: tl.tensor) -> tl.tensor:
     """Applies every restriction to at most 128 columns. `place` is the batch, the head and the first of them."""
     batch, head, first = place
@@ -169,5 +163,5 @@ def apply(mask: BlockMask, place: tl.tuple, rows: tl.tensor, columns: tl.tensor,
         ids = look_up(mask.query_segments, batch, 0, queries)
         visible &= (ids == look_up(mask.key_segments, batch, 0, keys)) & (ids >= 0)
     if mask.mod is not None:
-        visible &= shown_by_mod(mask, (batch, head, queries, keys))
+        visible &= mods.shows(mask.mod, (batch, head, queries, keys))
     return tl.where(visible, scores, float("-inf"))

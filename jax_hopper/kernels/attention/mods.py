@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from jax_hopper.kernels.attention.lookups import look_up, per_position
+from jax_hopper.kernels.common import scalar
 from jax_hopper.kernels.common.strided import Strided, address, strided
 from jax_hopper.spec.attention.params import Inputs, Mod, axes_of
 
@@ -59,3 +60,9 @@ def arguments(function: Function, place: tl.tuple) -> tl.tuple:
     for index in tl.static_range(len(function.operands)):
         values += (read(function.operands[index], place),)
     return values
+
+
+@triton.jit
+def shows(function: Function, place: tl.tuple) -> tl.tensor:
+    """Of a `mask_mod`."""
+    return scalar.evaluate(function.value, arguments(function, place))

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from jax_hopper.kernels.attention import block_mask, dense_mask
+from jax_hopper.kernels.attention import block_mask, dense_mask, mods
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import Dropout, ScoreFunction
 from jax_hopper.kernels.attention.sm90.vectors import Staged
@@ -98,7 +98,7 @@ def apply_mask(mask: BlockMask, corner: gl.tuple, by_row: Staged, by_column: Sta
         column_ids = by_column.along_columns("query_segments" if mask.transposed else "key_segments")
         scores = gl.where(by_row.along_rows(ROW_IDS, scores) == column_ids, scores, float("-inf"))
     if mask.mod is not None:
-        scores = gl.where(block_mask.shown_by_mod(mask, pairs(mask, corner, COLUMNS)), scores, float("-inf"))
+        scores = gl.where(mods.shows(mask.mod, pairs(mask, corner, COLUMNS)), scores, float("-inf"))
     return scores
 
 
