@@ -103,9 +103,10 @@ class Gradients:
         """
         if self.spec.options.is_part or not has_remainder(self.spec.inputs):
             return self
-        statistics = results.with_exact_deltas(self.spec, self.params.statistics, self._term_sums(False, _ONE))
-        exact = copy.copy(self)
-        exact.params = self.params._replace(statistics=statistics)
+        sums, exact = self._term_sums(False, _ONE if self.spec.options.score_mod else None), copy.copy(self)
+        exact.params = self.params._replace(
+            statistics=results.with_exact_deltas(self.spec, self.params.statistics, sums)
+        )
         return exact
 
     def _launch(self, kernel: Any, by_key: bool, ctas: int, outputs: Wanted, **arguments: Any) -> dict[str, jax.Array]:
