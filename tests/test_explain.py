@@ -22,7 +22,7 @@ from tests.kernels.variants import F32, I32, VARIANTS, like
 
 QKV = [like(2, 512, 4, 128)] * 3
 _MAIN_KERNEL = re.compile(
-    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|key_value_grads))"
+    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|tangent|key_value_grads))"
     r"|(?:hopper_)?attention_(decode|short|block|float32)\w*"
 )
 
