@@ -55,7 +55,7 @@ def test_combining_keeps_the_results(name, monkeypatch):
     def launch(spec, *_):
         inputs, keys = spec.inputs, spec.inputs.key.shape[-3]
         own = np.arange(keys) % 3 == np.arange(3).reshape(1, -1, 1, 1, 1)
-        inputs = inputs._replace(mask=own if inputs.mask is None else own & inputs.mask)
+        inputs = inputs._replace(mask=own if inputs.mask is None else own & (inputs.mask != 0))
         return {name: x for name, x in xla.run_forward(spec._replace(inputs=inputs)).items() if name != "residual"}
 
     def run(spec):

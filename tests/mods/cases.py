@@ -70,6 +70,15 @@ def _by_way_of_arrays(ends, points):
     return {"score_mod": score_mod, "mask_mod": mask_mod}
 
 
+def _shifting_whole_rows(**options):
+    """Every pair reads the table's last entry."""
+
+    def mods(table):
+        return {"score_mod": lambda s, b, h, q, k: s + table[jnp.clip(q - k + 70, 0, 2)]}
+
+    return Case(mods, {"table": normal(3)}, {"batch": (1,), "T": 70, "S": 66, **options})
+
+
 CASES = {
     "arrays for each position": lambda: Case(
         _by_way_of_arrays, {"ends": np.array([9, 30, 50]), "points": normal(2, 50, 2)}, {"T": 50, **EXACT}
@@ -117,16 +126,8 @@ CASES = {
         lambda: {"score_mod": lambda s, b, h, q, k: jnp.where(q > k, s * 2, -jnp.inf)},
         call={"batch": (1,), "T": 70, "return_residual": True},
     ),
-    "shifts whole rows": lambda: Case(
-        lambda table: {"score_mod": lambda s, b, h, q, k: s + table[jnp.clip(q - k + 70, 0, 2)]},
-        {"table": normal(3)},
-        {"batch": (1,), "T": 70, "S": 66},
-    ),
-    "shifts whole rows, beside sinks": lambda: Case(
-        lambda table: {"score_mod": lambda s, b, h, q, k: s + table[jnp.clip(q - k + 70, 0, 2)]},
-        {"table": normal(3)},
-        {"batch": (1,), "T": 70, "S": 66, "sinks": normal(2), "return_residual": True},
-    ),
+    "shifts whole rows": _shifting_whole_rows,
+    "shifts whole rows, beside sinks": lambda: _shifting_whole_rows(sinks=normal(2), return_residual=True),
     "constant results": lambda: Case(
         lambda: {"score_mod": lambda *_: 1.0, "mask_mod": lambda *_: True}, call={"batch": (1,), "T": 70}
     ),
