@@ -31,7 +31,9 @@ class Programs:
 
         for name in passes:
             try:
-                if name == FORWARD:
+                if implementation.foreign:
+                    self.passes[name] = implementation.foreign(implementation.workload)
+                elif name == FORWARD:
                     self.passes[name] = build(implementation.forward, primals, extras)
                 elif name == BACKWARD:
                     self.forward_with_residuals = build(implementation.with_pullback, primals, extras, calls=1)

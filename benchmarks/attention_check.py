@@ -11,6 +11,8 @@ from benchmarks.attention_workloads import Workload
 from benchmarks.autotune import relative_error
 from benchmarks.record import FORWARD
 
+_BY_HEAD = ("sinks", "slopes", "by_distance")
+
 
 def _name(path: Any) -> str | None:
     return getattr(path[-1], "key", None) if path else None
@@ -24,7 +26,9 @@ def _sample(workload: Workload, arrays: Any) -> Any:
         if name in ("mask", "segment_ids", "key_value_seq_lengths"):
             return array[-1:]
         heads = slice(-1 if name in ("key", "value") else -(workload.heads // workload.key_heads), None)
-        index = {"bias": (..., heads, slice(None), slice(None)), "sinks": heads}
+        if name == "chosen":
+            return array[-1:, heads]
+        index = {"bias": (..., heads, slice(None), slice(None))} | dict.fromkeys(_BY_HEAD, heads)
         return array[index.get(name, (slice(-1, None), slice(None), heads))].astype(jnp.float32)
 
     return jax.tree.map_with_path(last, arrays)
@@ -39,8 +43,8 @@ def compile_errors(implementation: Implementation, direction: str) -> Any:
 
     def errors(arguments: Any, result: Any) -> list[jax.Array]:
         each = jax.tree.map(relative_error, _sample(workload, result), reference(*_sample(workload, arguments)))
-        # Those two gradients are sums over the batch, which the sample lacks.
-        return [error for path, error in jax.tree.leaves_with_path(each) if _name(path) not in ("bias", "sinks")]
+        # Those gradients are sums over the batch, which the sample lacks.
+        return [error for path, error in jax.tree.leaves_with_path(each) if _name(path) not in ("bias", *_BY_HEAD)]
 
     arguments = implementation.types()[: 2 if direction == FORWARD else 3]
     return jax.jit(errors).lower(arguments, jax.eval_shape(own, *arguments)).compile({"xla_gpu_autotune_level": 0})

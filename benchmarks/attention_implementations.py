@@ -27,6 +27,7 @@ class Implementation(NamedTuple):
     query_factor: float = 1.0  # For a baseline that has no scale. It is applied before the clock starts.
     counts: bool = True  # False for a baseline that has a separate target.
     compiler_options: dict[str, Any] | None = None
+    foreign: Callable[[Workload], Any] | None = None  # Compiles both passes outside JAX, in place of `attend`.
 
     def types(self) -> tuple[Any, ...]:
         """Of the arguments of `both`."""
@@ -44,6 +45,8 @@ class Implementation(NamedTuple):
 
 
 def ours(workload: Workload, implementation: str | None = "triton") -> Implementation:
+    if workload.mods:
+        return _with_mods(workload, implementation)
     options: dict[str, Any] = {
         "is_causal": workload.causal and not workload.causal_as_mask,
         "local_window_size": _window(workload),
@@ -63,6 +66,14 @@ def ours(workload: Workload, implementation: str | None = "triton") -> Implement
 
     plain = Implementation(workload, lambda **arrays: jax_hopper.attention(**arrays, **options), extras)
     return workload.derivative(plain) if workload.derivative else plain
+
+
+def _with_mods(workload: Workload, implementation: str | None) -> Implementation:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, precision: Any = None, **arrays: Any) -> jax.Array:
+        functions = workload.functions.bound(arrays, workload.length)
+        return jax_hopper.attention(query, key, value, **functions, precision=precision, implementation=implementation)
+
+    return Implementation(workload, attend, lambda: workload.captured(workload.functions.constants))
 
 
 def beside_jax_nn(workload: Workload) -> dict[str, Implementation]:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import mod_functions
+
 TOKENS = 32768
 
 
@@ -35,6 +37,7 @@ class Workload:
     dropout_rate: float = 0.0
     reproducible: bool = False
     array_scale: bool = False  # With no gradient.
+    mods: str | None = None  # A key of `MODS`, whose functions stand in for `causal` and `window`.
     passes: tuple[str, ...] = ()  # By default all three in the grid, and elsewhere forward and backward together.
     calls: int = 1  # In one timed program, for a call that may be shorter than its dispatch.
     derivative: Callable[[Any], Any] | None = None  # Turns an `Implementation` into that of a derivative.
@@ -65,7 +68,15 @@ class Workload:
             shapes["bias"] = (1, self.heads, self.length, self.length)
         if self.sinks:
             shapes["sinks"] = (self.heads,)
-        return {name: normal(seed, shape, self.dtype) for seed, (name, shape) in enumerate(shapes.items(), first_seed)}
+        drawn = {name: normal(seed, shape, self.dtype) for seed, (name, shape) in enumerate(shapes.items(), first_seed)}
+        return drawn | jax.device_put(self.captured(self.functions.learned))
+
+    @property
+    def functions(self) -> mod_functions.Mods:
+        return mod_functions.MODS[self.mods] if self.mods else mod_functions.Mods()
+
+    def captured(self, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+        return mod_functions.draw(names, self.batch, self.heads, self.length)
 
     def output_grad(self) -> jax.Array:
         return normal(9, (self.batch, self.length, self.heads, self.value_size), self.dtype)

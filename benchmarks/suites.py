@@ -12,6 +12,7 @@ from benchmarks import (
     derivatives,
     layers,
     matmul,
+    mods,
     overrides,
     record,
     scaling,
@@ -54,6 +55,7 @@ SUITES = {
     "training": Suite(training.WORKLOADS, training.measure, summaries.training),
     "corners": Suite(corners.WORKLOADS, corners.measure, summaries.corners),
     "sweep": Suite(sweep.shapes(sweep.DEFAULT_SEED), sweep.measure, summaries.sweep, sweep.shapes),
+    "mods": Suite(mods.WORKLOADS, mods.measure, summaries.mods),
     "derivatives": Suite(derivatives.WORKLOADS, derivatives.measure, summaries.derivatives),
     "layers": Suite(LAYER_WORKLOADS, layers.measure, summaries.layers),
 }

@@ -6,6 +6,7 @@ from benchmarks import (
     derivatives,
     layer_workloads,
     matmul_workloads,
+    mods,
     report,
     scaling,
     sweep,
@@ -13,6 +14,7 @@ from benchmarks import (
 )
 from benchmarks.attention_implementations import PLAIN
 from benchmarks.attention_workloads import GRID, LAYERS, OPTIONS
+from benchmarks.flex import FLEX
 from benchmarks.llama import Shape
 from benchmarks.record import OURS, Record
 
@@ -68,6 +70,7 @@ def made_up(seed=0):
             {x.name: _timed(x, corner.baselines) for corner in corners.CORNERS for x in corner.workloads}.values()
         ),
         "sweep": [_timed(x, ["XLA", "cuDNN"], seed=seed) for x in sweep.shapes(seed)],
+        "mods": [_timed(x, [PLAIN, *[FLEX] * (x in mods.LAYERS)]) for x in mods.WORKLOADS],
         "derivatives": [_timed(x, [PLAIN], peak_bytes=2e9) for x in derivatives.WORKLOADS],
         "layers": [
             {"workload": x.name, "seconds": own, "kept_bytes": sizes, "temporary_bytes": sizes}

@@ -98,6 +98,11 @@ def test_derivatives_are_held_to_their_time_and_memory(passes, peak, met):
     assert table.count("It is met.") == met and ("| 4.21 |" in table) == (passes > 4.2)
 
 
+@pytest.mark.parametrize(("speedup", "met"), [(7.0, "yes"), (6.99, "**no**")])
+def test_a_tenth_of_the_blocks_is_held_to_the_ideal_speedup(speedup, met):
+    assert target(slowed("mods", "Chosen", speedup / 1.1), "mods: Chosen blocks, worst case")[-1] == met
+
+
 def test_part_of_a_grid_gives_no_mean():
     run = made_up()
     run.suites = {"attention": run.suites["attention"][:4]}
