@@ -35,7 +35,15 @@ class Assembler:
     @property
     def is_suspect(self) -> bool:
         """Before 13.3, it can reuse the registers of an operand that a running `wgmma` has yet to read."""
-        return tuple(map(int, self.release.split("."))) < (13, 3)
+        return self._is_before(13, 3)
+
+    @property
+    def drops_negations(self) -> bool:
+        """Before 13.4, it makes `max(max(-x, y), z)` of 32-bit integers one instruction, without the sign."""
+        return self._is_before(13, 4)
+
+    def _is_before(self, *release: int) -> bool:
+        return tuple(map(int, self.release.split("."))) < release
 
     def assemble(self, ptx: str, target: Target, flags: Sequence[str] = ()) -> tuple[bytes, str]:
         """Returns the cubin, and the assembler's report on registers and spills."""

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import triton
@@ -113,7 +113,8 @@ def _cache_key(source: Source, target: Target, parsed: _Parsed) -> str:
     numbers: dict[str, int] = {}
     # Helpers go by number, so that renaming or moving one compiles nothing.
     text = _HELPER.sub(lambda x: f"{x[1]} {numbers.setdefault(x[2], len(numbers))}", parsed.module.str_nodebug())
-    parts = tools(target), text, parsed.options.hash(), source.is_self_tested
+    parts: tuple[Any, ...] = tools(target), text, parsed.options.hash(), source.is_self_tested
+    parts += tuple(repair.__name__ for repair in _repairs(source, assembler.suited_to(target)))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -183,8 +184,8 @@ def _compile(source: Source, target: Target, parsed: _Parsed) -> Binary:
     limits.check_threads(name, facts["num_warps"])
 
     ptx = _without_source_locations(module)
-    if ptxas.is_suspect and not source.is_self_tested:
-        ptx = _without_overlap(ptx)
+    for repair in _repairs(source, ptxas):
+        ptx = repair(ptx)
     flags = [*options.ptx_options.split(), *([] if options.enable_fp_fusion else ["--fmad=false"])]
     cubin, report = ptxas.assemble(ptx, target, flags)
     return Binary(
@@ -199,6 +200,19 @@ def _compile(source: Source, target: Target, parsed: _Parsed) -> Binary:
         facts["tensordesc_meta"] or [],
         report,
     )
+
+
+def _repairs(source: Source, ptxas: assembler.Assembler) -> list[Callable[[str], str]]:
+    """What keeps the PTX clear of that assembler's faults."""
+    is_needed = {
+        _without_overlap: ptxas.is_suspect and not source.is_self_tested,
+        _without_negations: ptxas.drops_negations,
+    }
+    return [repair for repair in is_needed if is_needed[repair]]
+
+
+def _without_negations(ptx: str) -> str:
+    return re.sub(r"(?<=[\n;{])(\s*)neg\.s32\s+([%\w]+),([^;]+);", r"\1not.b32 \2,\3; add.s32 \2, \2, 1;", ptx)
 
 
 def _without_overlap(ptx: str) -> str:

@@ -49,8 +49,18 @@ def _toolkit():
     return folder
 
 
-def compiled(function, *arguments, **options):
+def compiled(function, *arguments, xla_options=None, **options):
     """Each argument is on one GPU, unless it has a sharding on a `mesh`. The options are `jax.jit`'s."""
     whole = jax.NamedSharding(mesh(1), jax.P())
     types = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=getattr(x, "sharding", None) or whole) for x in arguments)
-    return jax.jit(function, **options).lower(*types).compile({"xla_gpu_cuda_data_dir": _toolkit().name})
+    lowered = jax.jit(function, **options).lower(*types)
+    return lowered.compile({"xla_gpu_cuda_data_dir": _toolkit().name, **(xla_options or {})})
+
+
+def ptx_of_fusions(function, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        dump = {"xla_dump_to": folder, "xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": "llvm|ptx"}
+        compiled(
+            function, *arguments, xla_options=dump | {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+        )
+        return [path.read_text() for path in Path(folder).glob("*.ptx")]

@@ -89,3 +89,11 @@ def specialised_square(x, y):
     tile, barrier = gl.allocate_shared_memory(x.dtype, [64, 64], x.layout), hopper.mbarrier.allocate_mbarrier()
     hopper.mbarrier.init(barrier, count=1)
     gl.warp_specialize([(_square_tile, (tile, barrier, y)), (_load_tile, (x, tile, barrier))], [1], [40])
+
+
+@triton.jit
+def farthest(x, out):
+    """Of three rows of integers, from zero."""
+    at = tl.arange(0, 128)
+    first, second, third = [tl.abs(tl.load(x + 128 * row + at)) for row in (0, 1, 2)]
+    tl.store(out + at, tl.maximum(tl.maximum(first, second), third))

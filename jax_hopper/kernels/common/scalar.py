@@ -110,7 +110,7 @@ def _on_numbers(OP: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     elif OP == "neg":
         result = -x
     elif OP == "abs":
-        result = tl.abs(x)
+        result = intrinsics.absolute(x)
     elif OP == "max":
         result = tl.maximum(x, y, tl.PropagateNan.ALL)
     elif OP == "min":

@@ -103,4 +103,14 @@ class _Lowering(Graph):
             return inputs
         if not is_supported(name) or (name == SELECT and dtypes[0] != "bool"):
             raise UnsupportedError(name, traceback)
-        return [self._add(Step(name, tuple(inputs), dtypes[-1]))]
+        return [self._simplified(Step(name, tuple(inputs), dtypes[-1]))]
+
+    def _simplified(self, step: Step) -> int:
+        """A slope is then the very steps of the factor that it came from, and every negation is a "neg"."""
+        for at, other in {"sub": [step.inputs], "mul": [step.inputs, step.inputs[::-1]]}.get(step.op, ()):
+            constant = self.steps[at].constant.item() if self.steps[at].op == CONSTANT else None
+            if (step.op, constant) == ("mul", 1):
+                return other
+            if "int" in step.dtype and (step.op, constant) in (("sub", 0), ("mul", -1)):
+                return self._add(Step("neg", (other,), step.dtype))
+        return self._add(step)

@@ -32,17 +32,30 @@ def load(table: jax.Array, index: jax.Array) -> jax.Array:
     return jax.sharding.auto_axes(gather, out_sharding=sharding)(table, index)
 
 
+def _negated(x: jax.Array) -> jax.Array:
+    """XLA's assembler may be one that drops an integer's negation inside two maxima, so it is shown a subtraction."""
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        return jax.lax.neg(x)
+    return jax.lax.optimization_barrier(jnp.zeros((), x.dtype)) - x
+
+
+def _absolute(x: jax.Array) -> jax.Array:
+    return jnp.maximum(x, _negated(x)) if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.abs(x)
+
+
 # By the names of JAX's primitives.
 OPERATIONS: Mapping[str, Callable[..., jax.Array]] = {
     **{
         name: getattr(jax.lax, name)
         for group in (
-            "add sub mul div rem pow max min neg abs floor ceil eq ne lt le stop_gradient",
+            "add sub mul div rem pow max min floor ceil eq ne lt le stop_gradient",
             "exp exp2 expm1 log log1p sqrt tanh erf erfc shift_left shift_right_logical shift_right_arithmetic",
         )
         for name in group.split()
     },
     **{name: getattr(jax.lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
+    "neg": _negated,
+    "abs": _absolute,
     LOAD: load,
 }
 
