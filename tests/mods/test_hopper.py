@@ -58,6 +58,67 @@ def test_long_sequences_obey_the_accuracy_rule(name, implementation):
     Case(lambda: mods, call={"batch": (1,), "K": 1, **call}).check(implementation)
 
 
+def relative(table):
+    return {"score_mod": lambda s, b, h, q, k: s + table[h, k - q + 1200], "mask_mod": lambda b, h, q, k: q + 90 >= k}
+
+
+def narrow_and_many(flags, levels, gains):
+    """More operands than come as vectors, and some of under 32 bits."""
+
+    def score_mod(s, b, h, q, k):
+        terms = (levels[h, k] * gains[b, q], jnp.where(flags[k], s, -s), *(q % x * (k % x) / x**2 for x in (3, 5, 7)))
+        return sum(terms) + jnp.exp(-jnp.abs(q - k) / 9) * s + (q - k) % 4 / (1 + h)
+
+    return {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: (flags[k] | ~flags[q]) & (q % 9 != k % 9)}
+
+
+def _many(**call):
+    arrays = {"flags": normal(700) > 0, "levels": (2 * normal(2, 700)).astype(np.int8)}
+    return Case(narrow_and_many, arrays | {"gains": normal(2, 700, dtype=jnp.bfloat16) / 4}, call)
+
+
+def _relative(**call):
+    return Case(relative, {"table": normal(2, 2500)}, {"K": 1, **call})
+
+
+VECTORS = {
+    "by distance, pairs of CTAs": lambda: _relative(batch=(1,), T=1100, S=1200, D=128),
+    "by distance, offsets": lambda: _relative(T=130, S=420, D=64, query_offset=np.array([290, 7])),
+    "by distance, 256": lambda: _relative(T=330, S=200, D=256),
+    "by distance, spare rows": lambda: Case(lambda: {"score_mod": alibi}, call={"T": 170, "D": 256, "is_causal": True}),
+    "narrow and many": lambda: _many(T=200, S=150, D=128),
+    "too few queries for vectors": lambda: _many(T=40, S=700, D=64),
+}
+
+
+@on_hopper
+@pytest.mark.parametrize("name", VECTORS)
+def test_operands_obey_the_accuracy_rule_however_they_come(name, implementation):
+    VECTORS[name]().check(implementation)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(128, 128), *map(thorough, [(32, 32), (64, 64), (192, 128), (128, 256), (256, 256)])]
+)
+def test_the_most_vectors_fit_shared_memory_beside_every_option(sizes, built_by):
+    ids, lengths = np.zeros((2, 700), np.int32), np.array([600, 700])
+    options = {"segment_ids": ids, "key_value_seq_lengths": lengths, "bias": normal(2, 1, 700), "sinks": normal(2)}
+    case = _many(T=700, D=sizes[0], Dv=sizes[1], local_window_size=(jnp.int32(99), 0), **options)
+    primals = {name: case.primals[name] for name in ("query", "key", "value")}
+
+    def attend(arrays):
+        return case.function("hopper")(case.primals | arrays)
+
+    built = {x.name: x.shared_memory for x in built_by(case.both(attend), (primals, case.cotangents))}
+    assert max(built["hopper_attention_forward"], built["hopper_attention_backward"]) <= 227 * 1024
+
+
+@on_hopper
+def test_split_keys_read_their_own_distances(implementation):
+    with tuning.override({"attention.hopper.splits": 3}):
+        VECTORS["by distance, offsets"]().check(implementation)
+
+
 @on_hopper
 def test_split_keys_leave_out_the_padding(implementation):
     with tuning.override({"attention.hopper.splits": 3}):

@@ -20,7 +20,8 @@ from tests.attention.judge import random_call, random_tangent
 from tests.decode.calls import contiguous, paged
 from tests.matmul import cases as products
 from tests.matmul.cases import E4M3, E5M2
-from tests.mods.cases import CASES
+from tests.mods.cases import CASES, learned, learned_arrays
+from tests.mods.judge import Case
 from tests.node.trial import Trial
 
 MULTIPROCESSORS = 2
@@ -61,6 +62,9 @@ FAMILIES = {
         "promotion": _hopper(random_call, (1,), 60, 3300, N=2, D=32),
         "packed_and_split": _hopper(random_call, (1,), 20, 4000, N=2, K=1, D=32, key_value_seq_lengths=ints(100)),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
+        "vectors_of_functions": _hopper(
+            lambda: Case(learned, learned_arrays(1, length=140), {"batch": (1,), "T": 140, "K": 1})
+        ),
         "tangent": _hopper(random_tangent, (2,), 140, 270, K=1, D=72, **_RESTRICTED),
     },
     "portable_attention": {

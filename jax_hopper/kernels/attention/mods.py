@@ -63,6 +63,20 @@ def arguments(function: Function, place: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def applied(function: Function, operands: tl.tuple, scores: tl.tensor) -> tl.tensor:
+    """Of a `score_mod`."""
+    return tl.broadcast(scalar.evaluate(function.value, (scores,) + operands), scores)[0]
+
+
+@triton.jit
+def times_slope(
+    function: Function, operands: tl.tuple, unmodified: tl.tensor, weights: tl.tensor, x: tl.tensor
+) -> tl.tensor:
+    """The slope may be NaN where a pair is hidden."""
+    return tl.where(weights == 0, 0.0, x * scalar.evaluate(function.slope, (unmodified,) + operands))
+
+
+@triton.jit
 def shows(function: Function, place: tl.tuple) -> tl.tensor:
     """Of a `mask_mod`."""
     return scalar.evaluate(function.value, arguments(function, place))

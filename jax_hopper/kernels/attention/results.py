@@ -30,15 +30,19 @@ def gradients(spec: BackwardSpec, statistics: Statistics, computed: dict[str, ja
     return {name: sum_to(grad, spec.wanted[name]) for name, grad in grads.items() if name in spec.wanted}
 
 
-def with_exact_deltas(spec: BackwardSpec, statistics: Statistics, logit_grads: jax.Array) -> Statistics:
-    """From each query's sum over its keys, whose excess is the error in its `delta`."""
+def with_exact_deltas(
+    spec: BackwardSpec, statistics: Statistics, logit_grads: jax.Array
+) -> tuple[Statistics, jax.Array]:
+    """From each query's sum over its keys, whose excess is the error in its `delta`. It also gives that error."""
     excess, length = logit_grads, logit_grads.shape[-1]
     if spec.inputs.sinks is not None:
         excess += _sink_grads(spec, spec.inputs.sinks, statistics)[..., :length]
     if spec.cotangents.residual_grad is not None:
         excess -= spec.cotangents.residual_grad.mT
-    excess = jnp.pad(excess.reshape(-1, length), [(0, 0), (0, statistics.padded_length - length)]).ravel()
-    return statistics._replace(deltas=statistics.deltas + jnp.where(statistics.offsets == jnp.inf, 0, excess))
+    padded = jnp.pad(excess.reshape(-1, length), [(0, 0), (0, statistics.padded_length - length)]).ravel()
+    padded = jnp.where(statistics.offsets == jnp.inf, 0, padded)
+    errors = padded.reshape(*excess.shape[:-1], -1)[..., :length]
+    return statistics._replace(deltas=statistics.deltas + padded), errors
 
 
 def _sink_grads(spec: BackwardSpec, sinks: jax.Array, statistics: Statistics) -> jax.Array:

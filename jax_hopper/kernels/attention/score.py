@@ -10,7 +10,7 @@ import triton.language as tl
 
 from jax_hopper.kernels.attention import mods
 from jax_hopper.kernels.attention.lookups import look_up, per_head, per_position
-from jax_hopper.kernels.common import elementary, intrinsics, scalar
+from jax_hopper.kernels.common import elementary, intrinsics
 from jax_hopper.kernels.common.strided import Strided, address, strided
 from jax_hopper.spec.attention import params
 from jax_hopper.spec.attention.params import Inputs, Options, lengths, unit
@@ -144,7 +144,7 @@ def apply(fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.ten
 def modified(fn: ScoreFunction, place: tl.tuple, scores: tl.tensor) -> tl.tensor:
     """`place` is the batch, the head, the queries and the keys."""
     if fn.mod is not None:
-        scores = tl.broadcast(scalar.evaluate(fn.mod.value, (scores,) + mods.arguments(fn.mod, place)), scores)[0]
+        scores = mods.applied(fn.mod, mods.arguments(fn.mod, place), scores)
     return scores
 
 
@@ -152,12 +152,10 @@ def modified(fn: ScoreFunction, place: tl.tuple, scores: tl.tensor) -> tl.tensor
 def through_mod(
     fn: ScoreFunction, place: tl.tuple, unmodified: tl.tensor, weights: tl.tensor, x: tl.tensor
 ) -> tl.tensor:
-    """`x` times the slope of any `score_mod`, which may be NaN where a pair is hidden."""
+    """`x` times the slope of any `score_mod`."""
     if fn.mod is not None:
         if fn.mod.slope is not None:
-            x = tl.where(
-                weights == 0, 0.0, x * scalar.evaluate(fn.mod.slope, (unmodified,) + mods.arguments(fn.mod, place))
-            )
+            x = mods.times_slope(fn.mod, mods.arguments(fn.mod, place), unmodified, weights, x)
     return x
 
 

@@ -140,6 +140,26 @@ def load_words(tile: gl.tensor, step: gl.tensor) -> gl.tensor:
     return gl.inline_asm(_matrix_code, ("=&r", "r", "r", "r"), _matrix_places(tile, 0, step), TYPE)
 
 
+@gluon.constexpr_function
+def _diagonals_code(outputs: tuple[tuple[str, ...], ...], inputs: tuple[tuple[str, ...], ...]) -> str:
+    (results,), ((vector,), (offset,), (stride,)) = outputs, inputs
+    distances = [at // 4 * 8 + at % 2 - at // 2 % 2 * 8 for at in range(len(results))]
+    code = f"{{ .reg .b32 first; add.u32 first, {vector}, {offset};"
+    for result, distance in zip(results, distances, strict=True):
+        loaded = results[distances.index(distance)]
+        is_new = loaded == result
+        code += f" ld.shared.f32 {result}, [first+{distance}*{stride}];" if is_new else f" mov.f32 {result}, {loaded};"
+    return code + " }"
+
+
+@gluon.jit
+def load_diagonals(vector: gl.tensor, CORNER: gl.constexpr, STEP: gl.constexpr, like: gl.tensor) -> gl.tensor:
+    """A tile of entry `CORNER + STEP * (column - row)`. A thread's two rows share all but two of their entries."""
+    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    entry = CORNER + STEP * (thread % 4 * 2 - thread // 32 * 16 - thread % 32 // 4)
+    return gl.inline_asm(_diagonals_code, ("=&f", "r", "r", "n"), (vector, 4 * entry, 4 * STEP), like.type)
+
+
 @gluon.jit
 def along_rows(per_row: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(per_row, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]

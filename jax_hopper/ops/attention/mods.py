@@ -23,7 +23,7 @@ from jax_hopper.spec.attention.params import Derivative, Mod, operand_name
 from jax_hopper.spec.precision import wide_type
 from jax_hopper.spec.scalar import lowering
 from jax_hopper.spec.scalar.graph import GATHER, Graph, Table, UnsupportedError
-from jax_hopper.spec.scalar.program import DTYPES, ancestors, load
+from jax_hopper.spec.scalar.program import CAST, DTYPES, ancestors, load
 
 # The arguments of a graph, which are its first steps. The score is last, since a mask has none.
 _BATCH, _HEAD, _QUERY, _KEY, _SCORE = range(5)
@@ -55,8 +55,10 @@ def fields(
         traced = _Traced(name, function, sizes, query, indices)
         if positions:
             _refuse_slices(name, traced.closed.consts, sizes, typed.varying(positions(sizes.queries)))
-        found[name], operands = traced.mod()
-        found["mod_operands"] |= dict(zip(found[name].operands, operands, strict=True))
+        mod, operands = traced.mod()
+        # A ring's positions have gaps.
+        found[name] = mod._replace(positions=()) if positions else mod
+        found["mod_operands"] |= dict(zip(mod.operands, operands, strict=True))
     return found
 
 
@@ -161,7 +163,18 @@ class _Traced:
         value = lowering.programs(lambda *x: by_pair(*x)[0], *examples)
         derivatives = _derivatives(by_pair, examples) if scores else ()
         operands = [self._vector(at) if outside(at) else ("entries", self._table(graph.table(at))) for at in sources]
-        return Mod(self._names(operands), value, derivatives), operands
+        names = self._names(operands)
+        positions = tuple(name for name, at in zip(names, sources, strict=True) if self._is_position(at))
+        return Mod(names, value, derivatives, positions=positions), operands
+
+    def _is_position(self, at: int) -> bool:
+        """Whether the step is `q` or `k`, plus anything that depends on neither."""
+        step = self.graph.steps[at]
+        moving = [x for x in step.inputs if self.graph.reads[x] & {_QUERY, _KEY}]
+        is_shifted = step.op == "add" or (step.op in ("sub", CAST) and step.inputs[0] in moving)
+        if is_shifted and step.dtype == "int32" and len(moving) == 1:
+            return self._is_position(*moving)
+        return at in (_QUERY, _KEY)
 
     def _vector(self, result: int) -> tuple[str, jax.Array]:
         side = _KEY if _KEY in self.graph.reads[result] else _QUERY

@@ -27,6 +27,7 @@ class Mod(NamedTuple):
     derivatives: tuple[Derivative | None, ...] = ()
     refusal: str | None = None  # Why no kernel takes it.
     reads_query: bool = True
+    positions: tuple[str, ...] = ()  # The operands that go up by one from each position to the next.
 
     @property
     def slope(self) -> Program | None:

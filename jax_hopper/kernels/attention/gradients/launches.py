@@ -11,7 +11,17 @@ import numpy as np
 from triton import cdiv
 from triton.language import constexpr
 
-from jax_hopper.kernels.attention import block_mask, block_sparsity, padding, pointers, results, score, splits, tiling
+from jax_hopper.kernels.attention import (
+    block_mask,
+    block_sparsity,
+    distances,
+    padding,
+    pointers,
+    results,
+    score,
+    splits,
+    tiling,
+)
 from jax_hopper.kernels.attention.gradients import kernels, operand_kernels
 from jax_hopper.kernels.attention.lookups import per_head
 from jax_hopper.kernels.attention.preprocess import Statistics
@@ -49,6 +59,7 @@ class Gradients:
             pointers.operand_of(spec.cotangents.output_grad, spec.inputs.query, spec.batch, queries),
         )
         query, key, value, output_grad = (pointers.split(spec, x) for x in operands)
+        self.logit_sizes: jax.Array | None = None  # A bound on each query's sum of absolute gradients, once known.
         self.params = kernels.BackwardParams(
             *(query, key, value, output_grad),
             statistics,
@@ -104,9 +115,8 @@ class Gradients:
         if self.spec.options.is_part or not has_remainder(self.spec.inputs):
             return self
         sums, exact = self._term_sums(False, _ONE if self.spec.options.score_mod else None), copy.copy(self)
-        exact.params = self.params._replace(
-            statistics=results.with_exact_deltas(self.spec, self.params.statistics, sums)
-        )
+        statistics, errors = results.with_exact_deltas(self.spec, self.params.statistics, sums["terms"])
+        exact.params, exact.logit_sizes = self.params._replace(statistics=statistics), sums["sizes"] + jnp.abs(errors)
         return exact
 
     def _launch(self, kernel: Any, by_key: bool, ctas: int, outputs: Wanted, **arguments: Any) -> dict[str, jax.Array]:
@@ -122,15 +132,15 @@ class Gradients:
         outputs = dict.fromkeys(names, jax.ShapeDtypeStruct((*self.batch_heads, length), jnp.float32))
         return self._launch(kernel, by_key, math.prod(self.batch_heads), outputs, **arguments)
 
-    def _term_sums(self, by_key: bool, slope: Program | None, of_sizes: bool = False) -> jax.Array:
-        kernel = operand_kernels.portable_attention_operand_sums
-        return self._row_sums(kernel, by_key, ("terms",), SLOPE=slope, OF_SIZES=of_sizes)["terms"]
+    def _term_sums(self, by_key: bool, slope: Program | None) -> dict[str, jax.Array]:
+        return self._row_sums(operand_kernels.portable_attention_operand_sums, by_key, ("terms", "sizes"), SLOPE=slope)
 
     def _of_operand(self, name: str, derivative: Derivative) -> jax.Array:
-        slope, entry = derivative
-        sums = self._term_sums("keys" in axes_of(name), slope, of_sizes=entry is not None)
-        if entry is None:
-            return sums
+        (slope, entry), mod = derivative, self.spec.options.score_mod
+        if entry is None or mod is None:
+            return self._term_sums("keys" in axes_of(name), slope)["terms"]
+        if (sums := self.logit_sizes) is None or not slope.is_constant(1):
+            sums = self._term_sums(False, slope)["sizes"]
         *copies, entries = self.spec.wanted[name].shape
         bounds = sum_to(sums, jax.ShapeDtypeStruct((*copies, 1), jnp.float32)) + jnp.finfo(jnp.float32).tiny
         words = self._launch(
@@ -146,6 +156,7 @@ class Gradients:
             updates=("totals",),
             SLOPE=slope,
             ENTRY=entry,
+            BY_DISTANCE=distances.is_by_distance(entry, mod, self.spec.inputs),
         )["totals"]
         low, high = words[..., 0], words[..., 1] - (words[..., 0] >> 31)
         return (
@@ -156,7 +167,7 @@ class Gradients:
         wanted, config, batch_heads = self.spec.wanted["bias"], self.config.dbias, self.batch_heads
         if 1 in wanted.shape[-2:]:
             by_key = wanted.shape[-1] > 1
-            sums = (self if by_key else self._without_delta_error())._term_sums(by_key, None)
+            sums = (self if by_key else self._without_delta_error())._term_sums(by_key, None)["terms"]
             return jnp.expand_dims(sums, -2 if by_key else -1)
         kinds = block_sparsity.classify(*self.masking, config.tile)
         grid, matrices = kinds.shape[-2:], math.prod(wanted.shape[:-2])

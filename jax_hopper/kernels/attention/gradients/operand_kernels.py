@@ -42,24 +42,44 @@ def _terms(
 def portable_attention_operand_sums(
     params: BackwardParams,
     terms: tl.tensor,
+    sizes: tl.tensor,
     SLOPE: tl.constexpr,
-    OF_SIZES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """For each of the mask's rows, the sum of the terms, or of their absolute values."""
+    """For each of the mask's rows, the sum of the terms, and that of their absolute values."""
     ROWS: tl.constexpr = BLOCK_N if params.mask.transposed else BLOCK_M
     COLUMNS: tl.constexpr = BLOCK_M if params.mask.transposed else BLOCK_N
     batch_head, tile = divide(tl.program_id(0), tl.cdiv(params.mask.rows, ROWS))
     batch, head = divide(batch_head, params.query.heads)
     own = load_side(params, (batch, tile * ROWS, head, 0), ROWS, params.mask.transposed)
-    sums = tl.zeros([ROWS], tl.float32)
+    term_sums, size_sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
     cursor, steps = block_mask.block_range(params.mask, batch, head, tile, ROWS, COLUMNS)
     for step in range(steps):
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, ROWS, COLUMNS)
         block = _terms(params, (batch, head, tile * ROWS, first), is_partial, own, SLOPE, COLUMNS)[0]
-        sums += tl.sum(tl.abs(block) if OF_SIZES else block, 1)
-    store_sums(params, terms, (batch, head, tile), sums)
+        term_sums += tl.sum(block, 1)
+        size_sums += tl.sum(tl.abs(block), 1)
+    store_sums(params, terms, (batch, head, tile), term_sums)
+    store_sums(params, sizes, (batch, head, tile), size_sums)
+
+
+@triton.jit
+def _add(table: tl.tensor, index: tl.tensor, inverse_bound: tl.tensor, terms: tl.tensor) -> None:
+    places = table + index + tl.zeros(terms.shape, tl.int32)
+    tl.atomic_add(places, (terms * inverse_bound * FULL_SCALE).to(tl.int64), terms != 0, sem="relaxed")
+
+
+@triton.jit
+def _diagonal_sums(terms: tl.tensor) -> tl.tuple:
+    """Of `column - row` from 0 up, then from minus the columns up, and so on."""
+    COLUMNS: tl.constexpr = terms.shape[1]
+    skewed = tl.arange(0, terms.shape[0])[:, None] + tl.arange(0, COLUMNS)[None, :]
+    terms = tl.gather(terms, skewed % COLUMNS, 1)
+    sums: tl.tuple = ()
+    for wraps in tl.static_range((terms.shape[0] + COLUMNS - 1) // COLUMNS + 1):
+        sums += (tl.sum(tl.where(skewed // COLUMNS == wraps, terms, 0.0), 0),)
+    return sums
 
 
 @triton.jit
@@ -71,10 +91,11 @@ def portable_attention_table_grad(
     totals: tl.tensor,
     SLOPE: tl.constexpr,
     ENTRY: tl.constexpr,
+    BY_DISTANCE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`matrices` says to which copy of the table each sequence and head adds."""
+    """`matrices` says to which copy of the table each sequence and head adds. A diagonal may share its entry."""
     batch_head, tile = divide(tl.program_id(0), tl.cdiv(params.mask.rows, BLOCK_M))
     batch, head = divide(batch_head, params.query.heads)
     own = load_side(params, (batch, tile * BLOCK_M, head, 0), BLOCK_M, False)
@@ -84,5 +105,12 @@ def portable_attention_table_grad(
     for step in range(steps):
         first, is_partial = block_mask.block_at(params.mask, cursor, step, tile, BLOCK_M, BLOCK_N)
         terms, arguments = _terms(params, (batch, head, tile * BLOCK_M, first), is_partial, own, SLOPE, BLOCK_N)
-        index = scalar.evaluate(ENTRY, arguments) + tl.zeros([BLOCK_M, BLOCK_N], tl.int32)
-        tl.atomic_add(table + index, (terms * inverse * FULL_SCALE).to(tl.int64), terms != 0, sem="relaxed")
+        if BY_DISTANCE:
+            sums = _diagonal_sums(terms)
+            for wraps in tl.static_range(len(sums)):
+                distances = tl.arange(0, BLOCK_N) - wraps * BLOCK_N
+                pairs = (batch, head, tile * BLOCK_M + tl.maximum(-distances, 0), first + tl.maximum(distances, 0))
+                index = scalar.evaluate(ENTRY, (0.0,) + mods.arguments(params.score_fn.mod, pairs))
+                _add(table, index, inverse, sums[wraps])
+        else:
+            _add(table, scalar.evaluate(ENTRY, arguments), inverse, terms)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention import score
+from jax_hopper.kernels.attention import mods, score
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.sm90 import backward_pipelines as at
 from jax_hopper.kernels.attention.sm90.backward_pipelines import BackwardPipelines
@@ -14,7 +14,7 @@ from jax_hopper.kernels.attention.sm90.scores import (
     defers_scale,
     drop,
     in_pieces,
-    pairs,
+    mod_operands,
     product_count,
     start_product,
 )
@@ -124,6 +124,10 @@ class Consumer:
         if by_key.has("bias"):
             bias = by_key.along_rows("bias", fragments.zeros(self.config.block_m))
         offsets = by_query.along_columns("offsets") if self.config.early_offsets else 0.0
+        if self.score_fn.mod is not None:
+            WINDOW: gl.constexpr = (self.config.block_m + self._row(), -1, self.config.ctas)
+            corner, like = self._corner(work, step), fragments.zeros(self.config.block_m)
+            operands = mod_operands(self.score_fn.mod, self.mask, corner, (by_key, by_query), WINDOW, like)
         scores = warpgroup_mma_wait(product_count(self.config.value_size) * self.config.early_dp, deps=[products])
         if self.score_fn.softcap is not None:
             self.ping_pong.wait()
@@ -133,8 +137,7 @@ class Consumer:
         else:
             scores, slope = score.apply(self.score_fn, scale, scores, bias)
         if self.score_fn.mod is not None:
-            unmodified, place = scores, pairs(self.mask, self._corner(work, step), self.config.block_m)
-            scores = score.modified(self.score_fn, place, unmodified)
+            unmodified, scores = scores, mods.applied(self.score_fn.mod, operands, scores)
         if is_slow | needs_mask:
             if is_slow:
                 if defers_scale(self.score_fn):
@@ -152,7 +155,8 @@ class Consumer:
         offsets = offsets if self.config.early_offsets else by_query.along_columns("offsets")
         weights = gl.exp2(gl.fma(scores, unit_log2, -offsets))
         if self.score_fn.mod is not None:
-            slope = score.through_mod(self.score_fn, place, unmodified, weights, slope)
+            if self._has_any_slope():
+                slope = mods.times_slope(self.score_fn.mod, operands, unmodified, weights, slope)
         return weights, slope, dp
 
     @gluon.jit

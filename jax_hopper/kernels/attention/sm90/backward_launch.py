@@ -9,7 +9,7 @@ from triton import cdiv
 
 from jax_hopper.kernels.attention import block_mask, padding, preprocess, results, score, splits
 from jax_hopper.kernels.attention.gradients import launches
-from jax_hopper.kernels.attention.sm90 import dq_accum, dq_semaphore, operands, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import dq_accum, dq_semaphore, mod_vectors, operands, schedule, vectors
 from jax_hopper.kernels.attention.sm90.backward import hopper_attention_backward
 from jax_hopper.kernels.attention.sm90.backward_producer import Operands
 from jax_hopper.kernels.attention.sm90.config import BackwardConfig
@@ -29,7 +29,8 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
     statistics, control = preprocess.preprocess(spec, target, SEMAPHORE_WORDS.value * blocks)
     per_query = {name: getattr(statistics, name).reshape(*batch, heads, -1) for name in ("offsets", "shifts", "deltas")}
     mask = block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=True)
-    reads = vectors.without_lookups(mask, score.function_of(options, inputs, batch))
+    options, inputs = mod_vectors.tabulated(target, options, inputs)
+    reads = vectors.without_lookups(options, inputs, mask, score.function_of(options, inputs, batch))
     visits = dq_semaphore.visits_of(summary, spec, config)
     batch_heads = math.prod(batch) * spec.wanted["key"].shape[-2] * config.head_splits
     tiles = cdiv(mask.rows, config.tile[1])
@@ -46,7 +47,7 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
         target,
         ctas=min(batch_heads * tiles, target.multiprocessors // config.ctas),
         cluster=config.ctas,
-        operands=_operands(spec, config, summary, per_query),
+        operands=_operands(spec._replace(options=options, inputs=inputs), config, summary, per_query),
         **reads | earlier,
         shifts=strided(per_query["shifts"][..., None, :], batch),
         schedule=(control, *order),
@@ -75,7 +76,7 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
         )
     computed = splits.summed(written, config.head_splits)
     computed |= {DQ_ACCUM: written["accum"]} if visits.later else {"query": written["query_grad"]}
-    if spec.wanted.keys() & {"bias", "scale", *options.operand_derivatives}:
+    if spec.wanted.keys() & {"bias", "scale", *spec.options.operand_derivatives}:
         computed |= launches.Gradients(spec, target, launches.choose(spec, target), summary, statistics).of_options()
     return results.gradients(spec, statistics, computed)
 
@@ -85,7 +86,7 @@ def _operands(
 ) -> Operands:
     options, inputs, batch = spec.options, spec.inputs, spec.batch
     query_heads, heads = inputs.query.shape[-2], spec.wanted["key"].shape[-2] * config.head_splits
-    (queries, keys), (by_query, by_key) = lengths(options, inputs), vectors.arrays(options, inputs)
+    (queries, keys), (by_query, by_key) = lengths(options, inputs), vectors.arrays(options, inputs, transposed=True)
     by_query = {name: statistics[name] for name in vectors.statistics_names(inputs, config)} | by_query
 
     def of_queries(array: jax.Array, width: int, live: jax.Array | None = None) -> operands.TmaOperand:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention import block_mask, score
+from jax_hopper.kernels.attention import block_mask, distances, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.sm90 import backward_pipelines as at
@@ -78,7 +78,12 @@ def _load_step(
     output_grads.load(rows.first, barrier, qdo.tile(step, at.OUTPUT_GRADS))
     batch_head = batch * operands.query_heads + head
     pipelines.by_query.at(qdo.stage(step)).load(operands.by_query, (batch, batch_head, first_query), barrier)
-    pipelines.by_key.at(qdo.stage(step)).load(operands.by_key, (batch, batch_head, first_key), barrier)
+    by_key: gl.tuple = (batch, batch_head, first_key)
+    if vectors.has_distances(operands.by_key.names):
+        # The least distance is that of the tile's first key from the query just past the block.
+        length = operands.query.descriptor.shape[2]
+        by_key += (distances.origin(length) + first_key - first_query - operands.query.rows,)
+    pipelines.by_key.at(qdo.stage(step)).load(operands.by_key, by_key, barrier)
     rows.fill(qdo, step, 2)
 
 

@@ -46,11 +46,15 @@ class ForwardConfig:
         return 2 * (self.block_m * per_query + self.kv_stages * self.block_n * (self.key_width + self.value_width))
 
     def with_room(self, argument_bytes: int, by_query: int, by_key: int, with_remainder: bool) -> "ForwardConfig":
-        """For so many vectors too."""
-        needed = argument_bytes + _STAGE_BYTES * (self.consumers * self.q_stages + 2 * self.kv_stages)
-        needed += 4 * (by_query * self.q_stages * self.block_m + by_key * self.kv_stages * self.block_n)
-        is_full = self.shared_memory + needed + _CONSTANTS_BYTES * with_remainder > SHARED_MEMORY + _SPARE_BYTES
-        return replace(self, most_output_width=self.output_width // 2) if is_full else self
+        """For vectors too, of so many words in a stage."""
+
+        def fits(config: ForwardConfig) -> bool:
+            needed = argument_bytes + _STAGE_BYTES * (config.consumers * config.q_stages + 2 * config.kv_stages)
+            needed += 4 * (by_query * config.q_stages + by_key * config.kv_stages) + _CONSTANTS_BYTES * with_remainder
+            return config.shared_memory + needed <= SHARED_MEMORY + _SPARE_BYTES
+
+        narrower = replace(self, most_output_width=self.output_width // 2)
+        return next(filter(fits, (self, narrower)), replace(narrower, q_stages=1))
 
 
 @dataclass(frozen=True)
@@ -104,13 +108,12 @@ class BackwardConfig:
         """Longer tiles start so far apart that L2 loses a block before the next comes, so they take heads singly."""
         return self.ctas * LOCKSTEP_BUDGET // (self.block_m * self.bytes_per_query)
 
-    def shared_memory(self, by_query: int, by_key: int) -> int:
-        """With so many vectors."""
+    def shared_memory(self, words: int) -> int:
+        """With so many words of vectors in a stage."""
         rows = self.kv_stages * self.block_n + self.q_stages * self.block_m
         partner_keys = (self.ctas - 1) * self.kv_stages * self.block_n * self.partner_width
         ds = self.ctas * self.ds_stages * self.block_n * self.block_m
-        vectors = 4 * self.q_stages * (by_query * self.block_m + by_key * self.block_n)
-        return 2 * (rows * (self.key_width + self.value_width) + partner_keys + ds) + vectors
+        return 2 * (rows * (self.key_width + self.value_width) + partner_keys + ds) + 4 * self.q_stages * words
 
 
 @dataclass(frozen=True)

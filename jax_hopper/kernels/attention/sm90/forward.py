@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention import block_mask, score
+from jax_hopper.kernels.attention import block_mask, distances, mods, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.score import ScoreFunction
@@ -21,7 +21,7 @@ from jax_hopper.kernels.attention.sm90.scores import (
     defers_scale,
     drop,
     in_pieces,
-    pairs,
+    mod_operands,
     start_product,
 )
 from jax_hopper.kernels.attention.sm90.softmax import Softmax
@@ -115,6 +115,7 @@ def _producer(
     """Any `splits` are the last batch axis."""
     BLOCK_M: gl.constexpr = pipelines.consumers * fragments.ROWS
     BLOCK_N: gl.constexpr = key.rows
+    BY_DISTANCE: gl.constexpr = vectors.has_distances(by_key.names)
     step, work = gl.to_tensor(0), gl.to_tensor(0)
     values, rows = Head(value, step, step, step), PaddedRows(step, step, value.padding is not None)
     padded, spare = _padded_in_front(mask, BLOCK_M, BLOCK_N)
@@ -137,7 +138,9 @@ def _producer(
             kind = gl.where(is_idle, _HIDDEN, is_partial.to(gl.int32)) if pipelines.is_split else is_partial
             pipelines.keys.producer_acquire(step, (column, kind))
             keys.load(column, pipelines.keys.producer_expect_tx(step, tile_bytes(key)), pipelines.keys.tile(step))
-            _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column))
+            # The least distance is that of the block's first key from the query just past the tile.
+            least = (distances.origin(mask.rows) + column - (tile + 1) * BLOCK_M + spare,) if BY_DISTANCE else ()
+            _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least)
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
             rows.fill(pipelines.values, step, 1)
             if done == 0:
@@ -212,15 +215,22 @@ class Consumer:
             scores = score.apply(self.score_fn, scale, scores, bias)[0]
         if self.score_fn.mod is not None:
             corner = (tile.batch, tile.head, tile.row, column)
-            scores = score.modified(self.score_fn, pairs(self.mask, corner, keys.shape[0]), scores)
+            WINDOW: gl.constexpr = ((pipelines.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
+            operands = mod_operands(self.score_fn.mod, self.mask, corner, (by_query, by_key), WINDOW, scores)
+            scores = mods.applied(self.score_fn.mod, operands, scores)
         # Ahead of the branch, a full block's maxima are found while its tanh or its bias is applied.
-        EARLY_MAX: gl.constexpr = self.score_fn.softcap is not None or self.score_fn.bias is not None
+        EARLY_MAX: gl.constexpr = (
+            self.score_fn.softcap is not None or self.score_fn.bias is not None or self.score_fn.mod is not None
+        )
         maxes = fragments.thread_max(scores) if EARLY_MAX else ()
+        FOR_MASK_MOD: gl.constexpr = vectors.count(by_key.names, "mask_mod")
         if is_partial:
             # Rows past the end see nothing.
             row = gl.where(is_partial == _HIDDEN, self.mask.rows, tile.row) if pipelines.is_split else tile.row
             scores = apply_mask(self.mask, (tile.batch, tile.head, row, column), by_query, by_key, scores)
             maxes = fragments.thread_max(scores) if EARLY_MAX else ()
+            if FOR_MASK_MOD > 0 and FOR_MASK_MOD == len(by_key.buffers):
+                fence_async_shared()
         maxes = maxes if EARLY_MAX else fragments.thread_max(scores)
         deferred = gl.where(cannot_defer(self.score_fn, scale), 1.0, scale) if defers_scale(self.score_fn) else None
         softmax, next_weights, needs_rescale, rescale = softmax.update(scores, maxes, deferred, FIRST)
@@ -228,7 +238,7 @@ class Consumer:
             noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
             kept = drop(self.score_fn.dropout, noise, next_weights, 0.0)
             softmax, next_weights = softmax.drop(next_weights, kept), kept
-        if len(by_key.buffers) > 0:
+        if len(by_key.buffers) > FOR_MASK_MOD:
             # A release does not wait for loads from shared memory, which TMA could then overtake.
             fence_async_shared()
         if len(by_query.buffers) > 0:

@@ -9,7 +9,7 @@ from triton import cdiv
 from triton.language import constexpr
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, pack_gqa, padding, results, score
-from jax_hopper.kernels.attention.sm90 import combine, operands, promotion, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import combine, mod_vectors, operands, promotion, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.summaries import Summary, summarise
@@ -62,18 +62,20 @@ def _launch(
     heads, (length, key_length) = inputs.query.shape[-2], lengths(options, inputs)
     paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
     mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
-    by_query, by_key = vectors.arrays(options, inputs)
+    options, inputs = mod_vectors.tabulated(target, options, inputs)
+    by_query, by_key = vectors.arrays(options, inputs, transposed=False)
     reads: dict[str, Any] = {
         "query": operands.tma_operand(spec.inputs.query, batch, heads, (ROWS.value, config.key_width), group=group),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
         "value": operands.tma_operand(inputs.value, batch, heads, (config.block_n, config.value_width), live, paging),
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
         "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
-        **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
+        **vectors.without_lookups(options, inputs, mask, score.function_of(options, inputs, batch)),
         "splits": config.splits if config.splits > 1 else None,
     }
     reads |= {name: reads[name]._replace(is_read_once=constexpr(config.reads_once)) for name in ("key", "value")}
-    config = config.with_room(_argument_bytes(reads), len(by_query), len(by_key), spec.with_remainder)
+    words = vectors.words(" ".join(by_query), config.block_m), vectors.words(" ".join(by_key), config.block_n)
+    config = config.with_room(_argument_bytes(reads), *words, spec.with_remainder)
     scheduled = schedule.for_queries(
         ForwardSpec(options, inputs, spec.wanted), target, batch, cdiv(length, config.block_m), inputs[1:3]
     )

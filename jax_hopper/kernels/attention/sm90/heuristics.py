@@ -6,7 +6,7 @@ from dataclasses import replace
 from triton import cdiv
 
 from jax_hopper.kernels.attention import block_sparsity, pack_gqa, splits
-from jax_hopper.kernels.attention.sm90 import schedule, vectors
+from jax_hopper.kernels.attention.sm90 import mod_vectors, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import (
     MOST_SHARED_MEMORY,
     SHARED_MEMORY,
@@ -19,6 +19,7 @@ from jax_hopper.kernels.attention.sm90.config import (
 from jax_hopper.kernels.attention.sm90.operands import packed_members
 from jax_hopper.spec.attention.dq_accum import columns
 from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, TangentSpec, has_bias_rows, lengths
+from jax_hopper.spec.scalar.program import LOAD, Program
 from jax_hopper.toolchain.target import Target
 
 # Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
@@ -43,12 +44,28 @@ def _has_terms_by_pair(spec: Spec) -> bool:
     return has_bias_rows(spec.inputs) or spec.options.score_mod is not None
 
 
+def _has_light_mod(spec: Spec) -> bool:
+    """Any `score_mod` reads only vectors, and few of them along the keys."""
+    options = mod_vectors.by_distance(spec.options, spec.inputs)
+    by_query, by_key = mod_vectors.chosen(options, spec.inputs, transposed=False)
+    others = set(options.score_mod.operands if options.score_mod else ()) - by_query.keys()
+    return len(others) <= 1 and others <= by_key.keys()
+
+
+def _may_be_sparse(spec: Spec) -> bool:
+    """A comparison cuts the scores in two, but an intersection, an equality or a table may leave little."""
+    mod = spec.options.mask_mod
+    is_narrowed = mod and isinstance(mod.value, Program) and {x.op for x in mod.value.steps} & {"and", "eq", LOAD}
+    return bool(is_narrowed) or spec.inputs.key_segments is not None or spec.inputs.mask is not None
+
+
 def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     inputs, (length, keys) = spec.inputs, lengths(spec.options, spec.inputs)
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
     # A quarter of two wide blocks would be empty.
     is_ragged = 128 < keys <= 192
-    block_n = 128 if _is_narrow(*widths) and not _has_terms_by_pair(spec) and not is_ragged else 64
+    has_registers = _is_narrow(*widths) and not has_bias_rows(inputs) and _has_light_mod(spec)
+    block_n = 128 if has_registers and not is_ragged else 64
     light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
     takes_three = max(widths) <= 64 and inputs.given().keys() <= light and not _has_terms_by_pair(spec)
@@ -125,10 +142,11 @@ def backward(spec: BackwardSpec, target: Target) -> BackwardConfig:
         for ctas in ((2, 1) if takes_pairs else (1,))
         for kv, q, ds in stages
     )
-    by_query, by_key = vectors.names(inputs)
-    counts = len(vectors.statistics_names(inputs, tiles)) + len(by_query), len(by_key)
+    by_query, by_key = vectors.names(spec.options, inputs, transposed=True)
+    words = vectors.words(" ".join([*vectors.statistics_names(inputs, tiles), *by_query]), tiles.block_m)
+    words += vectors.words(" ".join(by_key), tiles.block_n)
     room = MOST_SHARED_MEMORY - _BACKWARD_OVERHEAD - _BYTES_FOR_AN_ARRAY * len(inputs.given()) * max(len(spec.batch), 1)
-    config = next(candidate for candidate in candidates if candidate.shared_memory(*counts) <= room)
+    config = next(candidate for candidate in candidates if candidate.shared_memory(words) <= room)
     tiles_per_head = math.prod(spec.batch) * cdiv(inputs.key.shape[-3], config.block_n)
     head_splits = max(schedule.causal_head_splits(spec, config), splits.head_splits(spec, target, tiles_per_head))
     return replace(config, head_splits=head_splits)
@@ -137,19 +155,19 @@ def backward(spec: BackwardSpec, target: Target) -> BackwardConfig:
 def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
     query, _, value = spec.inputs[:3]
     config = BackwardConfig(query.shape[-1], value.shape[-1], orders_dq=spec.options.reproducible)
-    widths, has_rows = config.key_width + config.value_width, _has_terms_by_pair(spec)
+    widths, is_by_pair = config.key_width + config.value_width, _has_terms_by_pair(spec)
     if widths <= 128:
         return replace(
             config,
             early_dp=True,
-            early_offsets=not has_rows,
-            ping_pong=not has_rows,
-            holds_keys=not has_rows,
+            early_offsets=not is_by_pair,
+            ping_pong=not is_by_pair,
+            holds_keys=not is_by_pair,
             holds_values=_has_light_scores(spec) and spec.inputs.bias is None,
         )
     # A softcap leaves no registers for early offsets, and packed documents were timed slower with them.
     config = replace(
-        config, early_offsets=not has_rows and spec.options.softcap is None and spec.inputs.key_segments is None
+        config, early_offsets=not is_by_pair and spec.options.softcap is None and spec.inputs.key_segments is None
     )
     if config.key_width > 128:
         has_room = _is_narrow(config.key_width, config.value_width) and _has_light_scores(spec)
@@ -159,7 +177,7 @@ def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
 
 def _gains_by_pairs(spec: BackwardSpec, target: Target, tiles: BackwardConfig) -> bool:
     """A pair halves the additions to dQ, but its partial blocks are twice as wide, and its CTAs wait for each other."""
-    inputs, keys, span = spec.inputs, spec.inputs.key.shape[-3], schedule.typical_span(spec)
+    keys, span = spec.inputs.key.shape[-3], schedule.typical_span(spec)
     can_share = tiles.key_width >= 128 and columns(tiles.key_size) % 64 == 0 and target.multiprocessors > 1
     leaves_one_idle = -keys % (2 * tiles.block_n) >= tiles.block_n and keys < 16 * tiles.block_n
     if not can_share or leaves_one_idle:
@@ -167,4 +185,4 @@ def _gains_by_pairs(spec: BackwardSpec, target: Target, tiles: BackwardConfig) -
     if not tiles.splits_keys:
         # Tiles of 64 keys are bound by those additions.
         return span >= 256
-    return span >= 1024 and inputs.key_segments is None and inputs.mask is None
+    return span >= 1024 and not _may_be_sparse(spec)

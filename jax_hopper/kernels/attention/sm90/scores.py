@@ -7,9 +7,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from jax_hopper.kernels.attention import block_mask, dense_mask, mods
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import Dropout, ScoreFunction
-from jax_hopper.kernels.attention.sm90.vectors import Staged
+from jax_hopper.kernels.attention.sm90.vectors import Staged, is_by_distance
+from jax_hopper.kernels.common import scalar
 from jax_hopper.kernels.common.strided import address
-from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.kernels.sm90.tiles import Tile
 from jax_hopper.spec.attention.params import LEAST_UNIT, MOST_UNIT
 
@@ -89,7 +90,11 @@ def apply_mask(mask: BlockMask, corner: gl.tuple, by_row: Staged, by_column: Sta
             allowed |= (words >> member % 2 * 16 & 0xFFFF) << 16 * block
         # A tile narrower than a block may start in its middle.
         bits &= allowed >> column % dense_mask.BLOCK // 4
-    scores, keys = fragments.keep(scores, bits), fragments.along_rows(rows, scores)
+    kept = scores
+    # A function is often all that cuts a block.
+    if True if mask.mod is None else ptx.any_in_warp(~bits << (32 - COLUMNS // 4) != 0):
+        kept = fragments.keep(scores, bits)
+    scores, keys = kept, fragments.along_rows(rows, scores)
     if by_column.has("key_start"):
         scores = gl.where(keys >= by_column.along_columns("key_start"), scores, float("-inf"))
     if by_column.has("key_stop"):
@@ -98,18 +103,31 @@ def apply_mask(mask: BlockMask, corner: gl.tuple, by_row: Staged, by_column: Sta
         column_ids = by_column.along_columns("query_segments" if mask.transposed else "key_segments")
         scores = gl.where(by_row.along_rows(ROW_IDS, scores) == column_ids, scores, float("-inf"))
     if mask.mod is not None:
-        scores = gl.where(mods.shows(mask.mod, pairs(mask, corner, COLUMNS)), scores, float("-inf"))
+        operands = mod_operands(mask.mod, mask, corner, (by_row, by_column), None, scores)
+        scores = gl.where(scalar.evaluate(mask.mod.value, operands), scores, float("-inf"))
     return scores
 
 
 @gluon.jit
-def pairs(mask: BlockMask, corner: gl.tuple, COLUMNS: gl.constexpr) -> gl.tuple:
-    """The batch, the head, the queries and the keys of a block."""
-    rows, columns = fragments.coordinates(corner[2], corner[3], COLUMNS)
-    if mask.transposed:
-        return corner[0], corner[1], columns, rows
-    else:
-        return corner[0], corner[1], rows, columns
+def mod_operands(
+    function: mods.Function, mask: BlockMask, corner: gl.tuple, staged: gl.tuple, WINDOW: gl.constexpr, like: gl.tensor
+) -> gl.tuple:
+    """For a block. `staged` are the vectors by row and by column, and `WINDOW` is as in `Staged.along_diagonals`."""
+    by_row, by_column = staged
+    by_key = staged[0 if mask.transposed else 1]
+    values: gl.tuple = ()
+    for index in gl.static_range(len(function.operands)):
+        if function.operands[index].array is not None:
+            rows, columns = fragments.coordinates(corner[2], corner[3], like.shape[1])
+            pairs = (columns, rows) if mask.transposed else (rows, columns)
+            values += (mods.read(function.operands[index], corner[:2] + pairs),)
+        elif is_by_distance(function.operands[index].axis):
+            values += (by_key.along_diagonals(function.operands[index].axis, WINDOW, like),)
+        elif by_row.has(function.operands[index].axis):
+            values += (by_row.along_rows(function.operands[index].axis, like),)
+        else:
+            values += (by_column.along_columns(function.operands[index].axis),)
+    return values
 
 
 @gluon.jit

@@ -27,7 +27,7 @@ def run(spec: TangentSpec, target: Target, config: TangentConfig) -> dict[str, j
     def described(name: str, tile: tuple[int, int], live: jax.Array | None = None) -> tuple[operands.TmaOperand, ...]:
         return tuple(operands.tma_operand(x, batch, heads, tile, live) for x in spec.with_tangent(name))
 
-    by_query, by_key = vectors.arrays(options, inputs)
+    by_query, by_key = vectors.arrays(options, inputs, transposed=False)
     loaded = Operands(
         described("query", (ROWS.value, config.key_width)),
         described("key", (config.block_n, config.key_width)),
@@ -45,7 +45,7 @@ def run(spec: TangentSpec, target: Target, config: TangentConfig) -> dict[str, j
         operands=loaded,
         output=output,
         remainder=remainder,
-        **vectors.without_lookups(mask, score.function_of(options, inputs, batch)),
+        **vectors.without_lookups(options, inputs, mask, score.function_of(options, inputs, batch)),
         params=tangents.params_of(spec),
         **schedule.for_queries(spec, target, batch, tiles, streamed),
         outputs=outputs,
