@@ -3,13 +3,15 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
+from jax_hopper.ops import tuning
 from tests.accuracy import assert_close, gradients
-from tests.machine import PORTABLE
+from tests.machine import HOPPER, PORTABLE
 from tests.mods.cases import normal
 from tests.mods.judge import dense
 from tests.scaling import rings
@@ -33,6 +35,47 @@ def test_it_is_the_largest_visible_score_of_each_head(name, queries, implementat
     assert largest.dtype == np.float32 and len(results) == 1 + ("return_residual" in options)
     np.testing.assert_allclose(largest, want["max_logits"], rtol=1e-3)
     assert_close(results[0], want["output"])
+
+
+# The queries, the keys, the head size, and the call's other arguments.
+ON_HOPPER = {
+    **{name: (300, 300, 128, options) for name, options in OPTIONS.items()},
+    "three warpgroups": (1100, 1100, 64, {}),
+    "packed": (20, 500, 128, {"is_causal": True, "query_offset": 480}),
+    "a traced scale": (300, 300, 256, {"scale": np.array(0.3, np.float32)}),
+    "a negative scale": (300, 300, 256, {"scale": np.array(-0.3, np.float32)}),
+}
+
+
+@pytest.mark.parametrize("implementation", [HOPPER])
+@pytest.mark.parametrize(
+    ("name", "splits"), [*((name, 1) for name in ON_HOPPER), ("packed", 3), (next(iter(OPTIONS)), 2)]
+)
+def test_the_hopper_kernel_gives_it_beside_the_gradients(name, splits, implementation):
+    queries, keys, size, options = ON_HOPPER[name]
+    query, (key, value) = (
+        normal(2, queries, 2, size, dtype=jnp.bfloat16),
+        normal(2, 2, keys, 1, size, dtype=jnp.bfloat16),
+    )
+    query[0, -1, 1] = np.nan
+
+    def both(query, **more):
+        def attend(query):
+            output, *others = jax.tree.leaves(jax_hopper.attention(query, key, value, **options, **more))
+            return output, others[-1:]
+
+        output, pullback, last = jax.vjp(attend, query, has_aux=True)
+        return [jnp.nan_to_num(x) for x in (output, *pullback(jnp.ones_like(output)))], last
+
+    with tuning.override({"attention.hopper.splits": splits}):
+        got, [largest] = jax.jit(functools.partial(both, return_max_logits=True, implementation=implementation))(query)
+    want = jax.jit(functools.partial(dense, **options))(*(x.astype(np.float32) for x in (query, key, value)))[
+        "max_logits"
+    ]
+    is_spoilt = np.isnan(largest)
+    assert is_spoilt.tolist() == [[False, name != "functions"], [False, False]]
+    np.testing.assert_allclose(np.asarray(largest)[~is_spoilt], np.asarray(want)[~is_spoilt], rtol=1e-3)
+    assert_close(got, jax.jit(functools.partial(both, implementation="xla"))(query)[0])
 
 
 @pytest.mark.parametrize("implementation", ["xla", None, PORTABLE])

@@ -24,6 +24,23 @@ def absolute(x: tl.tensor) -> tl.tensor:
         return tl.abs(x)
 
 
+@triton.constexpr_function
+def _load_code(bits: int) -> str:
+    return f"{{ .reg .b64 at; mad.wide.s32 at, $2, {bits // 8}, $1; ld.global.nc.b{bits} $0, [at]; }}"
+
+
+@triton.jit
+def gather(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """In the layout of whatever uses it. Triton would load in another, and convert through shared memory."""
+    BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
+    if IS_AVAILABLE and (BITS == 16 or BITS == 32):
+        REGISTERS: tl.constexpr = "=r,l,r" if BITS == 32 else "=h,l,r"
+        operands = [table.to(tl.int64), index]
+        return tl.inline_asm_elementwise(_load_code(BITS), REGISTERS, operands, table.dtype.element_ty, True, 1)
+    else:
+        return tl.load(table + index)
+
+
 @tl.core.builtin
 def _scalar(value: tl.constexpr, dtype: tl.constexpr, _semantic: Any = None) -> tl.tensor:
     return _semantic.make_scalar(value.value, dtype.value)

@@ -69,7 +69,7 @@ def _step(PROGRAM: tl.constexpr, STEP: tl.constexpr, arguments: tl.tuple, values
     else:
         x, y = values[_input(PROGRAM, STEP, 0)], values[_input(PROGRAM, STEP, 1)]
         if OP == "load":
-            result = tl.load(x + y)
+            result = intrinsics.gather(x, y)
         elif OP == "select_n":
             result = tl.where(x, values[_input(PROGRAM, STEP, 2)], y)
         elif OP == "bitcast_convert_type":

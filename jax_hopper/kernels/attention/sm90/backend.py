@@ -13,8 +13,6 @@ from jax_hopper.toolchain.target import Target
 
 def _why_not(spec: Spec, _: Target) -> str | None:
     options, (query, key, value) = spec.options, spec.inputs[:3]
-    if options.with_max_logits:
-        return "does not take return_max_logits"
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"takes bfloat16 and float16, got {query.dtype}"
     # The backward kernel keeps each weight times its slope in bfloat16, whose sign would mark a dropped one.

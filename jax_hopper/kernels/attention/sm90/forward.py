@@ -299,7 +299,7 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
         queries.consumer_wait(work)
         tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3, 4)])
         sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
-        state = (Softmax.start(consumer.score_fn.unit_log2, sink), weights, acc)
+        state = (Softmax.start(consumer.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0), weights, acc)
         softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
             epilogue.write_output(finished, ping_pong.consumer, acc, (normaliser, unmultiplied, gain))
@@ -311,7 +311,7 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
         normaliser, log_sum = softmax.finish()
         if HAS_DROPOUT or HAS_SINKS:
             unmultiplied = gl.sum(softmax.unmultiplied, 1)
-        epilogue.write_statistics(tile, log_sum, softmax.shift())
+        epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)
         work += ping_pong.consumers
     ping_pong.finish()
     tma.store_wait(0)
@@ -330,6 +330,7 @@ def hopper_attention_forward(
     schedule: gl.tuple,
     log_sums: gl.tensor,
     shifts: gl.tensor,
+    max_logits: gl.tensor,
     totals: gl.tensor,
     output: tma.tensor_descriptor,
     remainder: tma.tensor_descriptor,
@@ -353,7 +354,7 @@ def hopper_attention_forward(
         arrays = (output, remainder)
         for_remainder = (row_sums.allocate_constants(DTYPE, CONFIG.value_width), totals)
     staging = allocate_tiles(DTYPE, CONSUMERS, fragments.ROWS, output.block_shape[-1])
-    epilogue = Epilogue(arrays, staging, log_sums, shifts)
+    epilogue = Epilogue(arrays, staging, log_sums, shifts, () if max_logits is None else (max_logits,))
     first = (Consumer(pipelines, PingPong(0, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     second = (Consumer(pipelines, PingPong(1, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     scheduler = TileScheduler(*schedule)

@@ -26,6 +26,7 @@ class Epilogue:
     staging: gl.shared_memory_descriptor
     log_sums: gl.tensor
     shifts: gl.tensor
+    max_logits: gl.tuple  # A pointer, if they are wanted.
 
     @gluon.jit
     def write_output(self, tile: WorkTile, CONSUMER: gl.constexpr, acc: gl.tuple, per_row: gl.tuple) -> None:
@@ -56,7 +57,7 @@ class Epilogue:
                 _store(self.arrays[1], place, staging.reinterpret(self.arrays[1].dtype), remainder)
 
     @gluon.jit
-    def write_statistics(self, tile: WorkTile, log_sum: gl.tensor, shift: gl.tensor) -> None:
+    def write_statistics(self, tile: WorkTile, log_sum: gl.tensor, shift: gl.tensor, largest: gl.tuple) -> None:
         shape, place = self.arrays[0].shape, coordinates(self.arrays[0], tile.row + fragments.rows())
         batch_head = tile.batch.to(gl.int64) * shape[1] + tile.head
         exists = (place[0] < shape[2]) & (tile.steps > 0)
@@ -65,6 +66,8 @@ class Epilogue:
         places = batch_head * shape[2] + place[0]
         gl.store(self.log_sums + places, log_sum, exists)
         gl.store(self.shifts + places, shift, exists)
+        if len(largest) > 0:
+            gl.store(self.max_logits[0] + places, gl.max(largest[0], 1), exists)
 
 
 @gluon.jit

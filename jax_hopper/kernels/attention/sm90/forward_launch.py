@@ -34,15 +34,19 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     own = None if config.packs_gqa or is_combined else summary
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
     live = padding.live_keys(own or summary._replace(packed=None), options, inputs)
-    if not is_combined:
-        return results.with_residual(
-            spec, _launch(spec._replace(inputs=inputs), target, config, own, live, inputs.batch)
-        )
-    # The splits are a further batch axis, along which the inputs are the same.
-    batch = (*inputs.batch, config.splits)
-    inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
-    partial = _launch(spec._replace(inputs=inputs), target, config, None, live, batch)
-    return results.with_residual(spec, combine.combine(spec, target, Saved(**partial)))
+    if is_combined:
+        # The splits are a further batch axis, along which the inputs are the same.
+        batch = (*inputs.batch, config.splits)
+        inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
+        partial = _launch(spec._replace(inputs=inputs), target, config, None, live, batch)
+        written = {"max_logits": partial.pop("max_logits").max(-3)} if options.with_max_logits else {}
+        written |= combine.combine(spec, target, Saved(**partial))
+    else:
+        written = _launch(spec._replace(inputs=inputs), target, config, own, live, inputs.batch)
+    if options.with_max_logits:
+        # The kernel's maximum passes over NaN.
+        written["max_logits"] = jnp.where(jnp.isnan(written["log_sums"]), jnp.nan, written["max_logits"])
+    return results.with_residual(spec, written)
 
 
 def _launch(
@@ -82,6 +86,10 @@ def _launch(
     own = saved_types(spec.inputs, spec.with_remainder)
     types = {name: x.update(shape=batch + x.shape[len(batch) :]) for name, x in own.items()}
     outputs: dict[str, Any] = {name: types.pop(name) for name in ("log_sums", "shifts")}
+    if options.with_max_logits:
+        outputs["max_logits"] = outputs["shifts"]
+    else:
+        reads["max_logits"] = None
     if spec.with_remainder:
         outputs["totals"] = promotion.totals_type(scheduled["ctas"] * config.consumers, config.value_width)
     else:
@@ -96,4 +104,4 @@ def _launch(
         is_self_tested=paging is None and not options.mods,
         CONFIG=dataclasses.replace(config, packs_gqa=False, splits=1),
     )
-    return {name: x for name, x in written.items() if name in Saved._fields}
+    return {name: x for name, x in written.items() if name in (*Saved._fields, "max_logits")}

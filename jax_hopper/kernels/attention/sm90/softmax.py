@@ -28,13 +28,15 @@ class Softmax:
     limit: gl.tensor  # A score above it needs the slow path.
     row_sum: gl.tensor  # Each thread's share of it.
     unmultiplied: gl.tensor  # The part of that which meets no value: the sink's weight, and those that are dropped.
+    largest: gl.tuple  # Each thread's share of the largest score, which no sink raises, if that is wanted.
 
     @gluon.jit
-    def start(unit_log2: gl.tensor, sink: gl.tensor) -> "Softmax":
+    def start(unit_log2: gl.tensor, sink: gl.tensor, WITH_LARGEST: gl.constexpr = False) -> "Softmax":
         """The sink is the first score, of weight one. At -inf, the first step rescales that weight to zero."""
         row_max = gl.full([fragments.ROWS], sink, gl.float32, fragments.PER_ROW)
         row_sum = gl.full([fragments.ROWS, 4], 0.25, gl.float32, fragments.QUADS)
-        return Softmax(unit_log2, row_max, gl.zeros_like(row_max), row_max, row_sum, row_sum)
+        largest = (gl.full_like(row_sum, float("-inf")),) if WITH_LARGEST else ()
+        return Softmax(unit_log2, row_max, gl.zeros_like(row_max), row_max, row_sum, row_sum, largest)
 
     @gluon.jit
     def shift(self) -> gl.tensor:
@@ -52,7 +54,7 @@ class Softmax:
         rescale = gl.exp2((self.row_max - _finite(row_max)) * self.unit_log2)
         limit = gl.where(shift == 0, row_max + gl.fdiv(_HEADROOM, self.unit_log2), float("-inf"))
         row_sum, unmultiplied = self.row_sum * rescale[:, None], self.unmultiplied * rescale[:, None]
-        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied), rescale
+        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied, self.largest), rescale
 
     @gluon.jit
     def update(
@@ -77,13 +79,14 @@ class Softmax:
                 scores, factor = multiply_add(scores, scale, 0.0) - fragments.along_rows(shift, scores), self.unit_log2
         weights = gl.exp2(gl.fma(scores, factor, -fragments.along_rows(state.offset, scores)))
         row_sum = state.row_sum + fragments.thread_sum(weights)
-        state = Softmax(self.unit_log2, state.row_max, state.offset, state.limit, row_sum, state.unmultiplied)
+        largest = [gl.maximum(x, thread_maxes) for x in self.largest]
+        state = Softmax(self.unit_log2, state.row_max, state.offset, state.limit, row_sum, state.unmultiplied, largest)
         return state, weights, needs_rescale, rescale
 
     @gluon.jit
     def drop(self, weights: gl.tensor, kept: gl.tensor) -> "Softmax":
         unmultiplied = self.unmultiplied + (fragments.thread_sum(weights) - fragments.thread_sum(kept))
-        return Softmax(self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied)
+        return Softmax(self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied, self.largest)
 
     @gluon.jit
     def finish(self) -> tuple[gl.tensor, gl.tensor]:
