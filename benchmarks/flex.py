@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import threading
 import weakref
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,9 @@ from benchmarks.attention_workloads import Workload
 
 FLEX = "FlexAttention"
 PYTHON_VARIABLE = "TORCH_PYTHON"
+
+# PyTorch chooses its tiles by timing them, which another process on the GPU would spoil.
+_tuning = threading.Lock()
 
 
 def is_available() -> bool:
@@ -24,9 +28,10 @@ class Program:
         sizes = map(str, (workload.batch, workload.length, workload.heads, workload.size))
         command = [*shlex.split(os.environ[PYTHON_VARIABLE]), "-m", "benchmarks.flex_server", workload.mods, *sizes]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        self._process = subprocess.Popen(command, cwd=Path(__file__).parent.parent, **pipes)
-        weakref.finalize(self, self._process.communicate)
-        self._answer()
+        with _tuning:
+            self._process = subprocess.Popen(command, cwd=Path(__file__).parent.parent, **pipes)
+            weakref.finalize(self, self._process.communicate)
+            self._answer()
 
     def __call__(self, *_: Any) -> Self:
         print("call", file=self._process.stdin)

@@ -27,6 +27,13 @@ def learned(slopes, table, gates, gain):
     return {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: (k <= q + 20 * h) & (k > q - 70 - b)}
 
 
+def relative(table):
+    def score_mod(score, b, h, q, k):
+        return score + table[h, k - q + table.shape[1] // 2]
+
+    return {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: q + 90 >= k}
+
+
 def learned_arrays(batch=2, heads=2, length=150):
     return {"slopes": normal(heads), "table": normal(heads, 81), "gates": normal(batch, length), "gain": normal()}
 

@@ -1,6 +1,7 @@
 """The functions in the Hopper kernels, whose ways through a block differ with the head size and the slope."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,9 @@ import jax_hopper
 from jax_hopper.ops import tuning
 from tests.accuracy import assert_close, gradients
 from tests.attention.cases import dropout
-from tests.machine import HOPPER, thorough
+from tests.machine import HOPPER, lower_for_cuda, thorough
 from tests.mods import draws, test_decoding
-from tests.mods.cases import CASES, causal, learned, learned_arrays, normal
+from tests.mods.cases import CASES, causal, learned, learned_arrays, normal, relative
 from tests.mods.judge import Case, dense
 from tests.scaling import rings
 
@@ -58,10 +59,6 @@ def test_long_sequences_obey_the_accuracy_rule(name, implementation):
     Case(lambda: mods, call={"batch": (1,), "K": 1, **call}).check(implementation)
 
 
-def relative(table):
-    return {"score_mod": lambda s, b, h, q, k: s + table[h, k - q + 1200], "mask_mod": lambda b, h, q, k: q + 90 >= k}
-
-
 def narrow_and_many(flags, levels, gains):
     """More operands than come as vectors, and some of under 32 bits."""
 
@@ -81,11 +78,39 @@ def _relative(**call):
     return Case(relative, {"table": normal(2, 2500)}, {"K": 1, **call})
 
 
+def _learned_by_distance(**call):
+    def mods(rates, buckets, gain):
+        """Where a key comes after its query, the logarithm and its slope are NaN."""
+
+        def score_mod(s, b, h, q, k):
+            return s - jnp.log(1 + rates[h] * (q - k)) * gain + buckets[jnp.minimum((q - k) // 8, 5), h]
+
+        return {"score_mod": score_mod}
+
+    arrays = {"rates": np.array([0.3, 2], np.float32), "buckets": normal(6, 2, dtype=jnp.bfloat16), "gain": normal()}
+    return Case(mods, arrays, {"K": 1, **call})
+
+
+def _padded():
+    case = _relative(T=200, D=128, query_seq_lengths=np.array([200, 70]), key_value_seq_lengths=np.array([131, 200]))
+    case.primals["key"][0, 131:] = case.primals["value"][0, 131:] = np.nan
+    case.primals["query"][1, 70:] = case.cotangents["output"][1, 70:] = np.nan
+    return case
+
+
 VECTORS = {
     "by distance, pairs of CTAs": lambda: _relative(batch=(1,), T=1100, S=1200, D=128),
     "by distance, offsets": lambda: _relative(T=130, S=420, D=64, query_offset=np.array([290, 7])),
     "by distance, 256": lambda: _relative(T=330, S=200, D=256),
     "by distance, spare rows": lambda: Case(lambda: {"score_mod": alibi}, call={"T": 170, "D": 256, "is_causal": True}),
+    "learned slopes and buckets": lambda: _learned_by_distance(T=200, S=330, D=72, query_offset=130, is_causal=True),
+    "learned, beside other options": lambda: _learned_by_distance(
+        T=330, D=32, is_causal=True, bias=normal(2, 1, 330), sinks=normal(2), softcap=5.0, return_residual=True
+    ),
+    "learned, float16 and a whole bias": lambda: _learned_by_distance(
+        T=140, D=64, is_causal=True, bias=normal(140, 140), dtype=np.float16
+    ),
+    "learned, with padding": _padded,
     "narrow and many": lambda: _many(T=200, S=150, D=128),
     "too few queries for vectors": lambda: _many(T=40, S=700, D=64),
 }
@@ -111,6 +136,31 @@ def test_the_most_vectors_fit_shared_memory_beside_every_option(sizes, built_by)
 
     built = {x.name: x.shared_memory for x in built_by(case.both(attend), (primals, case.cotangents))}
     assert max(built["hopper_attention_forward"], built["hopper_attention_backward"]) <= 227 * 1024
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel"), [(128, "hopper_attention_diagonal_sums"), (256, "portable_attention_table_grad")]
+)
+def test_what_is_learned_by_distance_takes_two_passes(size, kernel, launched):
+    case = _relative(T=200, D=size)
+    lower_for_cuda(case.both(case.function("hopper")), case.primals, case.cotangents)
+    passes = [x["name"] for x in launched if re.search("diagonal|portable", x["name"])]
+    assert len(passes) == 2 and passes[-1] == kernel
+
+
+@on_hopper
+def test_a_nan_that_is_seen_spoils_the_table_of_its_head_alone(implementation):
+    case = _relative(T=200, D=128)
+    case.primals["query"][1, 77, 1] = np.nan
+    grad = case.with_gradients(case.function(implementation))["table"]
+    assert np.isfinite(grad[0]).all() and np.isnan(grad[1, 1250])
+
+
+@on_hopper
+def test_a_table_has_the_same_gradient_in_every_run(implementation):
+    case = _learned_by_distance(T=2100, D=128, is_causal=True)
+    run = jax.jit(case.both(case.function(implementation)))
+    assert len({np.asarray(run(case.primals, case.cotangents)["buckets"]).tobytes() for _ in range(20)}) == 1
 
 
 @on_hopper
@@ -142,10 +192,11 @@ def test_ring(implementation):
 @on_hopper
 def test_dropout_is_as_through_xla(implementation):
     def both(name):
-        options = {"score_mod": alibi, "mask_mod": causal, "implementation": name, **dropout()}
-        return jax.jit(gradients(lambda *x: jax_hopper.attention(*x, **options)))(*arrays)
+        def attend(query, key, value, table):
+            return jax_hopper.attention(query, key, value, **relative(table), implementation=name, **dropout())
 
-    arrays = normal(3, 1, 200, 2, 128, dtype=jnp.bfloat16)
+        return jax.jit(gradients(attend))(*normal(3, 1, 200, 2, 128, dtype=jnp.bfloat16), normal(2, 2500))
+
     assert_close(both(implementation), both("xla"))
 
 

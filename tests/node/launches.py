@@ -20,7 +20,7 @@ from tests.attention.judge import random_call, random_tangent
 from tests.decode.calls import contiguous, paged
 from tests.matmul import cases as products
 from tests.matmul.cases import E4M3, E5M2
-from tests.mods.cases import CASES, learned, learned_arrays
+from tests.mods.cases import CASES, learned, learned_arrays, relative
 from tests.mods.judge import Case
 from tests.node.trial import Trial
 
@@ -65,6 +65,7 @@ FAMILIES = {
         "vectors_of_functions": _hopper(
             lambda: Case(learned, learned_arrays(1, length=140), {"batch": (1,), "T": 140, "K": 1})
         ),
+        "diagonals": _hopper(Case, relative, {"table": normal(2, 300)}, {"batch": (1,), "T": 140, "K": 1}),
         "tangent": _hopper(random_tangent, (2,), 140, 270, K=1, D=72, **_RESTRICTED),
     },
     "portable_attention": {

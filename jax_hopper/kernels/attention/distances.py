@@ -4,7 +4,6 @@ They are constant along each diagonal of the scores, so they can be computed onc
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import jax
@@ -102,26 +101,35 @@ def origin(queries: tl.tensor) -> tl.tensor:
     return (queries + 127) // 128 * 128
 
 
+@triton.jit
+def least_entry(queries: tl.tensor, query_stop: tl.tensor, first_key: tl.tensor) -> tl.tensor:
+    """No pair of a block has one before it. It is that of the query just past the block, and so is aligned."""
+    return origin(queries) + first_key - query_stop
+
+
+def entries(queries: int, keys: int) -> int:
+    return triton.cdiv(origin.fn(queries) + keys, _BLOCK.value) * _BLOCK.value
+
+
+def vector(target: Target, options: Options, inputs: Inputs, part: Program) -> jax.Array:
+    """[*batch, N, entries]. A kernel computes it, since XLA would not round as the other passes do."""
+    (queries, keys), heads = lengths(options, inputs), inputs.query.shape[-2]
+    like = jax.ShapeDtypeStruct((*inputs.batch, heads, entries(queries, keys)), jnp.dtype(part.steps[-1].dtype))
+    return launch.launch(
+        attention_scores_by_distance,
+        target,
+        ctas=like.size // _BLOCK.value,
+        function=mods.function_of(options.score_mod, inputs, inputs.batch),
+        sizes=(heads, queries, keys, like.shape[-1] // _BLOCK.value),
+        outputs={"vector": like},
+        PART=part,
+    )["vector"]
+
+
 def tabulated(target: Target, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
-    """As `split`, with the vectors. A kernel computes them, since XLA would not round as the other passes do."""
-    (rest, parts), (queries, keys) = split(options, inputs), lengths(options, inputs)
-    if not parts:
-        return rest, inputs
-    blocks = triton.cdiv(origin.fn(queries) + keys, _BLOCK.value)
-    like = jax.ShapeDtypeStruct((*inputs.batch, inputs.query.shape[-2], blocks * _BLOCK.value), jnp.float32)
-
-    def vector(part: Program) -> jax.Array:
-        return launch.launch(
-            attention_scores_by_distance,
-            target,
-            ctas=math.prod(like.shape[:-1]) * blocks,
-            function=mods.function_of(options.score_mod, inputs, inputs.batch),
-            sizes=(like.shape[-2], queries, keys, blocks),
-            outputs={"vector": like},
-            PART=part,
-        )["vector"]
-
-    return rest, inputs.updated({name: vector(part) for name, part in parts.items()})
+    """As `split`, with the vectors among the inputs."""
+    rest, parts = split(options, inputs)
+    return rest, inputs.updated({name: vector(target, options, inputs, part) for name, part in parts.items()})
 
 
 @triton.jit

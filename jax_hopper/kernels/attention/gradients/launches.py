@@ -22,13 +22,11 @@ from jax_hopper.kernels.attention import (
     splits,
     tiling,
 )
-from jax_hopper.kernels.attention.gradients import kernels, operand_kernels
-from jax_hopper.kernels.attention.lookups import per_head
+from jax_hopper.kernels.attention.gradients import fixed_point, kernels, operand_kernels
 from jax_hopper.kernels.attention.preprocess import Statistics
 from jax_hopper.kernels.attention.summaries import Summary
 from jax_hopper.spec.attention import delta_error
 from jax_hopper.spec.attention.params import BackwardSpec, Derivative, Wanted, axes_of, has_remainder
-from jax_hopper.spec.broadcasting import sum_to
 from jax_hopper.spec.scalar.program import CONSTANT, Program, Step
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
@@ -141,27 +139,19 @@ class Gradients:
             return self._term_sums("keys" in axes_of(name), slope)["terms"]
         if (sums := self.logit_sizes) is None or not slope.is_constant(1):
             sums = self._term_sums(False, slope)["sizes"]
-        *copies, entries = self.spec.wanted[name].shape
-        bounds = sum_to(sums, jax.ShapeDtypeStruct((*copies, 1), jnp.float32)) + jnp.finfo(jnp.float32).tiny
-        words = self._launch(
+        shape = self.spec.wanted[name].shape
+        bounds = fixed_point.bounds_of(sums, shape)
+        written = self._launch(
             operand_kernels.portable_attention_table_grad,
             False,
             math.prod(self.batch_heads),
             {},
-            bounds=per_head(bounds, self.spec.batch),
-            matrices=per_head(jnp.arange(math.prod(copies), dtype=jnp.int32).reshape(copies), self.spec.batch),
-            entries=entries,
-            # JAX need not have 64-bit types.
-            totals=jnp.zeros((*copies, entries, 2), jnp.int32),
-            updates=("totals",),
+            **fixed_point.table_arguments(bounds, shape, self.spec.batch),
             SLOPE=slope,
             ENTRY=entry,
             BY_DISTANCE=distances.is_by_distance(entry, mod, self.spec.inputs),
-        )["totals"]
-        low, high = words[..., 0], words[..., 1] - (words[..., 0] >> 31)
-        return (
-            (high.astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)) / operand_kernels.FULL_SCALE.value * bounds
         )
+        return fixed_point.as_floats(written["totals"], bounds)
 
     def _of_bias(self) -> jax.Array:
         wanted, config, batch_heads = self.spec.wanted["bias"], self.config.dbias, self.batch_heads

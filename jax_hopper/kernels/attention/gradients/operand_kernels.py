@@ -1,20 +1,17 @@
 """The kernels for the gradient of one operand of a `score_mod`, or of a bias with one axis of positions.
 
-A vector's is a sum over each row. A table's is scattered, in 64-bit fixed point: integers add up alike in any order,
-and an entry that millions of pairs read loses nothing to rounding.
+A vector's is a sum over each row, and a table's is scattered in `fixed_point`.
 """
 
 import triton
 import triton.language as tl
 
 from jax_hopper.kernels.attention import block_mask, mods
+from jax_hopper.kernels.attention.gradients import fixed_point
 from jax_hopper.kernels.attention.gradients.kernels import BackwardParams, load_side, recompute, store_sums
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.common import scalar
 from jax_hopper.kernels.common.strided import Strided, divide
-
-# The fixed-point value of a bound on a table's sums, which leaves room for that bound's own rounding.
-FULL_SCALE = tl.constexpr(2.0**61)
 
 
 @triton.jit
@@ -65,12 +62,6 @@ def portable_attention_operand_sums(
 
 
 @triton.jit
-def _add(table: tl.tensor, index: tl.tensor, inverse_bound: tl.tensor, terms: tl.tensor) -> None:
-    places = table + index + tl.zeros(terms.shape, tl.int32)
-    tl.atomic_add(places, (terms * inverse_bound * FULL_SCALE).to(tl.int64), terms != 0, sem="relaxed")
-
-
-@triton.jit
 def _diagonal_sums(terms: tl.tensor) -> tl.tuple:
     """Of `column - row` from 0 up, then from minus the columns up, and so on."""
     COLUMNS: tl.constexpr = terms.shape[1]
@@ -95,7 +86,7 @@ def portable_attention_table_grad(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`matrices` says to which copy of the table each sequence and head adds. A diagonal may share its entry."""
+    """The pairs of a diagonal may all read one entry."""
     batch_head, tile = divide(tl.program_id(0), tl.cdiv(params.mask.rows, BLOCK_M))
     batch, head = divide(batch_head, params.query.heads)
     own = load_side(params, (batch, tile * BLOCK_M, head, 0), BLOCK_M, False)
@@ -111,6 +102,6 @@ def portable_attention_table_grad(
                 distances = tl.arange(0, BLOCK_N) - wraps * BLOCK_N
                 pairs = (batch, head, tile * BLOCK_M + tl.maximum(-distances, 0), first + tl.maximum(distances, 0))
                 index = scalar.evaluate(ENTRY, (0.0,) + mods.arguments(params.score_fn.mod, pairs))
-                _add(table, index, inverse, sums[wraps])
+                fixed_point.add(table, index, inverse, sums[wraps])
         else:
-            _add(table, scalar.evaluate(ENTRY, arguments), inverse, terms)
+            fixed_point.add(table, scalar.evaluate(ENTRY, arguments), inverse, terms)

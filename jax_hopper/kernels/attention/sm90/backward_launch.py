@@ -9,7 +9,15 @@ from triton import cdiv
 
 from jax_hopper.kernels.attention import block_mask, padding, preprocess, results, score, splits
 from jax_hopper.kernels.attention.gradients import launches
-from jax_hopper.kernels.attention.sm90 import dq_accum, dq_semaphore, mod_vectors, operands, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import (
+    diagonals_launch,
+    dq_accum,
+    dq_semaphore,
+    mod_vectors,
+    operands,
+    schedule,
+    vectors,
+)
 from jax_hopper.kernels.attention.sm90.backward import hopper_attention_backward
 from jax_hopper.kernels.attention.sm90.backward_producer import Operands
 from jax_hopper.kernels.attention.sm90.config import BackwardConfig
@@ -76,8 +84,10 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
         )
     computed = splits.summed(written, config.head_splits)
     computed |= {DQ_ACCUM: written["accum"]} if visits.later else {"query": written["query_grad"]}
-    if spec.wanted.keys() & {"bias", "scale", *spec.options.operand_derivatives}:
-        computed |= launches.Gradients(spec, target, launches.choose(spec, target), summary, statistics).of_options()
+    computed |= (by_distance := diagonals_launch.gradients(spec, target, summary, statistics))
+    rest = spec._replace(wanted={name: x for name, x in spec.wanted.items() if name not in by_distance})
+    if rest.wanted.keys() & {"bias", "scale", *spec.options.operand_derivatives}:
+        computed |= launches.Gradients(rest, target, launches.choose(rest, target), summary, statistics).of_options()
     return results.gradients(spec, statistics, computed)
 
 

@@ -80,9 +80,8 @@ def _load_step(
     pipelines.by_query.at(qdo.stage(step)).load(operands.by_query, (batch, batch_head, first_query), barrier)
     by_key: gl.tuple = (batch, batch_head, first_key)
     if vectors.has_distances(operands.by_key.names):
-        # The least distance is that of the tile's first key from the query just past the block.
         length = operands.query.descriptor.shape[2]
-        by_key += (distances.origin(length) + first_key - first_query - operands.query.rows,)
+        by_key += (distances.least_entry(length, first_query + operands.query.rows, first_key),)
     pipelines.by_key.at(qdo.stage(step)).load(operands.by_key, by_key, barrier)
     rows.fill(qdo, step, 2)
 

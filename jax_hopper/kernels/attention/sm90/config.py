@@ -143,6 +143,21 @@ class TangentConfig:
         return 4 * (self.block_m * self.key_width + self.kv_stages * self.block_n * (self.key_width + self.value_width))
 
 
+@dataclass(frozen=True)
+class DiagonalsConfig:
+    key_size: int  # And that of the values.
+    block_n: int
+    kv_stages: int
+    consumers = 2
+    block_m = 128
+
+    @property
+    def key_width(self) -> int:
+        return tile_width(self.key_size)
+
+    value_width = key_width
+
+
 def tile_width(size: int) -> int:
     return max(32, int(next_power_of_2(size)))
 

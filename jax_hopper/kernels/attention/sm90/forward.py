@@ -138,8 +138,7 @@ def _producer(
             kind = gl.where(is_idle, _HIDDEN, is_partial.to(gl.int32)) if pipelines.is_split else is_partial
             pipelines.keys.producer_acquire(step, (column, kind))
             keys.load(column, pipelines.keys.producer_expect_tx(step, tile_bytes(key)), pipelines.keys.tile(step))
-            # The least distance is that of the block's first key from the query just past the tile.
-            least = (distances.origin(mask.rows) + column - (tile + 1) * BLOCK_M + spare,) if BY_DISTANCE else ()
+            least = (distances.least_entry(mask.rows, (tile + 1) * BLOCK_M - spare, column),) if BY_DISTANCE else ()
             _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least)
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
             rows.fill(pipelines.values, step, 1)

@@ -11,6 +11,7 @@ from jax_hopper.kernels.attention.sm90.config import (
     MOST_SHARED_MEMORY,
     SHARED_MEMORY,
     BackwardConfig,
+    DiagonalsConfig,
     ForwardConfig,
     TangentConfig,
     key_tile_width,
@@ -116,6 +117,11 @@ def tangent(spec: TangentSpec, _: Target) -> TangentConfig:
     config = next(candidate for candidate in candidates if candidate.shared_memory < SHARED_MEMORY)
     registers = (config.key_width + config.value_width) // 2 + block_n * (1 if is_plain else 2)
     return replace(config, holds_queries=registers <= 192)
+
+
+def diagonals(spec: BackwardSpec) -> DiagonalsConfig:
+    is_light = _has_light_mod(spec) and spec.inputs.bias is None and spec.inputs.key_noise is None
+    return DiagonalsConfig(spec.inputs.query.shape[-1], *((128, 2) if is_light else (64, 4)))
 
 
 def packs_backward(spec: BackwardSpec, target: Target) -> bool:

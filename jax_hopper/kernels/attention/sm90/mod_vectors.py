@@ -22,18 +22,18 @@ class Chosen(NamedTuple):
     by_key: dict[str, str]
 
 
-def _takes_vectors(options: Options, inputs: Inputs) -> bool:
+def takes_vectors(options: Options, inputs: Inputs) -> bool:
     queries, keys = lengths(options, inputs)
     return keys <= _MOST_KEYS_FOR_A_QUERY * queries
 
 
 def by_distance(options: Options, inputs: Inputs) -> Options:
     """The options that `tabulated` gives."""
-    return distances.split(options, inputs)[0] if _takes_vectors(options, inputs) else options
+    return distances.split(options, inputs)[0] if takes_vectors(options, inputs) else options
 
 
 def tabulated(target: Target, options: Options, inputs: Inputs) -> tuple[Options, Inputs]:
-    return distances.tabulated(target, options, inputs) if _takes_vectors(options, inputs) else (options, inputs)
+    return distances.tabulated(target, options, inputs) if takes_vectors(options, inputs) else (options, inputs)
 
 
 def chosen(options: Options, inputs: Inputs, transposed: bool) -> Chosen:
@@ -43,7 +43,7 @@ def chosen(options: Options, inputs: Inputs, transposed: bool) -> Chosen:
         axis, own = axes_of(name)[-1], name.replace(" ", ".")
         if axis == distances.AXIS:
             found.by_key[name] = own
-        elif axis != "entries" and (array := inputs.given()[name]).itemsize <= 4 and _takes_vectors(options, inputs):
+        elif axis != "entries" and (array := inputs.given()[name]).itemsize <= 4 and takes_vectors(options, inputs):
             # A single number takes the fewest registers along the rows.
             side = found[transposed if array.shape[-1] == 1 else axis == "keys"]
             if len(side) < _MOST_ON_A_SIDE:

@@ -4,88 +4,25 @@ A step has five products to one softmax, so two consumers keep the tensor cores 
 Each operand comes as a tuple of itself and, unless that is zero, its tangent.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention import block_mask, score, tangents
+from jax_hopper.kernels.attention import score, tangents
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import ScoreFunction
-from jax_hopper.kernels.attention.sm90 import vectors
-from jax_hopper.kernels.attention.sm90.operands import Dense, TmaOperand, fill_stage, pipeline_of
+from jax_hopper.kernels.attention.sm90.operands import Dense
+from jax_hopper.kernels.attention.sm90.query_producer import Operands, QueryPipelines, producer
 from jax_hopper.kernels.attention.sm90.scores import apply_mask, drop, in_pieces, start_product
-from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
-from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
 from jax_hopper.kernels.attention.tangents import TangentParams
-from jax_hopper.kernels.common.strided import divide
 from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
-from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
-
-
-class Operands(NamedTuple):
-    query: tuple[TmaOperand, ...]
-    key: tuple[TmaOperand, ...]
-    value: tuple[TmaOperand, ...]
-    by_query: Vectors
-    by_key: Vectors
-
-
-@aggregate
-class TangentPipelines:
-    queries: Pipeline  # A stage for each consumer. Metadata: the steps, none at the end; the batch, head and row.
-    keys: Pipeline  # Metadata: the block's first key, and whether the block is partial.
-    values: Pipeline
-    by_query: Staged  # In the stages of the queries.
-    by_key: Staged  # In those of the values, which are held longer than the keys.
-
-
-@gluon.jit
-def _producer(
-    pipelines: TangentPipelines, operands: Operands, mask: BlockMask, scheduler: TileScheduler, CONFIG: gl.constexpr
-) -> None:
-    BLOCK_M: gl.constexpr = CONFIG.block_m
-    BLOCK_N: gl.constexpr = CONFIG.block_n
-    queries, keys, values = pipelines.queries, pipelines.keys, pipelines.values
-    step, work = gl.to_tensor(0), gl.to_tensor(0)
-    tile_index = scheduler.first()
-    while scheduler.is_valid(tile_index):
-        batch_head, rank = scheduler.locate(tile_index)
-        batch, head = divide(batch_head, operands.query[0].descriptor.shape[1])
-        tile = scheduler.tiles_per_head - 1 - rank
-        cursor, steps = block_mask.block_range(mask, batch, head, tile, BLOCK_M, BLOCK_N)
-        for done in range(steps):
-            # Nearest keys first: they tend to have the most weight, and so give the best centre.
-            column, is_partial = block_mask.block_at(mask, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
-            rows = PaddedRows.at(operands.value[0].padding, batch, column, mask.columns, is_partial, BLOCK_N)
-            keys.producer_acquire(step, (column, is_partial))
-            fill_stage(keys, step, operands.key, (batch, head, column))
-            values.producer_acquire(step)
-            BY_KEY: gl.constexpr = vectors.stage_bytes(operands.by_key)
-            barrier = fill_stage(values, step, operands.value, (batch, head, rows.first), BY_KEY, rows.are_mixed())
-            pipelines.by_key.at(values.stage(step)).load(operands.by_key, (batch, batch_head, column), barrier)
-            rows.fill(values, step, len(operands.value))
-            if done == 0:
-                for consumer in gl.static_range(gl.constexpr(CONFIG.consumers)):
-                    index, row = work + consumer, tile * BLOCK_M + consumer * fragments.ROWS
-                    queries.producer_acquire(index, (steps, batch, head, row))
-                    place = (batch, head, row)
-                    barrier = fill_stage(queries, index, operands.query, place, vectors.stage_bytes(operands.by_query))
-                    pipelines.by_query.at(consumer).load(operands.by_query, (batch, batch_head, row), barrier)
-            step += 1
-        work += CONFIG.consumers
-        tile_index = scheduler.next()
-    for consumer in gl.static_range(gl.constexpr(CONFIG.consumers)):
-        queries.producer_acquire(work + consumer, (0,))
-        queries.producer_commit(work + consumer)
 
 
 @aggregate
 class Consumer:
-    pipelines: TangentPipelines
+    pipelines: QueryPipelines
     mask: gl.tuple
     score_fn: gl.tuple
     params: gl.tuple
@@ -226,19 +163,13 @@ def hopper_attention_tangent(
     CONFIG: gl.constexpr,
 ) -> None:
     CONSUMERS: gl.constexpr = CONFIG.consumers
-    pipelines = TangentPipelines(
-        pipeline_of(operands.query, CONSUMERS, CONFIG.key_width, 4),
-        pipeline_of(operands.key, CONFIG.kv_stages, CONFIG.key_width, 4 * CONSUMERS),
-        pipeline_of(operands.value, CONFIG.kv_stages, CONFIG.value_width, 4 * CONSUMERS),
-        Staged.allocate(operands.by_query, CONSUMERS),
-        Staged.allocate(operands.by_key, CONFIG.kv_stages),
-    )
+    pipelines = QueryPipelines.allocate(operands, CONFIG)
     heads, scheduler = operands.query[0].descriptor.shape[1], TileScheduler(*schedule)
     arrays = [Dense(x, mask.rows, heads, CONFIG.value_size) for x in (output, remainder, output_tangent)]
     first = Consumer(pipelines, mask, score_fn, params, arrays[:2], arrays[2], residual_tangent, CONFIG, 0)
     if CONSUMERS == 1:
         gl.warp_specialize(
-            [(_consumer, (first,)), (_producer, (pipelines, operands, mask, scheduler, CONFIG))], [1], [40]
+            [(_consumer, (first,)), (producer, (pipelines, operands, mask, scheduler, CONFIG))], [1], [40]
         )
     else:
         second = Consumer(pipelines, mask, score_fn, params, arrays[:2], arrays[2], residual_tangent, CONFIG, 1)
@@ -246,7 +177,7 @@ def hopper_attention_tangent(
             [
                 (_consumer, (first,)),
                 (_consumer, (second,)),
-                (_producer, (pipelines, operands, mask, scheduler, CONFIG)),
+                (producer, (pipelines, operands, mask, scheduler, CONFIG)),
             ],
             [4, 1],
             [232, 40],

@@ -7,7 +7,8 @@ from triton import cdiv
 from jax_hopper.kernels.attention import block_mask, padding, score, tangents
 from jax_hopper.kernels.attention.sm90 import operands, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import TangentConfig
-from jax_hopper.kernels.attention.sm90.tangent import Operands, hopper_attention_tangent
+from jax_hopper.kernels.attention.sm90.query_producer import Operands
+from jax_hopper.kernels.attention.sm90.tangent import hopper_attention_tangent
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.sm90.fragments import ROWS
 from jax_hopper.spec.attention.params import TANGENT_RESULTS, TangentSpec, lengths
