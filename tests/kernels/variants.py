@@ -109,9 +109,16 @@ def _scores(T=512, S=512):
 
 def _with_mods(table, gates, **arguments):
     def score_mod(score, b, h, q, k):
-        return score * gates[b, k] * gates[b, q] + table[h, k - q] * gates[0, 0]
+        return score * gates[b, k] * gates[b, q] + table[h, k - q] * table[h, k + q] * gates[0, 0]
 
     return jax_hopper.attention(**arguments, score_mod=score_mod, mask_mod=lambda b, h, q, k: q >= k)
+
+
+def _by_distance(table, **arguments):
+    def score_mod(score, b, h, q, k):
+        return score + table[h, jnp.abs(k - q)]
+
+    return jax_hopper.attention(**arguments, score_mod=score_mod)
 
 
 def _mod_tangent(**arguments):
@@ -136,6 +143,7 @@ def _in_64_bits(**arguments):
 
 _CAPTURED = {"table": like(4, 100), "gates": like(2, 512, dtype=F32)}
 _MODS = {"op": _with_mods, **_CAPTURED}
+_BY_DISTANCE = {"op": _by_distance, "table": like(4, 100), "wrt": (*QKV, "table")}
 _DROPOUT = {"dropout_rate": 0.1, "dropout_rng": like(2, dtype=jnp.uint32)}
 _LONG = {"B": 4, "T": 4096, "N": 16, "is_causal": True}
 _SCALES = {"a_scale": like(512, 1, dtype=F32), "b_scale": like(dtype=F32)}
@@ -177,6 +185,11 @@ VARIANTS = {
     "portable functions": attention(**_MODS, **_PORTABLE),
     "functions, every operation": decode(score_mod=_every_operation, query_offset=9),
     "largest scores": attention(return_max_logits=True, wrt=()),
+    "largest scores, portable": attention(return_max_logits=True, wrt=(), **_PORTABLE),
+    "by distance": attention(T=2048, **_BY_DISTANCE),
+    "by distance, bias and dropout": attention(**_BY_DISTANCE, **_DROPOUT, bias=like(512)),
+    "by distance, whole bias": attention(**_BY_DISTANCE, bias=like(512, 512)),
+    "by distance, few queries": attention(T=32, S=1024, **_BY_DISTANCE),
     "functions, 64 bits": attention(op=_in_64_bits, wrt=()),
     "functions, tangent": attention(op=_mod_tangent, **_CAPTURED, wrt=()),
     "functions, decode": decode(**_MODS, query_offset=like(2, dtype=I32)),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_hopper
 from tests.machine import INTERPRETING, PORTABLE, thorough
 from tests.mods import draws
 from tests.mods.cases import CASES, EXACT, causal, normal
@@ -48,6 +49,23 @@ def test_random_functions(seed, implementation):
     rng = np.random.default_rng(seed)
     call = {"T": int(rng.integers(17, 90)), "S": int(rng.integers(17, 150)), "K": 1, **EXACT}
     Case(*draws.mods(rng), call).check(implementation)
+
+
+@pytest.mark.parametrize("implementation", [None, PORTABLE])
+@pytest.mark.parametrize("bucket", [lambda q, k: jnp.clip(k - q, -1, 1), lambda q, k: k // 300], ids=["pairs", "keys"])
+def test_the_gradient_of_a_bfloat16_table_is_added_up_in_float32(bucket, implementation):
+    def loss(table):
+        def score_mod(score, b, h, q, k):
+            return score + table[bucket(q, k)]
+
+        output = jax_hopper.attention(query, key, value, score_mod=score_mod, implementation=implementation)
+        return output.sum()
+
+    # The values fall along the keys, so an entry's terms share their sign.
+    query, key, value = 0.1 * normal(1, 20, 1, 16), normal(1, 900, 1, 16), np.zeros((1, 900, 1, 16), np.float32)
+    value[:, :300] = 1
+    got, want = (jax.jit(jax.grad(loss))(jnp.zeros(3, dtype)) for dtype in (jnp.bfloat16, jnp.float32))
+    np.testing.assert_allclose(got.astype(np.float32), want, rtol=1e-2)
 
 
 @pytest.mark.gpu

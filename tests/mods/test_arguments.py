@@ -122,7 +122,7 @@ def test_no_array_has_an_entry_for_each_pair(unbuilt):
     length = 2**15
     text = lower_for_cuda(gradients(layer), like(1, length, 2, 64), learned_arrays(1, length=length)).as_text()
     sizes = (math.prod(map(int, x.split("x"))) for x in re.findall(r"tensor<([\dx]+)x\w+>", text))
-    assert "portable_attention_table_grad" in text and max(sizes) <= length * 2 * 64
+    assert "attention_add_to_table" in text and max(sizes) <= length * 2 * 64
 
 
 @pytest.mark.parametrize(("architecture", "queries"), [("sm_86", 1), thorough("sm_86", 512), thorough("sm_90a", 512)])

@@ -44,6 +44,7 @@ def _scores_rule(mod: Mod, primals: Sequence[jax.Array], tangents: Sequence[Any]
     visible, total = visible & (values != -jnp.inf), jnp.zeros_like(values)
     for derivative, tangent in zip(mod.derivatives, tangents[1:], strict=True):
         if derivative is not None and not isinstance(tangent, SymbolicZero):
-            moved = tangent if derivative.entry is None else program.load(tangent, derivative.entry(*arguments))
-            total += jnp.where(visible, derivative.slope(*arguments), 0).astype(total.dtype) * moved.astype(total.dtype)
+            wide = tangent.astype(total.dtype)
+            moved = wide if derivative.entry is None else program.load(wide, derivative.entry(*arguments))
+            total += jnp.where(visible, derivative.slope(*arguments), 0).astype(total.dtype) * moved
     return values, total

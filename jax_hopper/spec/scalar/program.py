@@ -19,6 +19,9 @@ DTYPES = (
 
 def load(table: jax.Array, index: jax.Array) -> jax.Array:
     """From the table's last axis, whose place the index's last axis takes. The others broadcast."""
+    if table.dtype in (jnp.bfloat16, jnp.float16):
+        # Or its gradient would be added up in 16 bits.
+        return load(table.astype(jnp.float32), index).astype(table.dtype)
     index = jnp.expand_dims(index, range(table.ndim - jnp.ndim(index)))
 
     def gather(table: jax.Array, index: jax.Array) -> jax.Array:
