@@ -62,11 +62,11 @@ FAMILIES = {
         "promotion": _hopper(random_call, (1,), 60, 3300, N=2, D=32),
         "packed_and_split": _hopper(random_call, (1,), 20, 4000, N=2, K=1, D=32, key_value_seq_lengths=ints(100)),
         "three_warpgroups": _hopper(_forward, (1,), 1030, N=1),
-        "vectors_of_functions": _hopper(
-            lambda: Case(learned, learned_arrays(1, length=140), {"batch": (1,), "T": 140, "K": 1})
-        ),
-        "diagonals": _hopper(Case, relative, {"table": normal(2, 300)}, {"batch": (1,), "T": 140, "K": 1}),
         "tangent": _hopper(random_tangent, (2,), 140, 270, K=1, D=72, **_RESTRICTED),
+    },
+    "hopper_functions": {
+        "vectors": _hopper(lambda: Case(learned, learned_arrays(1, length=140), {"batch": (1,), "T": 140, "K": 1})),
+        "diagonals": _hopper(Case, relative, {"table": normal(2, 300)}, {"batch": (1,), "T": 140, "K": 1}),
     },
     "portable_attention": {
         "masks_and_bias": _portable(random_call, (2,), 140, 270, K=1, D=40, **_RESTRICTED, **_RICH),
