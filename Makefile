@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv. With PYTHON=/path/to/python it uses that environment as it is.
-.PHONY: demo gpt2 t5 scaling test lint pytest check check-long compare installs benchmark figures
+.PHONY: demo gpt2 serve t5 scaling test lint pytest check check-long compare installs benchmark figures
 
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 ifeq ($(HAS_GPU),0)
@@ -25,6 +25,9 @@ demo: $(call environment,examples)
 
 gpt2: $(call environment,examples)
 	$(PYTHON) -m examples.gpt2 $(ARGS)
+
+serve: $(call environment,examples)
+	$(PYTHON) -m examples.serve $(ARGS)
 
 t5: $(call environment,examples)
 	$(PYTHON) -m examples.t5 $(ARGS)

@@ -16,6 +16,7 @@ from benchmarks import (
     overrides,
     record,
     scaling,
+    serving,
     summaries,
     sweep,
     training,
@@ -58,6 +59,7 @@ SUITES = {
     "mods": Suite(mods.WORKLOADS, mods.measure, summaries.mods),
     "derivatives": Suite(derivatives.WORKLOADS, derivatives.measure, summaries.derivatives),
     "layers": Suite(LAYER_WORKLOADS, layers.measure, summaries.layers),
+    "serving": Suite(serving.WORKLOADS, serving.measure, summaries.serving),
 }
 
 

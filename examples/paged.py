@@ -18,14 +18,12 @@ def extend(
     config: gpt.Config, params: Any, pools: Pools, table: jax.Array, tokens: jax.Array, first: Any
 ) -> tuple[jax.Array, Pools]:
     """Appends `tokens`, [B, T], at position `first`. Returns the last one's logits, and the new pools."""
-    positions, filled = first + jnp.arange(tokens.shape[1]), []
-    slots = table[:, positions // PAGE_SIZE], positions % PAGE_SIZE
-    lengths = jnp.full(len(tokens), positions[-1] + 1)
+    lengths, filled = jnp.full(len(tokens), first + tokens.shape[1]), []
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         """The layers call it in order."""
-        key_pages, value_pages = pools[len(filled)]
-        filled.append((key_pages.at[slots].set(key), value_pages.at[slots].set(value)))
+        own = zip(pools[len(filled)], (key, value), strict=True)
+        filled.append(tuple(jax_hopper.append_pages(pool, new, table, lengths) for pool, new in own))
         return jax_hopper.paged_attention(query, *filled[-1], table, lengths)
 
     model = gpt.GPT(dataclasses.replace(config, attention_fn=attend, passes_mask=False))

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from jax_hopper import flax as flax
     from jax_hopper.ops.attention.api import attention as attention
     from jax_hopper.ops.attention.merge import merge_attention as merge_attention
-    from jax_hopper.ops.attention.paged import paged_attention as paged_attention
     from jax_hopper.ops.cross_entropy.api import linear_cross_entropy as linear_cross_entropy
     from jax_hopper.ops.explain import explain as explain
     from jax_hopper.ops.matmul.api import dot_general as dot_general
@@ -18,6 +17,9 @@ if TYPE_CHECKING:
     from jax_hopper.ops.matmul.api import ragged_dot as ragged_dot
     from jax_hopper.ops.matmul.gated import gated_matmul as gated_matmul
     from jax_hopper.ops.moe.api import moe as moe
+    from jax_hopper.ops.paged.api import paged_attention as paged_attention
+    from jax_hopper.ops.paged.api import ragged_paged_attention as ragged_paged_attention
+    from jax_hopper.ops.paged.append import append_pages as append_pages
     from jax_hopper.ops.ring.api import ring_attention as ring_attention
     from jax_hopper.ops.ring.layouts import from_zigzag as from_zigzag
     from jax_hopper.ops.ring.layouts import to_zigzag as to_zigzag
@@ -28,7 +30,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that the doctor starts even where JAX cannot be imported.
 _HOMES = {
     "attention": "ops.attention.api",
-    "paged_attention": "ops.attention.paged",
+    **dict.fromkeys(("paged_attention", "ragged_paged_attention"), "ops.paged.api"),
+    "append_pages": "ops.paged.append",
     "merge_attention": "ops.attention.merge",
     "ring_attention": "ops.ring.api",
     **dict.fromkeys(("from_zigzag", "to_zigzag"), "ops.ring.layouts"),

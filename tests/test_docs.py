@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = ("benchmarks", "examples", "jax_hopper", "tests")
 OPS = ("attention", "paged_attention", "ring_attention", "matmul", "gated_matmul", "ragged_dot", "dot_general")
-OPS += ("moe", "linear_cross_entropy")
+OPS += ("ragged_paged_attention", "moe", "linear_cross_entropy")
 WITHOUT_A_KERNEL = ("attention tangent", "attention second derivative")
 
 

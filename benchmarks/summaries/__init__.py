@@ -1,5 +1,29 @@
 """What each suite's rows come to, with no GPU. A suite's module has `ratios(rows)` and `tables(rows)`."""
 
-from benchmarks.summaries import attention, corners, decode, derivatives, layers, matmul, mods, scaling, sweep, training
+from benchmarks.summaries import (
+    attention,
+    corners,
+    decode,
+    derivatives,
+    layers,
+    matmul,
+    mods,
+    scaling,
+    serving,
+    sweep,
+    training,
+)
 
-__all__ = ["attention", "corners", "decode", "derivatives", "layers", "matmul", "mods", "scaling", "sweep", "training"]
+__all__ = [
+    "attention",
+    "corners",
+    "decode",
+    "derivatives",
+    "layers",
+    "matmul",
+    "mods",
+    "scaling",
+    "serving",
+    "sweep",
+    "training",
+]

@@ -106,6 +106,14 @@ def is_static(given: Any) -> bool:
     return isinstance(given, numbers.Number) or (isinstance(given, np.ndarray | np.generic) and given.ndim == 0)
 
 
+def known(given: Any) -> np.ndarray | None:
+    """A small array as Python's numbers, unless it is None, is traced, or spans processes."""
+    for part in jax.tree.leaves(given):
+        if isinstance(part, jax.core.Tracer) or (isinstance(part, jax.Array) and not part.is_fully_addressable):
+            return None
+    return None if given is None else np.asarray(given).astype(object)
+
+
 def flag(name: str, given: Any) -> bool:
     if isinstance(given, jax.core.Tracer) or np.ndim(given) != 0 or given not in (True, False, None):
         raise TypeError(f"{name} must be True or False while tracing, got {_describe(given)}.")

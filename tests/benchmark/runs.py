@@ -9,6 +9,7 @@ from benchmarks import (
     mods,
     report,
     scaling,
+    serving,
     sweep,
     training,
 )
@@ -72,6 +73,10 @@ def made_up(seed=0):
         "sweep": [_timed(x, ["XLA", "cuDNN"], seed=seed) for x in sweep.shapes(seed)],
         "mods": [_timed(x, [PLAIN, *[FLEX] * (x in mods.LAYERS)]) for x in mods.WORKLOADS],
         "derivatives": [_timed(x, [PLAIN], peak_bytes=2e9) for x in derivatives.WORKLOADS],
+        "serving": [
+            {"workload": x.name, "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110}}
+            for x in serving.WORKLOADS
+        ],
         "layers": [
             {"workload": x.name, "seconds": own, "kept_bytes": sizes, "temporary_bytes": sizes}
             for x in layer_workloads.WORKLOADS

@@ -137,7 +137,7 @@ def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeyp
     del want.suites["matmul"][2:]
     assert suites.load(path) == want
     assert (
-        "Kept from an earlier run: decode, scaling, training, corners, sweep, mods, derivatives, layers."
+        "Kept from an earlier run: decode, scaling, training, corners, sweep, mods, derivatives, layers, serving."
         in capsys.readouterr().out
     )
     versions = {"jax": "2"}

@@ -34,14 +34,18 @@ def contiguous(call):
 
 
 def paged(page_size, lengths, T=1, stored=None, scales=None, N=4, K=2, D=64, Dv=None, dtype=jnp.bfloat16, **options):
-    """Pages lie in no order. Whatever no query sees holds NaN, or in the table a wild number."""
-    lengths, rng = ints(*lengths), np.random.default_rng(3)
-    batch, each = len(lengths), -(-int(lengths.max()) // page_size) + 1
-    placed = {"is_causal": True, "query_offset": lengths - T, "key_value_seq_lengths": lengths}
-    call = judge.random_call((batch,), T, each * page_size, N, K, D, Dv, dtype, **placed, **options)
+    """Pages lie in no order. Whatever no query sees holds NaN, or in the table a wild number.
+
+    A tuple for `T` gives each sequence its own number of queries.
+    """
+    lengths, counts, rng = ints(*lengths), np.array(T, np.int32), np.random.default_rng(3)
+    batch, each, offset = len(lengths), -(-int(lengths.max()) // page_size) + 1, lengths - counts
+    placed = {"is_causal": True, "query_offset": offset, "key_value_seq_lengths": lengths}
+    placed |= {"query_seq_lengths": counts} if counts.ndim else {}
+    call = judge.random_call((batch,), int(counts.max()), each * page_size, N, K, D, Dv, dtype, **placed | options)
     table = rng.permutation(batch * each + 2)[: batch * each].reshape(batch, each).astype(np.int32)
     positions, behind = np.arange(each * page_size), (options.get("local_window_size") or (10**6,))[0]
-    is_live = (positions < lengths[:, None]) & (positions // page_size >= (lengths[:, None] - T - behind) // page_size)
+    is_live = (positions < lengths[:, None]) & (positions // page_size >= (offset[:, None] - behind) // page_size)
     arrays = {"query": call.arrays["query"], "lengths": lengths}
     for name, kind, scale in zip(("key", "value"), stored or (dtype,) * 2, scales or (None,) * 2, strict=True):
         tokens = call.arrays[name].astype(kind)
@@ -52,3 +56,19 @@ def paged(page_size, lengths, T=1, stored=None, scales=None, N=4, K=2, D=64, Dv=
     wild = rng.choice(ints(-1, 2**31 - 1, -(2**31), *range(9)), table.shape)
     arrays["page_table"] = np.where(is_live[:, ::page_size], table, wild)
     return Inference(jax_hopper.paged_attention, call, arrays, options)
+
+
+def ragged(page_size, lengths, counts, spare=3, **options):
+    """It takes and gives padded arrays, like the judge. The `spare` rows past the last sequence hold NaN."""
+    case = paged(page_size, lengths, tuple(counts), **options)
+    is_live = np.arange(max(counts)) < ints(*counts)[:, None]
+    live, sinks = np.nonzero(is_live), options.get("sinks", -np.inf)
+
+    def attend(query, **others):
+        rows = jnp.pad(query[live], [(0, spare), (0, 0), (0, 0)], constant_values=jnp.nan)
+        return [
+            jnp.full(is_live.shape + x.shape[1:], fill, x.dtype).at[live].set(x[: sum(counts)])
+            for x, fill in zip(jax_hopper.ragged_paged_attention(rows, **others), (0, sinks), strict=True)
+        ]
+
+    return Inference(attend, case.call, case.arrays | {"query_lengths": ints(*counts)}, case.options)

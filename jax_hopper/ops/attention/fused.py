@@ -132,7 +132,8 @@ def attend(options: Options, with_residual: bool, inputs: Inputs) -> dict[str, j
 
 def _with_derivatives(options: Options, inputs: Inputs, wanted: Types) -> Arrays:
     if options.page_size:
-        raise TypeError('The kernels of paged_attention have no derivatives. Pass implementation="xla" for them.')
+        name = options.request.function
+        raise TypeError(f'The kernels of {name} have no derivatives. Pass implementation="xla" for them.')
     return derivatives.differentiable(_Passes(options), inputs.given(), tuple(wanted))
 
 

@@ -1,0 +1,34 @@
+"""The ratios, targets and table of continuous batching."""
+
+from collections.abc import Sequence
+
+from benchmarks import targets
+from benchmarks.markdown import NamedTables
+from benchmarks.ratios import NamedRatios, Ratio
+from benchmarks.record import Row
+from benchmarks.serving import APPENDS, MIXED, SMALL_POOL, TWO_CALLS
+from benchmarks.summaries import times
+
+# Calls of a few microseconds differ by so much with where their pages lie.
+_SAME_TIME = 0.9
+
+
+def _mixed(rows: Sequence[Row]) -> Ratio:
+    return Ratio(times.cases(rows, [MIXED], [TWO_CALLS]), 1.0)
+
+
+def _appends(rows: Sequence[Row]) -> Ratio:
+    return Ratio(times.cases(rows, APPENDS, [SMALL_POOL]), _SAME_TIME, is_worst_case=True)
+
+
+def ratios(rows: Sequence[Row]) -> NamedRatios:
+    yield "one ragged call against two", _mixed(rows)
+    yield "appending to a large pool, worst case", _appends(rows)
+
+
+def tables(rows: Sequence[Row]) -> NamedTables:
+    notes = [
+        targets.for_each_row("one ragged call is at least as fast as two calls", _mixed(rows)),
+        targets.for_each_row(f"appending to a large pool keeps {_SAME_TIME} of its speed", _appends(rows)),
+    ]
+    yield "times", "\n".join([times.table("µs per call", rows), "", *notes])

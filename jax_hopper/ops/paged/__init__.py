@@ -1,0 +1,1 @@
+"""The calls that read and write a paged KV cache."""

@@ -1,0 +1,65 @@
+"""Attention over a paged cache, for a batch whose sequences all have room for the same number of queries."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_hopper.ops import dispatch
+from jax_hopper.ops.attention import arguments, fused, mods, window
+from jax_hopper.ops.attention.sizes import Sizes
+from jax_hopper.ops.paged.arguments import scale
+from jax_hopper.spec import precision
+from jax_hopper.spec.attention import xla
+from jax_hopper.spec.attention.params import Inputs, Options, lengths, with_nan_where
+
+
+class Batch(NamedTuple):
+    query: jax.Array
+    key_pages: jax.Array
+    value_pages: jax.Array
+    page_table: jax.Array
+    lengths: jax.Array
+    query_offset: jax.Array
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    query_lengths: jax.Array | None = None
+
+
+def checked(function: str, given: SimpleNamespace, batch: Batch) -> tuple[Options, Inputs]:
+    """`given` has the options of `paged_attention`."""
+    query, key, value, table = batch[:4]
+    (count, queries, heads, size), page_size = query.shape, key.shape[1]
+    sizes = Sizes((count,), heads, queries, table.shape[1] * page_size, size)
+    fields = {
+        "request": dispatch.request(function, given.implementation),
+        "query": query,
+        **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
+        **{"page_table": table, "page_size": page_size},
+        **{"key_length": batch.lengths, "query_length": batch.query_lengths},
+        "key_scale": scale("key_", given.key_scale, key),
+        "value_scale": scale("value_", given.value_scale, value),
+        **window.fields(sizes, None, given.is_causal, given.local_window_size, batch.query_offset, None),
+        **arguments.scores(sizes, query.dtype, given.scale, given.softcap, None, given.sinks),
+        **{"precision": precision.settled(None, query.dtype), "dropout_rate": 0.0, "reproducible": False},
+    }
+    fields |= mods.fields(sizes, fields, None, batch.query_offset, score_mod=batch.score_mod, mask_mod=batch.mask_mod)
+    return arguments.separated(fields)
+
+
+def attend(options: Options, inputs: Inputs, with_residual: bool, is_broken: jax.Array) -> dict[str, jax.Array]:
+    """The outputs by name, which are NaN for each sequence that `is_broken`."""
+    has_slots = lengths(options, inputs)[1] != 0
+    plain = dispatch.for_plain_jax(options.request, inputs, options.refusal) if has_slots else inputs
+    if plain is None:
+        return fused.attend(options, with_residual, with_nan_where(inputs, is_broken[:, None]))
+    # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
+    outputs = xla.forward(options, plain._replace(key_length=jnp.where(is_broken, 0, plain.given()["key_length"])))
+    return {name: where(is_broken, jnp.nan, getattr(outputs, name)) for name in ("output", "residual")}
+
+
+def where(condition: jax.Array, chosen: Any, others: jax.Array) -> jax.Array:
+    """`condition` is along the first axis."""
+    return jnp.where(jnp.expand_dims(condition, range(1, others.ndim)), chosen, others)

@@ -1,0 +1,27 @@
+"""The serving suite, run from end to end at a tiny size."""
+
+import dataclasses
+
+import pytest
+
+import jax_hopper
+from benchmarks import serving, suites
+from benchmarks.record import OURS, Record
+from tests.benchmark.test_suites import clock  # noqa: F401
+
+TINY = [dataclasses.replace(x, steps=2, chunk=5, capacity=64, calls=2) for x in serving.WORKLOADS]
+
+
+def test_each_workload_is_timed_for_one_call_beside_its_baseline():
+    rows = list(serving.measure(TINY))
+    assert [row["microseconds"] for row in rows] == [
+        {OURS: 5e5, name: 1e6} for name in (serving.TWO_CALLS, serving.SMALL_POOL, serving.SMALL_POOL)
+    ]
+    assert suites.tables(Record("H100", {}, {"serving": rows}))["serving: times"].count("It is met.") == 2
+
+
+@pytest.mark.parametrize(("function", "workload"), [("ragged_paged_attention", TINY[0]), ("append_pages", TINY[1])])
+def test_a_wrong_result_is_refused(function, workload, monkeypatch):
+    monkeypatch.setattr(jax_hopper, function, lambda first, *_: first)
+    with pytest.raises(RuntimeError, match="wrong results"):
+        list(serving.measure([workload]))
