@@ -105,6 +105,14 @@ def test_sharded_heads_need_no_collective(kind):
     np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("spec", [P("x"), P(None, None, "x")])
+def test_a_replicated_pool_takes_tokens_that_are_sharded_explicitly(spec):
+    (*_, pool, table, lengths), new = drawn(0), normal(6, 3, 2, 8)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        got = append(*jax.device_put((pool, new, table, lengths), (P(), spec, P("x"), P("x"))))
+    np.testing.assert_array_equal(got, one_at_a_time(pool, new, table, lengths))
+
+
 def test_vmap_x64_and_strict_promotion_change_nothing():
     (*_, pool, table, lengths), new = drawn(1), normal(2, 6, 3, 2, 8, dtype=F16)
     call = functools.partial(append, pool.astype(E4M3), page_table=table, lengths=lengths, scale=0.5)
@@ -131,6 +139,7 @@ def test_nothing_to_write_leaves_the_pool(batch, tokens, columns):
         ({"new": normal(2, 2, 8), "query_lengths": [3]}, ValueError, "add up to 3, but new has 2 rows"),
         ({"scale": 2.0}, ValueError, "scale is for float8 pages, and pages is bfloat16"),
         ({"pages": np.zeros((2, 4, 2, 8), E4M3), "scale": [1, 0]}, ValueError, "scale must be finite and not zero"),
+        ({"pages": np.zeros((2, 4, 2, 8), E4M3), "scale": 1e-50}, ValueError, "not zero in float32, got 1e-50"),
         ({"pages": np.zeros((2, 4, 2, 8), E4M3), "scale": np.ones(8)}, ValueError, r"scale must broadcast to \[K\]"),
     ],
 )

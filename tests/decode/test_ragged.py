@@ -137,6 +137,15 @@ def test_sharded_heads_need_no_collective(kind):
     assert_close(got, want)
 
 
+@pytest.mark.parametrize("name", ["query", "page_table", "lengths", "query_lengths"])
+def test_explicitly_sharded_sequences_are_sent_to_shard_map(name):
+    arrays = mixed()[0]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        arrays[name] = jax.device_put(arrays[name], P("x"))
+        with pytest.raises(ValueError, match=f"and {name} is .*@x.* inside shard_map"):
+            attend(arrays)
+
+
 def test_vmap_x64_and_strict_promotion_change_nothing():
     arrays = mixed()[0]
     counts = np.stack([arrays["query_lengths"], ints(1, 1, 0, 3, 0, 50)])

@@ -33,9 +33,9 @@ def paged_attention(
 ) -> Any:
     """Attention of each sequence's last `T` tokens over its paged cache, which already holds them.
 
-    Slots past a length, and pages and table entries that no query sees, may hold anything, NaN included. A sequence
-    with a live entry that names no page, or with a length beyond its table, gives NaN. Only `implementation="xla"` has
-    gradients.
+    Slots past a length may hold anything, NaN included. So may pages and table entries that lie before the window, or
+    that `mask_mod` hides. A sequence with a live entry that names no page, or with a length beyond its table, gives
+    NaN. Only `implementation="xla"` has gradients.
 
     Args:
         query: `[B, T, N, D]`. Query `i` is token `lengths[b] - T + i`. A causal one gives zeros if that is negative.
@@ -97,6 +97,7 @@ def ragged_paged_attention(
     given, with_residual = SimpleNamespace(**locals()), checks.flag("return_residual", return_residual)
     operands = arguments.operands(query, key_pages, value_pages, "tokens")
     table, held = arguments.sequences(page_table, lengths)
+    rows.refuse_sharded(query=operands[0], page_table=table)
     layout, is_contradicted = rows.checked(query_lengths, lengths, len(table), "query", len(operands[0]))
     whole = batch.Batch(*operands, table, held, held - layout.counts, score_mod, mask_mod)
     return returns.returned(ragged.attend(given, whole, layout, is_contradicted, with_residual), with_residual)

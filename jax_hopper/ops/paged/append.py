@@ -1,13 +1,13 @@
 """The public call that writes to a paged cache."""
 
-import math
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
 from jax_hopper.ops.paged import arguments, rows
+from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES
 
 
@@ -29,7 +29,7 @@ def append_pages(
         new: Keys or values: `[B, T, K, D]`, or `[tokens, K, D]` with `query_lengths`.
         page_table: `[B, pages_per_sequence]` integers.
         lengths: `[B]` integers, which include the new tokens.
-        query_lengths: As in `ragged_paged_attention`. A sequence whose lengths would give NaN there writes nothing.
+        query_lengths: As in `ragged_paged_attention`. A sequence with more than its length or its rows writes nothing.
         scale: For float8 pages, a scalar or `[K]`. They store `new / scale`, saturated at their largest number.
     """
     pool, tokens = arguments.pool("pages", pages), arguments.pool("new", new)
@@ -40,6 +40,9 @@ def append_pages(
             f"{'without' if query_lengths is None else 'with'} query_lengths, got {pool.shape} and {tokens.shape}."
         )
     table, held = arguments.sequences(page_table, lengths, len(tokens) if query_lengths is None else None)
+    # Every copy of the pool takes every sequence's tokens.
+    tokens = typed.shard_like(tokens, jax.P(*[None] * len(axes), *jax.typeof(pool).sharding.spec[2:]))
+    table, held = typed.shard_like(table, jax.P(None, None)), typed.shard_like(held, jax.P(None))
     if query_lengths is None:
         sequence = jnp.arange(len(table), dtype=jnp.int32)[:, None]
         position = held[:, None] + jnp.arange(-tokens.shape[1], 0, dtype=jnp.int32)[None]
@@ -48,13 +51,18 @@ def append_pages(
         sequence = jnp.where(rows.take(is_contradicted, layout.sequence, True), -1, layout.sequence)
         position = rows.take(held - layout.counts, sequence, 0) + layout.place
     stored = _stored(tokens, pool.dtype, arguments.scale("", scale, pool))
-    if (known := checks.known(scale)) is not None and not all(math.isfinite(x) and x for x in known.flat):
-        raise ValueError(f"scale must be finite and not zero, got {known}.")
+    _refuse_unusable(checks.known(scale))
     if table.size == 0:
         return pool
     column, slot = jnp.divmod(position, pool.shape[1])
     page = table.at[sequence, column].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
     return pool.at[page, slot].set(stored, mode="drop", wrap_negative_indices=False)
+
+
+def _refuse_unusable(scale: np.ndarray | None) -> None:
+    least, most = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+    if scale is not None and not all(least <= abs(float(x)) <= most for x in scale.flat):
+        raise ValueError(f"scale must be finite and not zero in float32, got {scale}.")
 
 
 def _stored(tokens: jax.Array, dtype: jnp.dtype, scale: jax.Array | None) -> jax.Array:

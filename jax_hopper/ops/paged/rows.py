@@ -27,11 +27,23 @@ class Rows(NamedTuple):
 def checked(query_lengths: Any, lengths: Any, batch: int, name: str, total: int) -> tuple[Rows, jax.Array]:
     """The rows of the array `name`, and whether each sequence's lengths contradict each other."""
     counts = checks.shaped("query_lengths", checks.positions("query_lengths", query_lengths), (batch,), "[B]")
+    held = checks.positions("lengths", lengths)
+    refuse_sharded(query_lengths=counts, lengths=held)
     if (known := checks.known(query_lengths)) is not None:
         _refuse_contradictions(known, checks.known(lengths), name, total)
     # A wild count must not wrap the sums.
     rows = Rows.of(jnp.clip(counts, 0, total + 1), total)
-    return rows, (counts > checks.positions("lengths", lengths)) | (rows.starts + rows.counts > total)
+    return rows, (counts > held) | (rows.starts + rows.counts > total)
+
+
+def refuse_sharded(**arrays: jax.Array) -> None:
+    """Along their first axis, on an Explicit mesh."""
+    for name, array in arrays.items():
+        if jax.typeof(array).sharding.spec[0] is not None:
+            raise ValueError(
+                f"A ragged batch cannot be sharded along its sequences or its tokens, and {name} is "
+                f"{jax.typeof(array).str_short()}. Give each device a batch of its own, inside shard_map."
+            )
 
 
 def _refuse_contradictions(counts: np.ndarray, lengths: np.ndarray | None, name: str, total: int) -> None:
