@@ -73,15 +73,15 @@ def made_up(seed=0):
         "sweep": [_timed(x, ["XLA", "cuDNN"], seed=seed) for x in sweep.shapes(seed)],
         "mods": [_timed(x, [PLAIN, *[FLEX] * (x in mods.LAYERS)]) for x in mods.WORKLOADS],
         "derivatives": [_timed(x, [PLAIN], peak_bytes=2e9) for x in derivatives.WORKLOADS],
-        "serving": [
-            {"workload": x.name, "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110}}
-            for x in serving.WORKLOADS
-        ],
         "layers": [
             {"workload": x.name, "seconds": own, "kept_bytes": sizes, "temporary_bytes": sizes}
             for x in layer_workloads.WORKLOADS
             for own in [dict.fromkeys(x.programs, 0.011) | {OURS: 0.01}]
             for sizes in [dict.fromkeys(x.programs, 4e9) | {OURS: 1e9}]
+        ],
+        "serving": [
+            {"workload": x.name, "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110}}
+            for x in serving.WORKLOADS
         ],
     }
     return Record("H100", {"jax": "1"}, rows)
