@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_hopper
-from benchmarks import looping, timing
+from benchmarks import autotune, looping, timing
 from benchmarks.attention_workloads import normal
 from benchmarks.decode_workloads import HEADS, KEY_HEADS, SIZE
 from benchmarks.record import OURS, Row
@@ -60,9 +60,8 @@ def _attention(workload: Workload) -> Calls:
         name: functools.partial(jax.jit(looping.repeated(function, workload.calls)), *arguments)
         for name, (function, *arguments) in forms.items()
     }
-    got = np.asarray(calls[OURS](), np.float32)
-    want = np.concatenate([np.asarray(x, np.float32).reshape(-1, HEADS, SIZE) for x in calls[TWO_CALLS]()])
-    if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) < 1e-2:
+    want = jnp.concatenate([x.reshape(-1, HEADS, SIZE) for x in calls[TWO_CALLS]()])
+    if not (error := float(autotune.relative_error(calls[OURS](), want))) < 1e-2:
         raise RuntimeError(f"{workload.name}: wrong results, with a relative error of {error}.")
     return calls
 

@@ -66,7 +66,7 @@ def random_model(dtype):
     ("dtype", "allowed"), [(jnp.float32, 1e-4), pytest.param(jnp.bfloat16, 0.25, marks=pytest.mark.gpu("hopper"))]
 )
 def test_requests_come_and_go_in_one_compiled_program(dtype, allowed):
-    """In bfloat16, rounding may choose among the likeliest tokens. A wrong token would fall short by about 2."""
+    """In bfloat16, rounding may choose among the likeliest tokens."""
     (config, params), rng = random_model(dtype), np.random.default_rng(1)
     sizes = zip(rng.integers(1, 150, 12), rng.integers(1, 30, 12), strict=True)
     requests = [serve.Request(rng.integers(50, size=length).tolist(), most) for length, most in sizes]

@@ -9,7 +9,7 @@ from benchmarks.record import Row
 from benchmarks.serving import APPENDS, MIXED, SMALL_POOL, TWO_CALLS
 from benchmarks.summaries import times
 
-# Calls of a few microseconds differ by so much with where their pages lie.
+# This leaves room for noise. A copy of the pool would give a sixteenth.
 _SAME_TIME = 0.9
 
 

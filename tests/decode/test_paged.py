@@ -38,11 +38,11 @@ def _tiny_weights():
     return case
 
 
-_RICH = {"local_window_size": (50, 0), "softcap": 6.0, "sinks": normal(4, dtype=F32)}
+RICH = {"local_window_size": (50, 0), "softcap": 6.0, "sinks": normal(4, dtype=F32)}
 CASES = {
     **{f"pages of {size}": functools.partial(paged, size, (300, 0, 1, size), D=128) for size in (16, 48, 64, 256)},
     "speculative": lambda: paged(32, (130, 3, 64), T=4, N=6, dtype=F16, D=80, Dv=32),
-    "window, softcap and sinks": lambda: paged(16, (200, 20), T=2, **_RICH),
+    "window, softcap and sinks": lambda: paged(16, (200, 20), T=2, **RICH),
     "not causal": lambda: paged(16, (90, 2, 0), T=3, is_causal=False),
     "float32 queries": lambda: paged(16, (90,), dtype=F32, stored=(jnp.bfloat16,) * 2, scale=np.array(0.2, F32)),
     "float8": lambda: paged(64, (300, 70), D=128, stored=(E4M3, E4M3), scales=(0.7, np.array([0.1, 3], F32))),
@@ -54,7 +54,7 @@ CASES = {
         for size in (16, 48, 256)
     },
     "prefill, not causal": lambda: paged(16, (200, 10), T=30, is_causal=False, local_window_size=(40, 9)),
-    "prefill with a window": lambda: paged(32, (400, 30), T=30, **_RICH),
+    "prefill with a window": lambda: paged(32, (400, 30), T=30, **RICH),
     "prefill in float8": lambda: paged(64, (100,), T=20, stored=(E4M3, E5M2), scales=(np.array([0.5, 1.5], F32), 0.3)),
     "prefill, odd pages": lambda: paged(20, (64,), T=17, D=24),
     "prefill, wide": lambda: paged(16, (200, 30), T=20, D=264, stored=(E4M3, E4M3), scales=(ints(1, 2), 0.3)),
@@ -77,7 +77,7 @@ def test_results_meet_the_accuracy_rule(name, implementation):
 
 
 @pytest.mark.parametrize("implementation", ["xla", None, *KERNELS])
-@pytest.mark.parametrize("options", [{}, _RICH], ids=["plain", "rich"])
+@pytest.mark.parametrize("options", [{}, RICH], ids=["plain", "rich"])
 @pytest.mark.parametrize("queries", [1, 20])
 def test_sequence_with_a_missing_page_gives_nan_and_no_other_does(queries, options, implementation):
     case = paged(16, (80, 80, 70, 65, 96, 96, 0), T=queries, D=128, **options)

@@ -14,20 +14,20 @@ from tests.accuracy import assert_close
 from tests.attention import judge
 from tests.attention.cases import F16, F32, ints, normal
 from tests.decode.calls import ragged
+from tests.decode.test_paged import RICH
 from tests.machine import HOPPER, KERNELS, thorough
 from tests.matmul.cases import E4M3
 from tests.mods.judge import dense
 from tests.mods.test_decoding import MODS
 from tests.scaling.cases import collectives
 
-_RICH = {"local_window_size": (50, 0), "softcap": 6.0, "sinks": normal(4, dtype=F32)}
 CASES = {
     "steps and chunks": lambda: ragged(16, (300, 0, 150, 1, 40, 64, 77), (1, 0, 131, 1, 2, 64, 0), N=8, D=128),
     "only steps": lambda: ragged(48, (100, 7, 0, 49), (1, 1, 0, 1), spare=40),
     "one prefill fills every row": lambda: ragged(16, (129,), (129,), spare=0, N=2, dtype=F16),
     "pairs fill every row": lambda: ragged(16, (2, 30, 70, 9), (2, 2, 2, 2), spare=0, N=6, D=80, Dv=32),
     "one row": lambda: ragged(16, (20, 30), (0, 1), spare=0),
-    "window, softcap and sinks": lambda: ragged(16, (400, 200, 30), (130, 1, 30), **_RICH),
+    "window, softcap and sinks": lambda: ragged(16, (400, 200, 30), (130, 1, 30), **RICH),
     "not causal": lambda: ragged(32, (100, 50, 70), (70, 1, 3), N=9, K=3, is_causal=False),
     "float8": lambda: ragged(16, (90, 70), (1, 40), stored=(E4M3, E4M3), scales=(0.7, np.array([0.1, 3], F32))),
 }
@@ -52,38 +52,21 @@ def test_results_meet_the_accuracy_rule(name, implementation):
     CASES[name]().check("triton" if (name, implementation) == ("float8", "hopper") else implementation)
 
 
-def _without(name, sequence, column):
-    def spoil(arrays):
-        arrays[name][sequence, column] = -1
-
-    return spoil
-
-
-def _set(name, sequence, value):
-    def spoil(arrays):
-        arrays[name][sequence] = value
-
-    return spoil
-
-
-def _nan_in_a_key(arrays):
-    arrays["key_pages"][arrays["page_table"][1, 0], 0] = np.nan
-
-
 @pytest.mark.parametrize("implementation", [thorough("xla"), None, HOPPER])
 def test_a_bad_sequence_gives_nan_and_changes_no_other(implementation):
     sound, sequences = mixed()
     want = jax.device_get(attend(sound, implementation))
     assert not want[0][sequences == 6].any() and (want[1][sequences == 6] == -np.inf).all()
-    for bad, spoil in [
-        (2, _without("page_table", 2, 1)),
-        (3, _without("page_table", 3, 4)),  # Only the last chunk sees it.
-        (1, _set("lengths", 1, 2**31 - 1)),
-        (1, _set("lengths", 1, 39)),
-        (0, _set("lengths", 0, -5)),
-        (1, _nan_in_a_key),
+    for bad, name, place, value in [
+        (2, "page_table", (2, 1), -1),
+        (3, "page_table", (3, 4), -1),  # Only the last chunk sees it.
+        (1, "lengths", 1, 2**31 - 1),
+        (1, "lengths", 1, 39),
+        (0, "lengths", 0, -5),
+        (1, "key_pages", (sound["page_table"][1, 0], 0), np.nan),
     ]:
-        spoil(arrays := jax.tree.map(np.copy, sound))
+        arrays = sound | {name: sound[name].copy()}
+        arrays[name][place] = value
         for got, theirs in zip(jax.device_get(attend(arrays, implementation)), want, strict=True):
             assert np.isnan(got[sequences == bad]).all() and not np.isnan(theirs).any()
             # How the keys are split, and so the rounding, depends on all the lengths.

@@ -98,6 +98,6 @@ def ragged_paged_attention(
     operands = arguments.operands(query, key_pages, value_pages, "tokens")
     table, held = arguments.sequences(page_table, lengths)
     rows.refuse_sharded(query=operands[0], page_table=table)
-    layout, is_contradicted = rows.checked(query_lengths, lengths, len(table), "query", len(operands[0]))
+    layout, is_contradicted = rows.checked(query_lengths, lengths, "query", len(operands[0]))
     whole = batch.Batch(*operands, table, held, held - layout.counts, score_mod, mask_mod)
     return returns.returned(ragged.attend(given, whole, layout, is_contradicted, with_residual), with_residual)

@@ -47,7 +47,7 @@ def append_pages(
         sequence = jnp.arange(len(table), dtype=jnp.int32)[:, None]
         position = held[:, None] + jnp.arange(-tokens.shape[1], 0, dtype=jnp.int32)[None]
     else:
-        layout, is_contradicted = rows.checked(query_lengths, lengths, len(table), "new", len(tokens))
+        layout, is_contradicted = rows.checked(query_lengths, lengths, "new", len(tokens))
         sequence = jnp.where(rows.take(is_contradicted, layout.sequence, True), -1, layout.sequence)
         position = rows.take(held - layout.counts, sequence, 0) + layout.place
     stored = _stored(tokens, pool.dtype, arguments.scale("", scale, pool))

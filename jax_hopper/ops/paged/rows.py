@@ -24,10 +24,10 @@ class Rows(NamedTuple):
         return cls(counts, starts, sequence, rows - take(starts, sequence, 0))
 
 
-def checked(query_lengths: Any, lengths: Any, batch: int, name: str, total: int) -> tuple[Rows, jax.Array]:
+def checked(query_lengths: Any, lengths: Any, name: str, total: int) -> tuple[Rows, jax.Array]:
     """The rows of the array `name`, and whether each sequence's lengths contradict each other."""
-    counts = checks.shaped("query_lengths", checks.positions("query_lengths", query_lengths), (batch,), "[B]")
-    held = checks.positions("lengths", lengths)
+    counts, held = checks.positions("query_lengths", query_lengths), checks.positions("lengths", lengths)
+    checks.shaped("query_lengths", counts, held.shape, "[B]")
     refuse_sharded(query_lengths=counts, lengths=held)
     if (known := checks.known(query_lengths)) is not None:
         _refuse_contradictions(known, checks.known(lengths), name, total)
