@@ -1,20 +1,22 @@
-"""The blocks that a window and lengths leave, against every pair that they hold."""
+"""The blocks that a window and lengths leave, against every pair that they hold, and their lists."""
 
 import jax
 import numpy as np
 import pytest
 
 from jax_hopper.spec.attention.params import Inputs, Options
+from tests.machine import PORTABLE
 
 pytest.importorskip("triton")
-from jax_hopper.kernels.attention import block_sparsity, padding
+from jax_hopper.kernels.attention import block_lists, block_sparsity, padding
 from jax_hopper.kernels.attention.summaries import Summary
+from jax_hopper.toolchain import target
 
 T, S, TILE = 11, 14, (4, 3)
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_lists_and_live_keys_are_exact(seed):
+def test_kinds_and_live_keys_are_exact(seed):
     rng = np.random.default_rng(seed)
     left, right, query_length = (None if rng.random() < 0.3 else int(rng.integers(x, 16)) for x in (-6, -6, -1))
     key_length = int(rng.integers(-1, 17))
@@ -28,13 +30,18 @@ def test_lists_and_live_keys_are_exact(seed):
     np.testing.assert_array_equal(padding.live_keys(Summary(), options, inputs), shown.any(0))
 
     blocks = np.pad(np.pad(shown, ((0, 1), (0, 0)), "edge"), ((0, 0), (0, 1))).reshape(3, TILE[0], 5, TILE[1])
-    kinds, some, every = (
-        block_sparsity.classify(Summary(), options, inputs, TILE)[0],
-        blocks.any((1, 3)),
-        blocks.all((1, 3)),
-    )
-    for own, visited, full in ((kinds, some, every), (kinds.T, some.T, every.T)):
-        lists, counts = map(np.asarray, block_sparsity.tile_lists(options, inputs, own))
-        for entries, count, ids, is_full in zip(lists, counts, map(np.flatnonzero, visited), full, strict=True):
-            np.testing.assert_array_equal(entries[:count], 2 * ids + ~is_full[ids])
-            assert (entries[count:] & 1).all()
+    kinds = block_sparsity.classify(Summary(), options, inputs, TILE)[0]
+    np.testing.assert_array_equal(kinds, blocks.any((1, 3)).astype(int) + blocks.all((1, 3)))
+
+
+@pytest.mark.parametrize("implementation", [PORTABLE])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3, 5, 6), (1, 8, 256), (2, 3, 601)], ids=str)
+def test_lists_have_the_visited_blocks_in_order_and_then_the_empty_ones(shape, transposed, implementation):
+    kinds = np.random.default_rng(0).integers(0, 3, shape, np.int32)
+    kinds[..., 1:2, :] = 0
+    lists = jax.jit(lambda x: block_lists.of(target.resolve(), x, transposed))(kinds.mT if transposed else kinds)
+    order, (tiles, blocks) = np.argsort(kinds == 0, stable=True), shape[-2:]
+    is_partial = np.take_along_axis(kinds, order, -1) != 2
+    np.testing.assert_array_equal(lists.entries[..., :tiles, :blocks], 2 * order + is_partial)
+    np.testing.assert_array_equal(lists.counts[..., :tiles], (kinds != 0).sum(-1))

@@ -5,15 +5,15 @@ A kernel owns a tile of rows and visits blocks of columns. Rows are queries, or 
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jax_hopper.kernels.attention import block_sparsity, dense_mask, mods
+from jax_hopper.kernels.attention import block_lists, block_sparsity, dense_mask, mods
 from jax_hopper.kernels.attention.lookups import look_up, per_position
 from jax_hopper.kernels.attention.summaries import Summary
 from jax_hopper.kernels.common.strided import Strided, address, strided
 from jax_hopper.spec.attention.params import Inputs, Options, lengths
+from jax_hopper.toolchain.target import Target
 
 
 class BlockMask(NamedTuple):
@@ -52,6 +52,7 @@ def elementwise(summary: Summary, options: Options, inputs: Inputs, batch: tuple
 
 
 def for_tiles(
+    target: Target,
     summary: Summary,
     options: Options,
     inputs: Inputs,
@@ -66,11 +67,8 @@ def for_tiles(
         if transposed and options.score_mod is not None and mask.rows % tile[0]:
             # For a query past the end, the function may give NaN.
             kinds = kinds.at[..., -1, :].min(dense_mask.PARTIAL.value)
-        lists, counts = block_sparsity.tile_lists(options, inputs, kinds.swapaxes(-1, -2) if transposed else kinds)
-        # Spare rows and columns, so that short sequences need no cubin of their own.
-        spare = [(0, 0)] * (lists.ndim - 2) + [(0, 1), (0, 1 + lists.shape[-1] % 2)]
-        padded = strided(jnp.pad(lists, spare), batch)
-        mask = mask._replace(lists=padded, counts=per_position(counts, counts.shape[-1], batch))
+        entries, counts = block_lists.of(target, kinds, transposed)
+        mask = mask._replace(lists=strided(entries, batch), counts=strided(counts[..., None, :], batch))
     if transposed:
         dense = None if summary.packed is None else strided(summary.packed.by_key, batch)
         mask = mask._replace(rows=mask.columns, columns=mask.rows, left=mask.right, right=mask.left, dense=dense)

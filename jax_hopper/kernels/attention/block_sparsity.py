@@ -12,7 +12,6 @@ from jax_hopper.kernels.attention.summaries import Summary
 from jax_hopper.spec.attention.params import Inputs, Options, lengths
 
 _EMPTY, _PARTIAL, _FULL = dense_mask.EMPTY.value, dense_mask.PARTIAL.value, dense_mask.FULL.value
-_UNVISITED = 2**30
 
 
 def window(options: Options, queries: int, keys: int) -> tuple[int, int]:
@@ -54,29 +53,6 @@ def classify(summary: Summary, options: Options, inputs: Inputs, tile: tuple[int
         kinds.append(_by_segments(inputs.query_segments, inputs.key_segments, tile)[..., None, :, :])
     kinds += [_by_mask(own.kinds, tile, kinds[0].shape[-2:]) for own in summary if own is not None]
     return functools.reduce(jnp.minimum, kinds)
-
-
-def tile_lists(options: Options, inputs: Inputs, kinds: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`block_lists`. Under a window and lengths alone a tile's blocks are adjacent, which spares the sort."""
-    if not is_windowed(inputs) or any(x is not None for x in (inputs.query_segments, inputs.mask, options.mask_mod)):
-        return block_lists(kinds)
-    places, is_visited = jax.lax.broadcasted_iota(jnp.int32, kinds.shape, kinds.ndim - 1), kinds != _EMPTY
-    first = jnp.where(is_visited, places, kinds.shape[-1]).min(-1, keepdims=True)
-    ids = (first + places) % kinds.shape[-1]
-    is_partial = jnp.take_along_axis(kinds, ids, -1, mode="promise_in_bounds") != _FULL
-    return 2 * ids + is_partial.astype(jnp.int32), is_visited.sum(-1, dtype=jnp.int32)
-
-
-def block_lists(kinds: jax.Array, ids: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-    """Along the last axis, `2 * id + is_partial` for each block that is not empty, in order; and how many there are.
-
-    The empty blocks follow, marked partial, so a kernel that must take one step can take it.
-    """
-    if ids is None:
-        ids = jnp.arange(kinds.shape[-1], dtype=jnp.int32)
-    empty = (kinds == _EMPTY).astype(jnp.int32)
-    entries = 2 * ids + (kinds != _FULL).astype(jnp.int32) + empty * _UNVISITED
-    return jnp.sort(entries, stable=False) % _UNVISITED, (1 - empty).sum(-1, dtype=jnp.int32)
 
 
 def _kind(some: jax.Array, every: jax.Array) -> jax.Array:
@@ -143,12 +119,12 @@ def _by_segments(query_ids: jax.Array, key_ids: jax.Array, tile: tuple[int, int]
 
 
 def _by_mask(kinds: jax.Array, tile: tuple[int, int], counts: tuple[int, ...]) -> jax.Array:
+    """In slices, which XLA fuses. Each reduction or transposition would be a launch."""
     unit = dense_mask.BLOCK.value
-    for block, count in reversed(list(zip(tile, counts, strict=True))):
-        if kinds.shape[-1] > 1 and block > unit:
-            least, most = (_per_block(reduce, kinds, block // unit) for reduce in (jnp.min, jnp.max))
-            kinds = _kind(most != _EMPTY, least == _FULL)
-        elif kinds.shape[-1] > 1:
-            kinds = jnp.repeat(kinds, unit // block, axis=-1)
-        kinds = kinds[..., :count].swapaxes(-1, -2)
+    for axis, block, count in zip((kinds.ndim - 2, kinds.ndim - 1), tile, counts, strict=True):
+        if kinds.shape[axis] > 1:
+            kinds, each = jnp.repeat(kinds, cdiv(unit, block), axis), cdiv(block, unit)
+            kinds = jnp.pad(kinds, [(0, -size % each * (at == axis)) for at, size in enumerate(kinds.shape)], "edge")
+            parts = (jax.lax.slice_in_dim(kinds, first, count * each, each, axis) for first in range(each))
+            kinds = functools.reduce(lambda one, other: jnp.where(one == other, one, _PARTIAL), parts)
     return kinds

@@ -43,7 +43,7 @@ def of(spec: ForwardSpec, target: Target, tile: tuple[int, int] | None) -> Forwa
     query, key, value = (pointers.split(spec, x) for x in operands)
     return ForwardParams(
         *(query, key, value),
-        block_mask.elementwise(*masking) if tile is None else block_mask.for_tiles(*masking, tile, transposed=False),
+        block_mask.for_tiles(target, *masking, tile, transposed=False) if tile else block_mask.elementwise(*masking),
         score.function_of(options, inputs, inputs.batch),
         tl.constexpr(pointers.precision(spec)),
     )

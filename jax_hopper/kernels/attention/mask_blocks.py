@@ -60,7 +60,8 @@ def estimate(mod: Mod, inputs: Inputs, lengths: tuple[int, int]) -> jax.Array:
 def classify(target: Target, mod: Mod, inputs: Inputs, lengths: tuple[int, int]) -> MaskBlocks:
     kinds = estimate(mod, inputs, lengths)
     *batch, heads, query_blocks, key_blocks = kinds.shape
-    queries, keys = (jnp.repeat((kinds == FULL.value).any(axis), BLOCK.value, -1) for axis in (-1, -2))
+    # A flag for each query, key and whole block of keys that is shown. Being one array, they are zeroed together.
+    ends = BLOCK.value * query_blocks, BLOCK.value * (query_blocks + key_blocks)
     written = launch.launch(
         attention_classify_blocks,
         target,
@@ -68,32 +69,33 @@ def classify(target: Target, mod: Mod, inputs: Inputs, lengths: tuple[int, int])
         function=mods.function_of(mod, inputs, tuple(batch)),
         sizes=(heads, *lengths, query_blocks, key_blocks),
         kinds=kinds,
-        shown_queries=queries.astype(jnp.int32),
-        shown_keys=keys.astype(jnp.int32),
+        flags=jnp.zeros((*batch, ends[1] + key_blocks), jnp.int32),
         outputs={},
-        updates=("kinds", "shown_queries", "shown_keys"),
+        updates=("kinds", "flags"),
     )
-    shown = (written[f"shown_{name}"][..., :x].any(-2) for name, x in zip(("queries", "keys"), lengths, strict=True))
-    return MaskBlocks(written["kinds"], *shown)
+    queries, keys, blocks = (x != 0 for x in jnp.split(written["flags"], ends, -1))
+    keys |= jnp.repeat(blocks, BLOCK.value, -1)
+    return MaskBlocks(written["kinds"], queries[..., : lengths[0]], keys[..., : lengths[1]])
 
 
 @triton.jit
-def attention_classify_blocks(
-    function: mods.Function, sizes: tl.tuple, kinds: tl.tensor, shown_queries: tl.tensor, shown_keys: tl.tensor
-) -> None:
+def attention_classify_blocks(function: mods.Function, sizes: tl.tuple, kinds: tl.tensor, flags: tl.tensor) -> None:
     """A CTA settles the partial blocks of one row of blocks. Those that share a key all store the same 1 for it."""
     heads, length, key_length, query_blocks, key_blocks = sizes
     matrix, query_block = divide(tl.program_id(0), query_blocks)
     batch, head = divide(matrix, heads)
     kinds += tl.program_id(0).to(tl.int64) * key_blocks
-    shown_queries += tl.program_id(0).to(tl.int64) * BLOCK
-    shown_keys += matrix.to(tl.int64) * key_blocks * BLOCK
+    flags += batch.to(tl.int64) * ((query_blocks + key_blocks) * BLOCK + key_blocks)
+    shown_queries, shown_keys = flags + query_block * BLOCK, flags + query_blocks * BLOCK
     places = tl.arange(0, BLOCK)
     # Positions past an end repeat the last, which leaves the summary as it would be without them.
     queries = tl.minimum(query_block * BLOCK + places, length - 1)[:, None]
     for first in range(0, key_blocks, _RUN):
         blocks = first + tl.arange(0, _RUN)
-        waiting = tl.where(tl.load(kinds + blocks, blocks < key_blocks, EMPTY) == PARTIAL, blocks, key_blocks)
+        estimates = tl.load(kinds + blocks, blocks < key_blocks, EMPTY)
+        tl.store(shown_keys + key_blocks * BLOCK + blocks, 1, estimates == FULL)
+        tl.store(shown_queries + places, 1, tl.max(estimates) == FULL)
+        waiting = tl.where(estimates == PARTIAL, blocks, key_blocks)
         block = tl.min(waiting)
         while block < key_blocks:
             keys = tl.minimum(block * BLOCK + places, key_length - 1)[None, :]

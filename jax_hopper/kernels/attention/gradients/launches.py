@@ -12,6 +12,7 @@ from triton import cdiv
 from triton.language import constexpr
 
 from jax_hopper.kernels.attention import (
+    block_lists,
     block_mask,
     block_sparsity,
     distances,
@@ -120,7 +121,7 @@ class Gradients:
     def _launch(self, kernel: Any, by_key: bool, ctas: int, outputs: Wanted, **arguments: Any) -> dict[str, jax.Array]:
         """So many CTAs for each tile of queries, or of keys."""
         config = self.config.dkdv if by_key else self.config.dq
-        mask = block_mask.for_tiles(*self.masking, self.spec.batch, config.tile, transposed=by_key)
+        mask = block_mask.for_tiles(self.target, *self.masking, self.spec.batch, config.tile, transposed=by_key)
         arguments |= {"params": self.params._replace(mask=mask), **config.launch_arguments()}
         ctas *= cdiv(mask.rows, config.tile[by_key])
         return launch.launch(kernel, self.target, ctas=ctas, outputs=outputs, **arguments)
@@ -170,13 +171,16 @@ class Gradients:
             return jnp.moveaxis(array.reshape(matrices, *grid, count, -1), 3, 0)
 
         ids = jnp.arange(math.prod(batch_heads), dtype=jnp.int32).reshape(*batch_heads, 1, 1)
-        lists, counts = block_sparsity.block_lists(by_tile(kinds), by_tile(ids))
+        ids = by_tile(ids).reshape(count * matrices * math.prod(grid), -1)
+        entries, counts = block_lists.of(self.target, by_tile(kinds).reshape(ids.shape))
+        entries = entries[: len(ids), : ids.shape[1]]
+        lists = 2 * jnp.take_along_axis(ids, entries >> 1, 1, mode="promise_in_bounds") + (entries & 1)
         dtype = wanted.dtype if count == 1 and wanted.dtype in pointers.DTYPES else jnp.float32
         unpadded = {name: getattr(self.params, name)._replace(live=None) for name in kernels.OPERANDS}
         partial = launch.launch(
             kernels.portable_attention_bias_grad,
             self.target,
-            ctas=counts.size,
+            ctas=len(lists),
             params=self.params._replace(**unpadded),
             lists=lists,
             counts=counts,

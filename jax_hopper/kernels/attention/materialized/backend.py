@@ -128,7 +128,9 @@ def _backward(spec: BackwardSpec, target: Target, config: MaterializedConfig) ->
     summary = summarise(target, spec.options, spec.inputs)
     gradients = launches.Gradients(spec, target, launches.choose(spec, target), summary, statistics)
     by_query, by_key = (
-        gradients.params._replace(mask=block_mask.for_tiles(*gradients.masking, spec.batch, (_BLOCK, _BLOCK), x))
+        gradients.params._replace(
+            mask=block_mask.for_tiles(target, *gradients.masking, spec.batch, (_BLOCK, _BLOCK), x)
+        )
         for x in (False, True)
     )
     for_query, for_keys = (pointers.in_parts(x, config.width) for x in (by_query, by_key))

@@ -70,7 +70,7 @@ def _tangent(
         key=key,
         value=value,
         output=described(spec.saved.parts()),
-        mask=block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=False),
+        mask=block_mask.for_tiles(target, summary, options, inputs, batch, config.tile, transposed=False),
         score_fn=score.function_of(options, inputs, batch),
         params=tangents.params_of(spec),
         outputs={name: spec.wanted[name] for name in TANGENT_RESULTS},

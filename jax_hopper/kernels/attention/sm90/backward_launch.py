@@ -36,7 +36,7 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
     blocks = math.prod(batch) * heads * cdiv(length, config.block_m)
     statistics, control = preprocess.preprocess(spec, target, SEMAPHORE_WORDS.value * blocks)
     per_query = {name: getattr(statistics, name).reshape(*batch, heads, -1) for name in ("offsets", "shifts", "deltas")}
-    mask = block_mask.for_tiles(summary, options, inputs, batch, config.tile, transposed=True)
+    mask = block_mask.for_tiles(target, summary, options, inputs, batch, config.tile, transposed=True)
     options, inputs = mod_vectors.tabulated(target, options, inputs)
     reads = vectors.without_lookups(options, inputs, mask, score.function_of(options, inputs, batch))
     visits = dq_semaphore.visits_of(summary, spec, config)

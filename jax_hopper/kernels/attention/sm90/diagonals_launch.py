@@ -85,7 +85,9 @@ def _launch(
         vectors.describe(by_query, batch, heads, queries, ROWS.value),
         vectors.describe(by_key, batch, heads, keys, config.block_n),
     )
-    mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
+    mask = block_mask.for_tiles(
+        target, summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False
+    )
     scheduled = schedule.for_queries(spec, target, batch, cdiv(queries, config.block_m), inputs[1:3])
     scheduled["updates"] += ("totals",) * (arguments["totals"] is not None)
     return launch(

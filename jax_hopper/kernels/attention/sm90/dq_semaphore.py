@@ -19,7 +19,7 @@ from triton.experimental.gluon import language as gl
 from jax_hopper.kernels.attention import block_mask, block_sparsity
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.dense_mask import EMPTY
-from jax_hopper.kernels.attention.lookups import look_up, per_position
+from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.sm90 import backward_pipelines as at
 from jax_hopper.kernels.attention.sm90.backward_pipelines import BackwardPipelines
 from jax_hopper.kernels.attention.sm90.config import BackwardConfig
@@ -48,7 +48,9 @@ def visits_of(summary: Summary, spec: BackwardSpec, config: BackwardConfig) -> V
     sizes = lengths(options, inputs)
     if block_sparsity.is_traced(spec.options, inputs):
         is_visited = block_sparsity.classify(summary, options, inputs, config.tile) != EMPTY.value
-        counts = per_position(is_visited.sum(-1, dtype=jnp.int32), is_visited.shape[-2], spec.batch)
+        sums = is_visited.sum(-1, dtype=jnp.int32)[..., None, :]
+        # Padded as in `block_lists`.
+        counts = strided(jnp.pad(sums, [(0, 0)] * (sums.ndim - 1) + [(0, -sums.shape[-1] % 8)]), spec.batch)
         if config.orders_dq:
             ranks = strided(jnp.cumsum(is_visited, -1, jnp.int32) - 1, spec.batch)
     window = BlockMask(*sizes, *block_sparsity.window(options, *sizes), None, None, None, None, None)

@@ -65,7 +65,9 @@ def _launch(
     inputs = dense_mask.with_mask_checked(summary.packed, inputs)
     heads, (length, key_length) = inputs.query.shape[-2], lengths(options, inputs)
     paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
-    mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
+    mask = block_mask.for_tiles(
+        target, summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False
+    )
     options, inputs = mod_vectors.tabulated(target, options, inputs)
     by_query, by_key = vectors.arrays(options, inputs, transposed=False)
     reads: dict[str, Any] = {

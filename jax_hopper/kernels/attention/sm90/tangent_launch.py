@@ -36,7 +36,9 @@ def run(spec: TangentSpec, target: Target, config: TangentConfig) -> dict[str, j
         vectors.describe(by_query, batch, heads, length, ROWS.value),
         vectors.describe(by_key, batch, heads, key_length, config.block_n),
     )
-    mask = block_mask.for_tiles(summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False)
+    mask = block_mask.for_tiles(
+        target, summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False
+    )
     outputs, tiles = {name: spec.wanted[name] for name in TANGENT_RESULTS}, cdiv(length, config.block_m)
     output, remainder = (jnp.broadcast_to(x, outputs["output_tangent"].shape) for x in spec.saved.parts())
     streamed = (*spec.with_tangent("key"), *spec.with_tangent("value"))

@@ -103,7 +103,7 @@ def _launch(
 def _forward(spec: ForwardSpec, target: Target, config: Float32Config) -> dict[str, jax.Array]:
     options, summary = spec.options, summarise(target, spec.options, spec.inputs)
     inputs, outputs = dense_mask.with_mask_checked(summary.packed, spec.inputs), forward_params.output_types(spec)
-    mask = block_mask.for_tiles(summary, options, inputs, inputs.batch, (_ROWS, config.block), transposed=False)
+    mask = block_mask.for_tiles(target, summary, options, inputs, inputs.batch, (_ROWS, config.block), transposed=False)
     visited = _terms(inputs.key), _terms(inputs.value, padding.live_keys(summary, options, inputs))
     unwritten: dict[str, Any] = dict.fromkeys({"max_logits"} - outputs.keys())
     written = _launch(
@@ -129,7 +129,7 @@ def _backward(spec: BackwardSpec, target: Target, config: Float32Config) -> dict
     score_fn, heads = score.function_of(spec.options, inputs, batch), inputs.query.shape[-2]
 
     def params(tile: tuple[int, int], transposed: bool) -> backward.Params:
-        return backward.Params(statistics, block_mask.for_tiles(*masking, batch, tile, transposed), score_fn)
+        return backward.Params(statistics, block_mask.for_tiles(target, *masking, batch, tile, transposed), score_fn)
 
     computed = _launch(
         backward.hopper_attention_float32_query_grad,
