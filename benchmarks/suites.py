@@ -10,6 +10,7 @@ from benchmarks import (
     corners,
     decode,
     derivatives,
+    latent,
     layers,
     matmul,
     mods,
@@ -60,6 +61,7 @@ SUITES = {
     "derivatives": Suite(derivatives.WORKLOADS, derivatives.measure, summaries.derivatives),
     "layers": Suite(LAYER_WORKLOADS, layers.measure, summaries.layers),
     "serving": Suite(serving.WORKLOADS, serving.measure, summaries.serving),
+    "latent": Suite(latent.WORKLOADS, latent.measure, summaries.latent),
 }
 
 

@@ -29,8 +29,9 @@ def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
     from jax_hopper.kernels.attention.sm90.float32 import backend as float32
+    from jax_hopper.kernels.attention.sm90.latent import backend as latent
 
-    specialised = around(short.FORWARD), decode.FORWARD, around(materialized.FORWARD)
+    specialised = latent.FORWARD, around(short.FORWARD), decode.FORWARD, around(materialized.FORWARD)
     return *specialised, sm90.FORWARD, decode.FOR_FEW_TILES, around(float32.FORWARD), around(portable.FORWARD)
 
 

@@ -4,6 +4,7 @@ from benchmarks import (
     corners,
     decode_workloads,
     derivatives,
+    latent,
     layer_workloads,
     matmul_workloads,
     mods,
@@ -82,6 +83,11 @@ def made_up(seed=0):
         "serving": [
             {"workload": x.name, "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110}}
             for x in serving.WORKLOADS
+        ],
+        "latent": [
+            {"workload": x.name, "microseconds": {OURS: 100, latent.XLA: 110}, "flops": 6e10}
+            | {"bytes": 3e8, "copy_bytes_per_second": 3e12}
+            for x in latent.WORKLOADS
         ],
     }
     return Record("H100", {"jax": "1"}, rows)

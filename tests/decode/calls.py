@@ -36,8 +36,9 @@ def contiguous(call):
 def paged(page_size, lengths, T=1, stored=None, scales=None, N=4, K=2, D=64, Dv=None, dtype=jnp.bfloat16, **options):
     """Pages lie in no order. Whatever no query sees holds NaN, or in the table a wild number.
 
-    A tuple for `T` gives each sequence its own number of queries.
+    A tuple for `T` gives each sequence its own number of queries. With a `value_size` of `Dv`, the cache is latent.
     """
+    own = {name: options.pop(name) for name in options.keys() & {"value_size"}}
     lengths, counts, rng = ints(*lengths), np.array(T, np.int32), np.random.default_rng(3)
     batch, each, offset = len(lengths), -(-int(lengths.max()) // page_size) + 1, lengths - counts
     placed = {"is_causal": True, "query_offset": offset, "key_value_seq_lengths": lengths}
@@ -53,9 +54,16 @@ def paged(page_size, lengths, T=1, stored=None, scales=None, N=4, K=2, D=64, Dv=
         pool = np.full((batch * each + 2, page_size, *tokens.shape[2:]), np.nan, kind)
         pool[table] = np.where(is_live[..., None, None], tokens, pool.flat[0]).reshape(*table.shape, *pool.shape[1:])
         arrays |= {f"{name}_pages": pool, f"{name}_scale": scale}
+    if own:
+        call.arrays["value"] = call.arrays["key"][..., :Dv]
+        arrays |= {"value_pages": None, "value_scale": None}
     wild = rng.choice(ints(-1, 2**31 - 1, -(2**31), *range(9)), table.shape)
     arrays["page_table"] = np.where(is_live[:, ::page_size], table, wild)
-    return Inference(jax_hopper.paged_attention, call, arrays, options)
+    return Inference(jax_hopper.paged_attention, call, arrays, options | own)
+
+
+def latent(page_size, lengths, N=16, K=1, D=576, Dv=512, **options):
+    return paged(page_size, lengths, N=N, K=K, D=D, Dv=Dv, value_size=Dv, **options)
 
 
 def ragged(page_size, lengths, counts, spare=3, **options):

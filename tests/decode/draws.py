@@ -52,6 +52,16 @@ def _over_a_cache(rng, queries, sizes, dtype):
     return calls.contiguous(judge.random_call(*shape, dtype, rng.integers(2**32), **options, **_sinks(rng, heads)))
 
 
+def _lengths_and_options(rng, batch, keys, heads):
+    lengths = rng.permutation([keys, *rng.integers(keys + 1, size=int(np.prod(batch)) - 1)])
+    features = {
+        "local_window_size": (length(rng, 1, keys), 0),
+        "softcap": float(rng.uniform(1, 30)),
+        "scale": float(rng.uniform(-0.2, 0.2)),
+    }
+    return lengths, {name: x for name, x in features.items() if chance(rng, 0.3)} | _sinks(rng, heads)
+
+
 def paged(rng, implementation):
     """One call in four is a prefill, which the Hopper kernel takes only from whole rows of 16-bit pages."""
     queries = length(rng, 17, 300) if chance(rng, 0.25) else length(rng, 1, 16)
@@ -59,13 +69,7 @@ def paged(rng, implementation):
     batch, keys, heads, key_heads = _shape(rng, queries, max(sizes))
     takes_any_page = implementation != "hopper" or queries <= 16
     page_size = one_of(rng, 8, 16, 16, 32, 48, 64, 128, 256, *[1, 7, 20] * takes_any_page)
-    lengths = rng.permutation([keys, *rng.integers(keys + 1, size=int(np.prod(batch)) - 1)])
-    features = {
-        "local_window_size": (length(rng, 1, keys), 0),
-        "softcap": float(rng.uniform(1, 30)),
-        "scale": float(rng.uniform(-0.2, 0.2)),
-    }
-    options = {name: x for name, x in features.items() if chance(rng, 0.3)} | _sinks(rng, heads)
+    lengths, options = _lengths_and_options(rng, batch, keys, heads)
     if takes_any_page and chance(rng, 0.5):
         options["stored"] = one_of(rng, (E4M3, E4M3), (E4M3, E4M3), (E5M2, E5M2), (E4M3, E5M2), (E4M3, dtype))
         options["scales"] = [
@@ -74,3 +78,12 @@ def paged(rng, implementation):
         ]
     shape = {"N": heads, "K": key_heads, "D": sizes[0], "Dv": sizes[1]}
     return calls.paged(page_size, lengths, queries, **shape, dtype=dtype, **options)
+
+
+def latent(rng, _):
+    queries, value_size = one_of(rng, 1, 1, 2, length(rng, 1, 40)), one_of(rng, 512, 512, 256, length(rng, 8, 512))
+    size = value_size + -value_size % 8 + one_of(rng, 64, 64, 32, 0)
+    batch, keys, heads, _ = _shape(rng, queries, size)
+    lengths, options = _lengths_and_options(rng, batch, keys, heads)
+    shape = {"N": heads, "D": size, "Dv": value_size, "dtype": draws.float_type(rng, "hopper")}
+    return calls.latent(one_of(rng, 8, 16, 48, 64, 64, 256), lengths, T=queries, **shape, **options)

@@ -153,7 +153,7 @@ def test_pages_beyond_32_bit_offsets(implementation, queries):
 def test_kernels_fit_and_read_the_pages_in_place(architecture, name, kernel, offline, built_by):
     offline(architecture)
     case = CASES[name]()
-    assert built_by(case.function("triton"), (case.arrays,))[0].name == kernel
+    assert kernel in [x.name for x in built_by(case.function("triton"), (case.arrays,))]
     text, pool = machine.lower_for_cuda(case.function("triton"), case.arrays).as_text(), case.arrays["key_pages"]
     made = re.findall(r"stablehlo\.(?!custom_call|reshape)\w+.*tensor<([\dx]+)x(?:bf16|f8\w+)>\n", text)
     assert all(np.prod([*map(int, shape.split("x"))]) < pool.size / 2 for shape in made)

@@ -68,6 +68,12 @@ def paged(B=2, T=1, page_size=16, dtype=BF16, **options):
     return _variant(jax_hopper.paged_attention, query=query, key_pages=pool, value_pages=pool, **tables, **options)
 
 
+def latent(B=2, N=128, D=576, **options):
+    pools = {"key_pages": like(64, 64, 1, D), "value_pages": None}
+    tables = {"page_table": like(B, 32, dtype=I32), "lengths": like(B, dtype=I32)}
+    return _variant(jax_hopper.paged_attention, query=like(B, 1, N, D), **pools, **tables, **options)
+
+
 def matmul(M, K, N, dtype=BF16, **options):
     b = like(N, K, dtype=dtype) if options.get("transpose_b") else like(K, N, dtype=dtype)
     return _variant(jax_hopper.matmul, a=like(M, K, dtype=dtype), b=b, **options)
@@ -197,6 +203,8 @@ VARIANTS = {
     "decode, everything": decode(T=4, **_masks(4, 4096), **_scores(4, 4096), **_DROPOUT),
     "decode, pages of 16": paged(),
     "decode, float8 pages": paged(page_size=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
+    "latent": latent(value_size=512),
+    "latent, one sequence": latent(B=1, N=16, D=128, value_size=128),
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),

@@ -17,7 +17,7 @@ from tests import machine
 from tests.attention import cases as attention
 from tests.attention.cases import F16, F32, coin, documents, ints, normal
 from tests.attention.judge import random_call, random_tangent
-from tests.decode.calls import contiguous, paged
+from tests.decode.calls import contiguous, latent, paged
 from tests.matmul import cases as products
 from tests.matmul.cases import E4M3, E5M2
 from tests.mods.cases import CASES, learned, learned_arrays, relative
@@ -88,6 +88,7 @@ FAMILIES = {
         "one_masked_sequence": _hopper(_forward, (1,), 3, 1100, K=1, mask=coin(3, 1100), bias=normal(2, 3, 1100)),
         "paged": _hopper(paged, 16, (700, 0, 333), D=128),
         "paged_float8": _hopper(paged, 48, (900, 70), T=2, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
+        "latent": _hopper(latent, 16, (400, 0, 133), T=2, N=40, local_window_size=(300, 0)),
         "prefill": _hopper(paged, 48, (400, 70), T=140, N=2, K=1, D=128),
         "prefill_float8": _portable(paged, 20, (270,), T=70, N=2, stored=(E4M3, E4M3)),
     },

@@ -25,6 +25,7 @@ _KINDS = {
     "contiguous": (decoding.contiguous, {"hopper": 32, "portable": 10}),
     "few": (decoding.few_queries, {"hopper": 12, "triton": 20}),
     "paged": (decoding.paged, {"hopper": 46, "portable": 16}),
+    "latent": (decoding.latent, {"hopper": 12}),
 }
 NAMES = [
     f"{kind}-{implementation}-{number:03}"

@@ -10,7 +10,7 @@ import pytest
 from tests import machine
 from tests.attention.cases import F16, documents, dropout, normal
 from tests.attention.judge import random_call, random_tangent
-from tests.decode.calls import contiguous, paged
+from tests.decode.calls import contiguous, latent, paged
 from tests.matmul.cases import E4M3, HUGE
 from tests.node.trial import Trial
 
@@ -53,6 +53,7 @@ THOROUGH = {
     "softcap_and_dropout": attention(local_window_size=300, softcap=20.0, **dropout()),
     "paged": lambda: paged(16, uneven(40, 2000), N=8, D=128),
     "paged_float8": lambda: paged(64, uneven(40, 2000), T=2, N=8, D=128, stored=(E4M3, E4M3), scales=(0.7, 0.3)),
+    "latent": lambda: latent(64, uneven(40, 2000), N=128),
     "prefill": lambda: paged(48, uneven(16, 2000), T=500, N=8, D=128),
     **{name: HUGE[name] for name in ("waves", "waves_few_rows", "waves_gated", "waves_ragged_small_groups")},
 }

@@ -230,9 +230,8 @@ def test_batch_and_heads_stay_sharded_beside_the_ring(kind):
 
 def test_kernels_for_cuda_get_one_slice(unbuilt):
     traced = program(8, "zigzag", is_causal=True, dtype=jnp.bfloat16, implementation="hopper")
-    launches = [
-        x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "triton_kernel_call" in x
-    ]
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    launches = [x for x in lines if "triton_kernel_call" in x and "attention_list_blocks" not in x]
     # Of the queries, or of their gradient's accumulator.
     assert launches and all("<1x256x2x64xbf16>" in call or "<1x2x256x64xf32>" in call for call in launches)
 

@@ -22,8 +22,8 @@ from jax_hopper.spec.scalar.program import Program
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.target import Target
 
-# So many blocks' kinds are searched at once.
-_RUN = tl.constexpr(128)
+# So many rows of blocks, and so many blocks of each, are searched at once.
+_MOST_ROWS, _RUN = tl.constexpr(16), tl.constexpr(128)
 
 
 class MaskBlocks(NamedTuple):
@@ -62,12 +62,14 @@ def classify(target: Target, mod: Mod, inputs: Inputs, lengths: tuple[int, int])
     *batch, heads, query_blocks, key_blocks = kinds.shape
     # A flag for each query, key and whole block of keys that is shown. Being one array, they are zeroed together.
     ends = BLOCK.value * query_blocks, BLOCK.value * (query_blocks + key_blocks)
+    # Most rows have little to settle, and few of these CTAs fit on an SM. So there is no gain in many waves.
+    rows_each = min(triton.cdiv(math.prod(kinds.shape[:-1]), 2 * target.multiprocessors), _MOST_ROWS.value)
     written = launch.launch(
         attention_classify_blocks,
         target,
-        ctas=math.prod(kinds.shape[:-1]),
+        ctas=math.prod(kinds.shape[:-2]) * triton.cdiv(query_blocks, rows_each),
         function=mods.function_of(mod, inputs, tuple(batch)),
-        sizes=(heads, *lengths, query_blocks, key_blocks),
+        sizes=(heads, *lengths, query_blocks, key_blocks, rows_each),
         kinds=kinds,
         flags=jnp.zeros((*batch, ends[1] + key_blocks), jnp.int32),
         outputs={},
@@ -80,30 +82,35 @@ def classify(target: Target, mod: Mod, inputs: Inputs, lengths: tuple[int, int])
 
 @triton.jit
 def attention_classify_blocks(function: mods.Function, sizes: tl.tuple, kinds: tl.tensor, flags: tl.tensor) -> None:
-    """A CTA settles the partial blocks of one row of blocks. Those that share a key all store the same 1 for it."""
-    heads, length, key_length, query_blocks, key_blocks = sizes
-    matrix, query_block = divide(tl.program_id(0), query_blocks)
+    """A CTA settles the partial blocks of some rows of blocks. Those that share a key all store the same 1 for it."""
+    heads, length, key_length, query_blocks, key_blocks, rows_each = sizes
+    matrix, group = divide(tl.program_id(0), tl.cdiv(query_blocks, rows_each))
     batch, head = divide(matrix, heads)
-    kinds += tl.program_id(0).to(tl.int64) * key_blocks
-    flags += batch.to(tl.int64) * ((query_blocks + key_blocks) * BLOCK + key_blocks)
-    shown_queries, shown_keys = flags + query_block * BLOCK, flags + query_blocks * BLOCK
-    places = tl.arange(0, BLOCK)
-    # Positions past an end repeat the last, which leaves the summary as it would be without them.
-    queries = tl.minimum(query_block * BLOCK + places, length - 1)[:, None]
+    kinds += matrix.to(tl.int64) * query_blocks * key_blocks
+    shown_queries = flags + batch.to(tl.int64) * ((query_blocks + key_blocks) * BLOCK + key_blocks)
+    shown_keys = shown_queries + query_blocks * BLOCK
+    places, own = tl.arange(0, BLOCK), tl.arange(0, _MOST_ROWS)[:, None]
+    rows = group * rows_each + own
+    exist = (own < rows_each) & (rows < query_blocks)
     for first in range(0, key_blocks, _RUN):
-        blocks = first + tl.arange(0, _RUN)
-        estimates = tl.load(kinds + blocks, blocks < key_blocks, EMPTY)
-        tl.store(shown_keys + key_blocks * BLOCK + blocks, 1, estimates == FULL)
-        tl.store(shown_queries + places, 1, tl.max(estimates) == FULL)
-        waiting = tl.where(estimates == PARTIAL, blocks, key_blocks)
-        block = tl.min(waiting)
-        while block < key_blocks:
+        blocks = first + tl.arange(0, _RUN)[None, :]
+        estimates = tl.load(kinds + rows.to(tl.int64) * key_blocks + blocks, exist & (blocks < key_blocks), EMPTY)
+        tl.store(shown_keys + key_blocks * BLOCK + blocks, 1, tl.max(estimates, 0, keep_dims=True) == FULL)
+        tl.store(shown_queries + rows * BLOCK + places[None, :], 1, tl.max(estimates, 1, keep_dims=True) == FULL)
+        END: tl.constexpr = _MOST_ROWS * _RUN
+        waiting = tl.where(estimates == PARTIAL, own * _RUN + blocks - first, END)
+        index = tl.min(waiting)
+        while index < END:
+            row, block = group * rows_each + index // _RUN, first + index % _RUN
+            # Positions past an end repeat the last, which leaves the summary as it would be without them.
+            queries = tl.minimum(row * BLOCK + places, length - 1)[:, None]
             keys = tl.minimum(block * BLOCK + places, key_length - 1)[None, :]
             shown = scalar.evaluate(function.value, mods.arguments(function, (batch, head, queries, keys)))
             shown = shown.to(tl.int32) + tl.zeros([BLOCK, BLOCK], tl.int32)
             by_query = tl.sum(shown, 1)
             count = tl.sum(by_query)
-            tl.store(kinds + block, tl.where(count == 0, EMPTY, tl.where(count == BLOCK * BLOCK, FULL, PARTIAL)))
-            tl.store(shown_queries + places, 1, by_query > 0)
+            kind = tl.where(count == 0, EMPTY, tl.where(count == BLOCK * BLOCK, FULL, PARTIAL))
+            tl.store(kinds + row.to(tl.int64) * key_blocks + block, kind)
+            tl.store(shown_queries + row * BLOCK + places, 1, by_query > 0)
             tl.store(shown_keys + block * BLOCK + places, 1, tl.sum(shown, 0) > 0)
-            block = tl.min(tl.where(waiting > block, waiting, key_blocks))
+            index = tl.min(tl.where(waiting > index, waiting, END))

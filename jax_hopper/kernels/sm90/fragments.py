@@ -166,6 +166,16 @@ def along_rows(per_row: gl.tensor, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def store_per_row(vector: gl.shared_memory_descriptor, per_row: gl.tensor) -> None:
+    """Of float32. Gluon's store would wait for the whole warpgroup."""
+    gl.inline_asm(
+        "{ .reg .b32 place; mad.lo.u32 place, $1, 4, $0; st.shared.f32 [place], $3; st.shared.f32 [place+32], $4; }",
+        "r,r,r,f,f",
+        [vector, rows(), per_row],
+    )
+
+
+@gluon.jit
 def _by_thread(x: gl.tensor) -> gl.tensor:
     return x.reshape([ROWS, x.shape[1] // 8, 4, 2]).permute((0, 2, 1, 3)).reshape([ROWS, 4, x.shape[1] // 4])
 

@@ -123,6 +123,10 @@ class Pipeline:
         ptx.wait(self.for_assembly(self.full(index)), self._phase(index))
 
     @gluon.jit
+    def is_full(self, index: gl.tensor) -> gl.tensor:
+        return ptx.has_ended(self.for_assembly(self.full(index)), self._phase(index))
+
+    @gluon.jit
     def metadata(self, index: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
         return ptx.load_word(self.for_assembly(self.words.index(self.stage(index))), WORD)
 

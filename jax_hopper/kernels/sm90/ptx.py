@@ -36,6 +36,18 @@ def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
 
 
 @gluon.jit
+def has_ended(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
+    """Whether `wait` would return at once. The whole warp gets one answer."""
+    return gl.inline_asm(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [$1], $2;"
+        " vote.sync.all.pred $0, done, -1; }",
+        "=b,r,r",
+        [barrier, phase],
+        gl.int1,
+    )
+
+
+@gluon.jit
 def store_word(words: gl.shared_memory_descriptor, INDEX: gl.constexpr, value: gl.tensor) -> None:
     gl.inline_asm(f"st.shared.b32 [$0+{4 * INDEX}], $1;", "r,r", [words, gl.to_tensor(value).to(gl.int32)])
 
@@ -93,6 +105,17 @@ def opaque_zero(count: gl.tensor) -> gl.tensor:
 def low_bits(count: gl.tensor) -> gl.tensor:
     """Words with their lowest `count` bits set, for any count from 0 up."""
     return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def prefetch(first: gl.tensor, BYTES: gl.constexpr, condition: gl.tensor) -> None:
+    """Into L2, once for the warp."""
+    gl.inline_asm(
+        "{ .reg .pred leader; elect.sync _|leader, -1; and.pred leader, leader, $2;"
+        " @leader cp.async.bulk.prefetch.L2.global [$0], $1; }",
+        "l,n,b",
+        [first, BYTES, condition],
+    )
 
 
 @gluon.jit

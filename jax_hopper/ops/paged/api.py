@@ -15,10 +15,11 @@ from jax_hopper.spec.attention import pages
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
+    value_size: int | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = True,
     local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -40,17 +41,18 @@ def paged_attention(
     Args:
         query: `[B, T, N, D]`. Query `i` is token `lengths[b] - T + i`. A causal one gives zeros if that is negative.
         key_pages: `[pages, page_size, K, D]`, in a float type that may be float8.
-        value_pages: `[pages, page_size, K, Dv]`.
+        value_pages: `[pages, page_size, K, Dv]`, or None for a latent cache.
         page_table: `[B, pages_per_sequence]` integers: the page of each stretch of `page_size` tokens.
         lengths: `[B]` integers.
+        value_size: For a latent cache, `Dv`. The values are the first so many columns of the keys.
         is_causal: If False, each query sees all of its sequence, wherever the query stands.
         key_scale: For float8 pages, a scalar or `[K]`. A key is its stored value times this.
-        value_scale: Likewise, for values.
+        value_scale: Likewise, for values. A latent cache has only `key_scale`, which serves for both.
 
     The other arguments, the results and the errors are those of `attention`.
     """
     given, with_residual = SimpleNamespace(**locals()), checks.flag("return_residual", return_residual)
-    operands = arguments.operands(query, key_pages, value_pages, "B", "T")
+    operands = arguments.operands(query, key_pages, value_pages, value_size, "B", "T")
     count, queries = operands[0].shape[:2]
     table, held = arguments.sequences(page_table, lengths, count)
     whole = batch.Batch(*operands, table, held, held - queries, score_mod, mask_mod)
@@ -62,11 +64,12 @@ def paged_attention(
 def ragged_paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    value_pages: ArrayLike | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     query_lengths: ArrayLike,
     *,
+    value_size: int | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = True,
     local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
@@ -95,7 +98,7 @@ def ragged_paged_attention(
             traced, a negative one counts as 0, and the rows of a sequence with too many are NaN.
     """
     given, with_residual = SimpleNamespace(**locals()), checks.flag("return_residual", return_residual)
-    operands = arguments.operands(query, key_pages, value_pages, "tokens")
+    operands = arguments.operands(query, key_pages, value_pages, value_size, "tokens")
     table, held = arguments.sequences(page_table, lengths)
     rows.refuse_sharded(query=operands[0], page_table=table)
     layout, is_contradicted = rows.checked(query_lengths, lengths, "query", len(operands[0]))

@@ -20,9 +20,14 @@ def pool(name: str, given: Any) -> jax.Array:
     return floats(name, given, DTYPES + FLOAT8_TYPES)
 
 
-def operands(query: Any, key_pages: Any, value_pages: Any, *axes: str) -> tuple[jax.Array, jax.Array, jax.Array]:
+def operands(
+    query: Any, key_pages: Any, value_pages: Any, value_size: Any, *axes: str
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`axes` are those of the query before its heads. The pages keep their types, since a cast would copy the cache."""
-    query, key, value = floats("query", query), pool("key_pages", key_pages), pool("value_pages", value_pages)
+    if (value_pages is None) == (value_size is None):
+        raise ValueError("Give either value_pages or, for a latent cache, value_size with value_pages=None.")
+    query, key = floats("query", query), pool("key_pages", key_pages)
+    value = key if value_pages is None else pool("value_pages", value_pages)
     q, k, v = query.shape, key.shape, value.shape
     shapes = f"query {q}, key_pages {k}, value_pages {v}"
     if len(q) != len(axes) + 2 or len(k) != 4 or k[-1] != q[-1] or v[:-1] != k[:-1] or 0 in k[:2]:
@@ -32,6 +37,22 @@ def operands(query: Any, key_pages: Any, value_pages: Any, *axes: str) -> tuple[
         )
     check_heads(q, k, shapes)
     return query.astype(jnp.result_type(*(x for x in (query, key, value) if x.dtype not in FLOAT8_TYPES))), key, value
+
+
+def value_size(given: Any, key_pages: jax.Array) -> int | None:
+    if given is None:
+        return None
+    if not 0 < (size := checks.whole_number("value_size", given)) <= key_pages.shape[-1]:
+        raise ValueError(f"value_size must be from 1 to the {key_pages.shape[-1]} columns of key_pages, got {size}.")
+    return size
+
+
+def scales(key_scale: Any, value_scale: Any, key: jax.Array, value: jax.Array | None) -> dict[str, jax.Array | None]:
+    """`value` is None for a latent cache."""
+    if value is None and value_scale is not None:
+        raise ValueError("A latent cache takes no value_scale, since key_scale serves for its values too.")
+    own = scale("key_", key_scale, key)
+    return {"key_scale": own, "value_scale": own if value is None else scale("value_", value_scale, value)}
 
 
 def sequences(page_table: Any, lengths: Any, batch: int | None = None) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_hopper.ops import dispatch
 from jax_hopper.ops.attention import arguments, fused, mods, window
 from jax_hopper.ops.attention.sizes import Sizes
-from jax_hopper.ops.paged.arguments import scale
+from jax_hopper.ops.paged.arguments import scales, value_size
 from jax_hopper.spec import precision
 from jax_hopper.spec.attention import xla
 from jax_hopper.spec.attention.params import Inputs, Options, lengths, with_nan_where
@@ -39,8 +39,8 @@ def checked(function: str, given: SimpleNamespace, batch: Batch) -> tuple[Option
         **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
         **{"page_table": table, "page_size": page_size},
         **{"key_length": batch.lengths, "query_length": batch.query_lengths},
-        "key_scale": scale("key_", given.key_scale, key),
-        "value_scale": scale("value_", given.value_scale, value),
+        "value_size": value_size(given.value_size, key),
+        **scales(given.key_scale, given.value_scale, key, None if given.value_pages is None else value),
         **window.fields(sizes, None, given.is_causal, given.local_window_size, batch.query_offset, None),
         **arguments.scores(sizes, query.dtype, given.scale, given.softcap, None, given.sinks),
         **{"precision": precision.settled(None, query.dtype), "dropout_rate": 0.0, "reproducible": False},
@@ -54,10 +54,12 @@ def attend(options: Options, inputs: Inputs, with_residual: bool, is_broken: jax
     has_slots = lengths(options, inputs)[1] != 0
     plain = dispatch.for_plain_jax(options.request, inputs, options.refusal) if has_slots else inputs
     if plain is None:
-        return fused.attend(options, with_residual, with_nan_where(inputs, is_broken[:, None]))
-    # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
-    outputs = xla.forward(options, plain._replace(key_length=jnp.where(is_broken, 0, plain.given()["key_length"])))
-    return {name: where(is_broken, jnp.nan, getattr(outputs, name)) for name in ("output", "residual")}
+        outputs = fused.attend(options, with_residual, with_nan_where(inputs, is_broken[:, None]))
+    else:
+        # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
+        whole = xla.forward(options, plain._replace(key_length=jnp.where(is_broken, 0, plain.given()["key_length"])))
+        outputs = {name: where(is_broken, jnp.nan, getattr(whole, name)) for name in ("output", "residual")}
+    return outputs | {"output": outputs["output"][..., : options.value_size]}
 
 
 def where(condition: jax.Array, chosen: Any, others: jax.Array) -> jax.Array:

@@ -52,6 +52,8 @@ class Options:
     # These keys are only some of a softmax's. The backward pass is then given the results over all of them.
     is_part: bool = False
     page_size: int | None = None
+    # For a latent cache. The value is the key, and only so many of the output's columns need be right.
+    value_size: int | None = None
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     with_max_logits: bool = False

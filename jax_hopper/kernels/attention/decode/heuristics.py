@@ -15,7 +15,6 @@ _LONG_STREAM = 2**29
 _MOST_SCORE_BYTES = 2**13
 _AMPLE_BYTES = 200 * 1024
 _WIDEST = 512
-_MOST_CTAS = 32  # On an SM.
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,3 @@ def _for_heavy_rows(spec: ForwardSpec, rows: int, size: int, lookups: int) -> De
     if key.shape[-1] * query.dtype.itemsize > 2 * _WIDEST:
         return DecodeConfig(*tile, 64, value_width, part_stages=3)
     return DecodeConfig(*tile, key_width, value_width)
-
-
-def for_combine(slots: int, rows: int, size: int, target: Target) -> tuple[int, int]:
-    """The slots and the columns that a warp takes at once. `slots` is typical of a sequence."""
-    is_one_wave = rows * size <= 16 * _MOST_CTAS * target.multiprocessors
-    at_once, most = (4, 128) if slots <= 8 else (32, 16) if is_one_wave else (8, 128)
-    return at_once, min(most, int(next_power_of_2(size)))

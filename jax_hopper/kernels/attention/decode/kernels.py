@@ -1,7 +1,6 @@
-"""Split-KV decoding: one kernel attends over each split of the keys, and a second combines a sequence's splits.
+"""The decode kernel, which attends over each split of the keys.
 
 GQA is packed: a tile's rows are the queries of all the heads that share a key head, so each key is read once.
-Combining in the first kernel would need zeroed counters, and so a second launch all the same.
 """
 
 from typing import NamedTuple
@@ -10,11 +9,11 @@ import triton
 import triton.language as tl
 
 from jax_hopper.kernels.attention import pointers, score, softmax
-from jax_hopper.kernels.attention.decode import split_ranges
-from jax_hopper.kernels.attention.decode.split_ranges import FIXED_COST, Bounds
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.pointers import LoadedTile, PointerOperand
 from jax_hopper.kernels.attention.score import ScoreFunction
+from jax_hopper.kernels.attention.split_kv import ranges
+from jax_hopper.kernels.attention.split_kv.ranges import Bounds, Plan
 from jax_hopper.kernels.common.strided import Strided, address, divide
 
 
@@ -58,8 +57,14 @@ def _allowed(params: DecodeParams, place: tl.tuple, visible: tl.tensor) -> tl.te
 
 @triton.jit
 def _attend(
-    params: DecodeParams, tile: tl.tensor, sequence: tl.tensor, steps: tl.tuple, slot: tl.tensor, partial: tl.tuple
-) -> None:
+    params: DecodeParams,
+    partial: tl.tuple,
+    _: tl.tuple,
+    tile: tl.tensor,
+    sequence: tl.tensor,
+    steps: tl.tuple,
+    slot: tl.tensor,
+) -> tl.tuple:
     """Takes the `steps` of a sequence for one tile of rows, and stores their accumulator, row max and row sum."""
     rest, key_head = divide(tile, params.key.heads)
     part, first_head = rest % params.parts, key_head * params.key.group_size
@@ -67,8 +72,8 @@ def _attend(
     positions, in_group = divide(packed, params.key.group_size)
     exist, heads = positions < params.query.length, first_head + in_group
     positions = tl.minimum(positions, params.query.length - 1)
-    start, stop = split_ranges.extent(params.bounds, sequence)
-    own_start, own_stop = split_ranges.key_range(params.bounds, sequence, positions)
+    start, stop = ranges.extent(params.bounds, sequence)
+    own_start, own_stop = ranges.key_range(params.bounds, sequence, positions)
     own_start, own_stop = tl.maximum(own_start, start), tl.minimum(own_stop, stop)
     queries = pointers.load_rows(params.query, sequence, positions, heads, exist, part)
     scale, factors = score.scale_of(params.score_fn, sequence), score.key_scale_of(params.score_fn, sequence, key_head)
@@ -105,83 +110,15 @@ def _attend(
     tl.store(partial[0] + rows * params.value.size + width, acc * 2.0**-LIFT, exist & (width < params.value.size))
     tl.store(partial[1] + 2 * rows, row_max, exist & (part == 0))
     tl.store(partial[1] + 2 * rows + 1, row_sum * 2.0**-LIFT, exist & (part == 0))
+    return ()
 
 
 @triton.jit
 def attention_decode(
-    params: DecodeParams,
-    grid_sizes: tl.tuple,
-    partial_sums: tl.tensor,
-    partial_statistics: tl.tensor,
-    slot_ranges: tl.tensor,
-    SEQUENCES: tl.constexpr,
+    params: DecodeParams, plan: Plan, partial_sums: tl.tensor, partial_statistics: tl.tensor, slot_ranges: tl.tensor
 ) -> None:
-    """`SEQUENCES` is at least their number, or None if each has equally many splits of its own."""
-    splits, tile_count, splits_each = grid_sizes
-    split, tile = divide(tl.program_id(0), tile_count)
-    if SEQUENCES is None:
-        sequence, rank = divide(split, splits_each)
-        steps = split_ranges.steps(params.bounds, sequence, params.block_n)
-        each = divide(steps + splits_each - 1, splits_each)[0]
-        own = rank * each, tl.minimum((rank + 1) * each, steps)
-        _attend(params, tile, sequence, own, split, (partial_sums, partial_statistics))
-    else:
-        each, stop, sequence, reached = split_ranges.locate(params.bounds, split, splits, params.block_n, SEQUENCES)
-        while reached < stop:
-            steps = split_ranges.steps(params.bounds, sequence, params.block_n)
-            done = split * each - reached - FIXED_COST
-            own = tl.maximum(done, 0), tl.minimum(done + each, steps)
-            _attend(params, tile, sequence, own, sequence + split, (partial_sums, partial_statistics))
-            if (tile == 0) & (split * each <= reached):
-                tl.store(slot_ranges + 2 * sequence, sequence + split)
-                last = sequence + divide(reached + FIXED_COST + steps - 1, each)[0]
-                tl.store(slot_ranges + 2 * sequence + 1, last + 1)
-            reached += FIXED_COST + steps
-            sequence += 1
-
-
-@triton.jit
-def attention_decode_combine(
-    partial_sums: tl.tensor,
-    partial_statistics: tl.tensor,
-    slot_ranges: tl.tensor,
-    score_fn: ScoreFunction,
-    sinks: tl.tuple,
-    sizes: tl.tuple,
-    output: tl.tensor,
-    log_sums: tl.tensor,
-    shifts: tl.tensor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SLOTS: tl.constexpr,
-) -> None:
-    """A CTA makes `WIDTH` columns for one query of one head. `sinks` has its strides by sequence and by head."""
-    length, heads, group, splits_each = sizes
-    PARTS: tl.constexpr = (SIZE + WIDTH - 1) // WIDTH
-    row, columns = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * WIDTH + tl.arange(0, WIDTH)
-    sequence, place = divide(row, length * heads)
-    position, head = divide(place, heads)
-    if slot_ranges is None:
-        start, stop = sequence * splits_each, (sequence + 1) * splits_each
-    else:
-        start, stop = tl.load(slot_ranges + 2 * sequence), tl.load(slot_ranges + 2 * sequence + 1)
-    row_max = float("-inf")
-    if sinks is not None:
-        row_max = tl.load(sinks[0] + sequence * sinks[1] + head * sinks[2])
-    gain = score.output_gain(score_fn, sequence, divide(head, group)[0])
-    row_sum, shift, acc = 1.0, 0.0, tl.zeros([WIDTH], tl.float32)
-    for first in range(start, stop, SLOTS):
-        slots = first + tl.arange(0, SLOTS)
-        rows, exist = slots.to(tl.int64) * length * heads + place, slots < stop
-        parts = tl.load(partial_sums + rows[:, None] * SIZE + columns, exist[:, None] & (columns < SIZE), 0.0)
-        row_maxes = tl.load(partial_statistics + 2 * rows, exist, float("-inf"))
-        row_sums = tl.load(partial_statistics + 2 * rows + 1, exist, 0.0)
-        state, weights, rescale = softmax.update((row_max, row_sum, shift), row_maxes, score_fn.unit_log2, row_sums)
-        row_max, row_sum, shift = state
-        acc = acc * rescale + tl.sum(parts * weights[:, None], 0)
-    acc *= gain / tl.where(row_sum == 0, 1.0, row_sum)
-    tl.store(output + row.to(tl.int64) * SIZE + columns, acc.to(output.dtype.element_ty), columns < SIZE)
-    if tl.program_id(0) % PARTS == 0:
-        by_head = (sequence * heads + head).to(tl.int64) * length + position
-        tl.store(log_sums + by_head, tl.log(row_sum))
-        tl.store(shifts + by_head, shift)
+    located: tl.tuple = ()
+    if plan.balanced is not None:
+        located = ranges.locate(params.bounds, plan, tl.arange(0, plan.balanced), params.block_n)
+    partial = partial_sums, partial_statistics
+    ranges.walk(params.bounds, plan, located, slot_ranges, params.block_n, _attend, (params, partial), ())

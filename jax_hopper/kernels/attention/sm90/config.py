@@ -158,6 +158,37 @@ class DiagonalsConfig:
     value_width = key_width
 
 
+@dataclass(frozen=True)
+class LatentConfig:
+    key_size: int
+    value_size: int
+    value_width: int  # A key has at most 64 more columns.
+    stages: int = 3  # Of blocks of 64 keys. The last may lack a part.
+    most_held: int = 6  # Boxes of 64 columns of the queries that stay in registers.
+
+    @property
+    def boxes(self) -> int:
+        return -(-self.key_size // 64)
+
+    @property
+    def held(self) -> int:
+        return min(self.boxes, self.most_held)
+
+    @property
+    def part_width(self) -> int:
+        """In a CTA of 16 warps, the assembler takes no accumulator wider than 128."""
+        return min(self.value_width // 2, 128)
+
+    @property
+    def parts(self) -> int:
+        return self.value_width // self.part_width
+
+    @property
+    def part_stages(self) -> int:
+        columns = SHARED_MEMORY // 128 - 64 * (self.stages + self.boxes - self.held)
+        return min(self.stages * self.parts, columns // self.part_width)
+
+
 def tile_width(size: int) -> int:
     return max(32, int(next_power_of_2(size)))
 

@@ -39,7 +39,11 @@ def tabulated(target: Target, options: Options, inputs: Inputs) -> tuple[Options
 def chosen(options: Options, inputs: Inputs, transposed: bool) -> Chosen:
     """Of options that are `by_distance`."""
     found = Chosen({}, {})
-    for name in (name for mod in options.mods.values() for name in mod.operands):
+    functions = options.mods
+    if options.mask_mod and any("entries" in axes_of(name) for name in options.mask_mod.operands):
+        # A mask with a table waits for global memory in any case, and vectors would take the epilogue's room.
+        del functions["mask_mod"]
+    for name in (name for mod in functions.values() for name in mod.operands):
         axis, own = axes_of(name)[-1], name.replace(" ", ".")
         if axis == distances.AXIS:
             found.by_key[name] = own

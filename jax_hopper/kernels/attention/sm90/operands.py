@@ -120,10 +120,12 @@ class Head:
         return Head(operand, batch, own_batch(operand.batch, batch), divide(head, operand.group_size)[0])
 
     @gluon.jit
-    def load(self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: "Tile") -> None:
+    def load(
+        self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: "Tile", COLUMN: gl.constexpr = 0
+    ) -> None:
         source = self.operand.descriptor
         if self.operand.pages is None:
-            _load(self.operand, (self.own_batch, self.own_head) + coordinates(source, row), barrier, tile)
+            _load(self.operand, (self.own_batch, self.own_head) + coordinates(source, row), barrier, tile, COLUMN)
         else:
             RUN: gl.constexpr = source.block_shape[2]
             SIZE: gl.constexpr = self.operand.pages.size
@@ -134,16 +136,19 @@ class Head:
                 slots += (look_up(self.operand.pages.table, self.batch, 0, entry) * SIZE + within,)
             for run in gl.static_range(len(slots)):
                 place = (self.own_batch, self.own_head, slots[run])
-                _load(self.operand, place, barrier, tile.slice(run * RUN, RUN, 0))
+                _load(self.operand, place, barrier, tile.slice(run * RUN, RUN, 0), COLUMN)
 
 
 @gluon.jit
-def _load(operand: TmaOperand, place: gl.tuple, barrier: gl.shared_memory_descriptor, tile: "Tile") -> None:
+def _load(
+    operand: TmaOperand, place: gl.tuple, barrier: gl.shared_memory_descriptor, tile: "Tile", FIRST: gl.constexpr
+) -> None:
     """Boxes wholly past the head are left as they are. They reach only columns of results that are never stored."""
     BOX: gl.constexpr = operand.descriptor.block_shape[-1]
     POLICY: gl.constexpr = READ_ONCE if operand.is_read_once else None
-    for column in gl.static_range(0, operand.size, BOX):
-        tma.async_load(operand.descriptor, place + (column,), barrier, tile.slice(column, BOX, 1), cache_policy=POLICY)
+    for column in gl.static_range(FIRST, min(operand.size, FIRST + tile.shape[1]), BOX):
+        box = tile.slice(column - FIRST, BOX, 1)
+        tma.async_load(operand.descriptor, place + (column,), barrier, box, cache_policy=POLICY)
 
 
 @gluon.jit

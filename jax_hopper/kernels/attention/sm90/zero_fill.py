@@ -77,6 +77,16 @@ class PaddedRows:
 
 
 @gluon.jit
+def outside(tile: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.tensor) -> None:
+    """For a warp that has waited for the tile. It zeroes the rows before `start`, and those from `stop` on."""
+    word = 0
+    for group in gl.static_range(tile.shape[0] // _LANES):
+        row = _LANES * group + _lane()
+        word |= ((row < start) | (row >= stop)).to(gl.int32) << group
+    gl.inline_asm(_fill_code(tile.shape), "r,r", [tile, word])
+
+
+@gluon.jit
 def _lane() -> gl.tensor:
     return gl.inline_asm("mov.b32 $0, %laneid;", "=r", result_types=gl.int32)
 

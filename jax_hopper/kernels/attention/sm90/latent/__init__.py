@@ -1,0 +1,1 @@
+"""The Hopper kernel for a latent cache, whose values are the first columns of its keys."""
