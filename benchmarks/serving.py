@@ -15,7 +15,7 @@ from benchmarks.attention_workloads import normal
 from benchmarks.decode_workloads import HEADS, KEY_HEADS, SIZE
 from benchmarks.record import OURS, Row
 
-TWO_CALLS, SMALL_POOL = "Two calls", "The smallest pool"
+TWO_CALLS, SMALL_POOL, DEFAULT = "Two calls", "The smallest pool", "The default call"
 _PAGE_SIZE = 64
 
 type Calls = dict[str, timing.Function]
@@ -43,25 +43,42 @@ class Workload:
         lengths = [*rng.integers(self.capacity // 16, self.capacity, self.steps), self.capacity // 2]
         return tuple(jnp.asarray(x, jnp.int32) for x in (table, lengths, [1] * self.steps + [self.chunk]))
 
+    def arguments(self) -> tuple[jax.Array, ...]:
+        """Of `ragged_paged_attention`."""
+        pools = (normal(seed, (self.pages, _PAGE_SIZE, KEY_HEADS, SIZE), self.dtype) for seed in range(2))
+        return normal(2, (self.steps + self.chunk, HEADS, SIZE), jnp.bfloat16), *pools, *self.sequences(self.pages)
+
 
 def _attention(workload: Workload) -> Calls:
     def two_calls(steps: Any, chunk: Any, key: Any, value: Any, table: Any, lengths: Any) -> list[jax.Array]:
         parts = (steps, slice(-1)), (chunk, slice(-1, None))
         return [jax_hopper.paged_attention(query, key, value, table[own], lengths[own]) for query, own in parts]
 
-    pools = [normal(seed, (workload.pages, _PAGE_SIZE, KEY_HEADS, SIZE), workload.dtype) for seed in range(2)]
-    query = normal(2, (workload.steps + workload.chunk, HEADS, SIZE), jnp.bfloat16)
-    table, lengths, counts = workload.sequences(workload.pages)
-    forms = {
-        OURS: (jax_hopper.ragged_paged_attention, query, *pools, table, lengths, counts),
-        TWO_CALLS: (two_calls, query[: workload.steps, None], query[None, workload.steps :], *pools, table, lengths),
-    }
+    query, *cache, counts = workload.arguments()
+    parts = query[: workload.steps, None], query[None, workload.steps :]
+    ours = jax_hopper.ragged_paged_attention, query, *cache, counts
+    return _checked(workload, ours, TWO_CALLS, (two_calls, *parts, *cache))
+
+
+def _invariant(workload: Workload) -> Calls:
+    query, *pools, table, lengths, counts = workload.arguments()
+    function: Callable[..., Any]
+    arguments: tuple[jax.Array, ...]
+    function, arguments = jax_hopper.ragged_paged_attention, (query, *pools, table, lengths, counts)
+    if not workload.chunk:
+        function, arguments = jax_hopper.paged_attention, (query[:, None], *pools, table[:-1], lengths[:-1])
+    ours = functools.partial(function, batch_invariant=True), *arguments
+    return _checked(workload, ours, DEFAULT, (function, *arguments))
+
+
+def _checked(workload: Workload, ours: tuple[Any, ...], baseline: str, other: tuple[Any, ...]) -> Calls:
+    """Each form is a function and then its arguments."""
     calls: Calls = {
         name: functools.partial(jax.jit(looping.repeated(function, workload.calls)), *arguments)
-        for name, (function, *arguments) in forms.items()
+        for name, (function, *arguments) in ((OURS, ours), (baseline, other))
     }
-    want = jnp.concatenate([x.reshape(-1, HEADS, SIZE) for x in calls[TWO_CALLS]()])
-    if not (error := float(autotune.relative_error(calls[OURS](), want))) < 1e-2:
+    got, want = (jnp.concatenate([x.ravel() for x in jax.tree.leaves(call())]) for call in calls.values())
+    if not (error := float(autotune.relative_error(got, want))) < 1e-2:
         raise RuntimeError(f"{workload.name}: wrong results, with a relative error of {error}.")
     return calls
 
@@ -98,7 +115,12 @@ APPENDS = [
     Workload(f"Appending to a {name} pool, 16 times as large", _append, calls=256, pool_factor=16, dtype=dtype)
     for name, dtype in (("bfloat16", jnp.bfloat16), ("float8", jnp.float8_e4m3fn))
 ]
-WORKLOADS = [MIXED, *APPENDS]
+INVARIANT = [
+    Workload("Batch-invariant, 64 steps", _invariant, chunk=0),
+    Workload("Batch-invariant, 256 steps", _invariant, steps=256, chunk=0),
+    Workload("Batch-invariant, 64 steps and a chunk", _invariant),
+]
+WORKLOADS = [MIXED, *APPENDS, *INVARIANT]
 
 
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:

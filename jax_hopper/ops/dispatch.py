@@ -29,6 +29,7 @@ _ADMITTED: dict[str | None, tuple[str, ...]] = {
     "portable": ("decode", "portable"),
     "xla": (),
 }
+_XLA_VARIES = "It needs a kernel, since the order of XLA's sums depends on the shapes."
 _GPUS = {Feature.WGMMA: "a Hopper GPU (sm_90a), and this one", Feature.MMA: "sm_80 or later, and this GPU"}
 
 
@@ -36,10 +37,12 @@ class _UnsuitableError(Exception):
     """The arguments are the cause, and not the machine."""
 
 
-def request(function: str, implementation: Any) -> Request:
+def request(function: str, implementation: Any, batch_invariant: bool = False) -> Request:
     if not isinstance(implementation, str | None) or implementation not in _ADMITTED:
         raise ValueError(f"implementation must be one of {list(_ADMITTED)}, got {implementation!r}.")
-    return Request(function, implementation, tuning.active())
+    if batch_invariant and implementation == "xla":
+        raise ValueError(f'batch_invariant=True cannot run with implementation="xla". {_XLA_VARIES}')
+    return Request(function, implementation, tuning.active(), batch_invariant=batch_invariant)
 
 
 def run[Spec](op: Op[Spec], request: Request, spec: Spec, platform: Platform, inputs: Any) -> Mapping[str, jax.Array]:
@@ -114,6 +117,10 @@ def why_types_suit_no_kernel(inputs: Any) -> str | None:
 
 
 def _fall_back(request: Request, refusal: Exception, is_on_gpu: bool) -> None:
+    if request.batch_invariant:
+        if isinstance(refusal, ToolchainError):
+            raise ToolchainError(f"batch_invariant=True cannot run: {refusal.cause}", _XLA_VARIES) from None
+        raise ValueError(f"batch_invariant=True cannot run: {refusal} {_XLA_VARIES}") from None
     if request.implementation is not None:
         opening = f"implementation={request.implementation!r} cannot run:"
         if isinstance(refusal, ToolchainError):

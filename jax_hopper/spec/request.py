@@ -12,3 +12,6 @@ class Request(NamedTuple):
     @property
     def label(self) -> str:
         return self.function if self.derivative is None else f"{self.function} {self.derivative}"
+
+    # No choice that changes the order of a query's sums may then depend on the call's other queries, or on its shapes.
+    batch_invariant: bool = False

@@ -81,7 +81,10 @@ def made_up(seed=0):
             for sizes in [dict.fromkeys(x.programs, 4e9) | {OURS: 1e9}]
         ],
         "serving": [
-            {"workload": x.name, "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110}}
+            {
+                "workload": x.name,
+                "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110, serving.DEFAULT: 90},
+            }
             for x in serving.WORKLOADS
         ],
         "latent": [

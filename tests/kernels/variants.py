@@ -205,6 +205,7 @@ VARIANTS = {
     "decode, float8 pages": paged(page_size=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
     "latent": latent(value_size=512),
     "latent, one sequence": latent(B=1, N=16, D=128, value_size=128),
+    "batch invariant": paged(batch_invariant=True),
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),

@@ -50,6 +50,7 @@ class ScoreFunction(NamedTuple):
     key_scale: Strided | None
     value_scale: Strided | None
     mod: mods.Function | None
+    is_batch_invariant: tl.constexpr
 
 
 def bias_of(array: jax.Array | None, queries: int, keys: int, batch: tuple[int, ...]) -> Bias | None:
@@ -79,6 +80,7 @@ def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Sco
     return ScoreFunction(
         *(unit_log2, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout),
         *(per_head(inputs.key_scale, batch), per_head(inputs.value_scale, batch), mod),
+        tl.constexpr(options.request.batch_invariant),
     )
 
 

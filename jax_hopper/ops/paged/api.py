@@ -29,6 +29,7 @@ def paged_attention(
     value_scale: ArrayLike | None = None,
     score_mod: Callable[..., ArrayLike] | None = None,
     mask_mod: Callable[..., ArrayLike] | None = None,
+    batch_invariant: bool = False,
     return_residual: bool = False,
     implementation: str | None = None,
 ) -> Any:
@@ -48,6 +49,8 @@ def paged_attention(
         is_causal: If False, each query sees all of its sequence, wherever the query stands.
         key_scale: For float8 pages, a scalar or `[K]`. A key is its stored value times this.
         value_scale: Likewise, for values. A latent cache has only `key_scale`, which serves for both.
+        batch_invariant: Whether a query's results are the same bit for bit whatever else is in the batch, and however
+            its sequence was cut into calls. It needs a GPU.
 
     The other arguments, the results and the errors are those of `attention`.
     """
@@ -79,6 +82,7 @@ def ragged_paged_attention(
     value_scale: ArrayLike | None = None,
     score_mod: Callable[..., ArrayLike] | None = None,
     mask_mod: Callable[..., ArrayLike] | None = None,
+    batch_invariant: bool = False,
     return_residual: bool = False,
     implementation: str | None = None,
 ) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.ops import dispatch
+from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.attention import arguments, fused, mods, window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.paged.arguments import scales, value_size
@@ -33,8 +33,9 @@ def checked(function: str, given: SimpleNamespace, batch: Batch) -> tuple[Option
     query, key, value, table = batch[:4]
     (count, queries, heads, size), page_size = query.shape, key.shape[1]
     sizes = Sizes((count,), heads, queries, table.shape[1] * page_size, size)
+    is_invariant = checks.flag("batch_invariant", given.batch_invariant)
     fields = {
-        "request": dispatch.request(function, given.implementation),
+        "request": dispatch.request(function, given.implementation, is_invariant),
         "query": query,
         **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
         **{"page_table": table, "page_size": page_size},

@@ -32,7 +32,7 @@ _MOST_QUERIES, _FEWEST_KEYS = 256, 1024
 
 
 def _gives_results(spec: ForwardSpec) -> bool:
-    return is_inference(spec) and "max_logits" not in spec.wanted
+    return is_inference(spec) and "max_logits" not in spec.wanted and not spec.options.request.batch_invariant
 
 
 def _applies(spec: ForwardSpec, _: Target) -> bool:

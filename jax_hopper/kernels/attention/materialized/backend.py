@@ -41,7 +41,8 @@ class MaterializedConfig:
 
 def _applies(spec: Spec, target: Target) -> bool:
     """Few queries would leave most of each block empty. No GPU but Hopper was timed."""
-    return pointers.is_wide(spec) and spec.inputs.query.shape[-3] > _BLOCK // 4 and target.has(Feature.WGMMA)
+    has_queries = spec.inputs.query.shape[-3] > _BLOCK // 4 and not spec.options.request.batch_invariant
+    return pointers.is_wide(spec) and has_queries and target.has(Feature.WGMMA)
 
 
 def score_depth(spec: Spec) -> int:

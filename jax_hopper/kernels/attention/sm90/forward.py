@@ -232,7 +232,9 @@ class Consumer:
                 fence_async_shared()
         maxes = maxes if EARLY_MAX else fragments.thread_max(scores)
         deferred = gl.where(cannot_defer(self.score_fn, scale), 1.0, scale) if defers_scale(self.score_fn) else None
-        softmax, next_weights, needs_rescale, rescale = softmax.update(scores, maxes, deferred, FIRST)
+        softmax, next_weights, needs_rescale, rescale = softmax.update(
+            scores, maxes, deferred, FIRST, self.score_fn.is_batch_invariant
+        )
         if self.score_fn.dropout is not None:
             noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
             kept = drop(self.score_fn.dropout, noise, next_weights, 0.0)

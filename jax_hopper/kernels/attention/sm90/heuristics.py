@@ -63,9 +63,11 @@ def _may_be_sparse(spec: Spec) -> bool:
 def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     inputs, (length, keys) = spec.inputs, lengths(spec.options, spec.inputs)
     widths = key_tile_width(inputs.query.shape[-1]), tile_width(inputs.value.shape[-1])
+    is_invariant = spec.options.request.batch_invariant
     # A quarter of two wide blocks would be empty.
-    is_ragged = 128 < keys <= 192
-    has_registers = _is_narrow(*widths) and not has_bias_rows(inputs) and _has_light_mod(spec)
+    is_ragged = 128 < keys <= 192 and not is_invariant
+    has_light_mod = spec.options.score_mod is None if is_invariant else _has_light_mod(spec)
+    has_registers = _is_narrow(*widths) and not has_bias_rows(inputs) and has_light_mod
     block_n = 128 if has_registers and not is_ragged else 64
     light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
@@ -80,11 +82,14 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
 
     counts = (2,) if not (takes_three and is_long) else (3,) if length > 1024 else (2, 3)
     packings = (False, True) if length < _MOST_PACKED_QUERIES and pack_gqa.can_pack(spec) else (False,)
+    if is_invariant and pack_gqa.has_sinks_by_head(inputs):
+        # Packed heads get their sinks from the combine kernel, which rounds once more.
+        packings = (pack_gqa.can_pack(spec) and pack_gqa.group_size(inputs) > 1,)
     candidates = (
         replace(tiles, packs_gqa=packs, splits=count)
         for tiles in map(with_buffers, counts)
         for packs in packings
-        for count in range(1, _MOST_SPLITS + 1)
+        for count in range(1, 2 if is_invariant else _MOST_SPLITS + 1)
     )
     best = min(candidates, key=lambda config: _forward_cost(spec, target, config))
     is_streamed = best.splits > 1 and _forward_tiles(spec, best) == math.prod(inputs.batch) * inputs.key.shape[-2]

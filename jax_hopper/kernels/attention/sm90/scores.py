@@ -53,7 +53,11 @@ def product_count(size: int) -> int:
 @gluon.jit
 def defers_scale(fn: ScoreFunction) -> gl.constexpr:
     """A traced scale that nothing follows joins the exponent's factor, as a fixed one does, except on slow paths."""
-    return fn.traced_scale is not None and fn.softcap is None and fn.bias is None and fn.mod is None
+    if fn.is_batch_invariant:
+        # A whole warp takes a slow path, which rounds otherwise.
+        return False
+    else:
+        return fn.traced_scale is not None and fn.softcap is None and fn.bias is None and fn.mod is None
 
 
 @gluon.jit

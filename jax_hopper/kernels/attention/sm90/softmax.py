@@ -47,22 +47,25 @@ class Softmax:
         return gl.exp2((row_max - _finite(self.row_max)) * self.unit_log2)
 
     @gluon.jit
-    def _raised_to(self, thread_maxes: gl.tensor) -> tuple["Softmax", gl.tensor]:
+    def _raised_to(self, thread_maxes: gl.tensor, IS_EXACT: gl.constexpr) -> tuple["Softmax", gl.tensor]:
         """Also gives what rescales earlier weights."""
         row_max = gl.maximum(self.row_max, gl.max(thread_maxes, 1))
         shift, offset = _split(row_max, self.unit_log2)
         rescale = gl.exp2((self.row_max - _finite(row_max)) * self.unit_log2)
-        limit = gl.where(shift == 0, row_max + gl.fdiv(_HEADROOM, self.unit_log2), float("-inf"))
+        limit = gl.where(
+            shift == 0, row_max if IS_EXACT else row_max + gl.fdiv(_HEADROOM, self.unit_log2), float("-inf")
+        )
         row_sum, unmultiplied = self.row_sum * rescale[:, None], self.unmultiplied * rescale[:, None]
         return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied, self.largest), rescale
 
     @gluon.jit
     def update(
-        self, scores: gl.tensor, thread_maxes: gl.tensor, scale: gl.tensor, FIRST: gl.constexpr
+        self, scores: gl.tensor, thread_maxes: gl.tensor, scale: gl.tensor, FIRST: gl.constexpr, IS_EXACT: gl.constexpr
     ) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
         """Returns the new state, the weights, whether this warp must rescale its earlier weights, and by what.
 
         The scores still lack their `scale`, which is positive, unless it is None.
+        A warp raises all its rows together. So a row depends on its neighbours, unless its max `IS_EXACT`.
         Quicker ways to a row max, such as comparing integers or retrying on overflow, lose on some kinds of data.
         """
         state, factor = self, self.unit_log2
@@ -71,7 +74,7 @@ class Softmax:
         rescale = gl.full_like(self.offset, 1.0)
         needs_rescale = True if FIRST else ptx.any_in_warp(thread_maxes > self.limit[:, None])
         if needs_rescale:
-            state, rescale = self._raised_to(thread_maxes)
+            state, rescale = self._raised_to(thread_maxes, IS_EXACT)
             shift = state.shift()
             if scale is None:
                 scores -= fragments.along_rows(shift, scores)

@@ -27,11 +27,12 @@ def combine(
     *batch, length, heads, size = saved["output"].shape
     rows = math.prod(batch) * length * heads
     at_once, width = _tile(plan.splits_each, rows, size, target)
+    slots: dict[str, Any] = {"slot_ranges": None, **partial}
     written = launch(
         attention_decode_combine,
         target,
         ctas=rows * triton.cdiv(size, width),
-        **dict[str, Any](slot_ranges=None) | partial,
+        **slots,
         score_fn=score_fn._replace(sinks=None, mod=None),
         sinks=None if score_fn.sinks is None else _with_strides(score_fn.sinks.base[..., 0, 0], inputs.batch),
         sizes=(length, heads, heads // inputs.key.shape[-2], plan.splits_each),

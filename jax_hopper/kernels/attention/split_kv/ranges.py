@@ -43,6 +43,10 @@ def plan(bounds: Bounds, tiles: int, most_steps: int, resident_ctas: int) -> Pla
     return Plan(splits if balanced else sequences * splits_each, tiles, splits_each, tl.constexpr(balanced))
 
 
+def unsplit(bounds: Bounds, tiles: int) -> Plan:
+    return Plan(bounds.sequences, tiles, 1, tl.constexpr(None))
+
+
 def launch_arguments(bounds: Bounds, plan: Plan, heads: int, size: int) -> dict[str, Any]:
     """A slot has each row's weighted sum of values, and then its row max and row sum."""
     is_balanced = plan.balanced.value is not None

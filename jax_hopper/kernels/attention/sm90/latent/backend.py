@@ -57,7 +57,9 @@ def _run(spec: ForwardSpec, target: Target, config: LatentConfig) -> dict[str, j
     length, heads, size = inputs.query.shape[-3:]
     bounds, score_fn = ranges.bounds(options, inputs), score.function_of(options, inputs, batch)
     steps = cdiv(lengths(options, inputs)[1], BOX.value)
-    plan = ranges.plan(bounds, cdiv(length * heads, ROWS.value), steps, target.multiprocessors)
+    tiles = cdiv(length * heads, ROWS.value)
+    is_whole = options.request.batch_invariant
+    plan = ranges.unsplit(bounds, tiles) if is_whole else ranges.plan(bounds, tiles, steps, target.multiprocessors)
     key = operands.tma_operand(inputs.key, batch, 1, tile, None, (pages.live_table(options, inputs), options.page_size))
     partial = launch(
         hopper_attention_latent,

@@ -82,7 +82,8 @@ class ScoreConsumer:
         if (first < seen[0]) | (first + BOX > seen[1]):
             starts, stops = self._key_ranges(item)
             scores = fragments.keep(scores, fragments.columns_between(starts - first, stops - first))
-        softmax, weights, _, rescale = softmax.update(scores, fragments.thread_max(scores), None, False)
+        maxes = fragments.thread_max(scores)
+        softmax, weights, _, rescale = softmax.update(scores, maxes, None, False, self.score_fn.is_batch_invariant)
         words = fragments.pack(weights, last_box.buffers[0].dtype)
         # Every warp's product has read the box that is overwritten.
         gl.barrier()
