@@ -169,7 +169,9 @@ def along_rows(per_row: gl.tensor, like: gl.tensor) -> gl.tensor:
 def store_per_row(vector: gl.shared_memory_descriptor, per_row: gl.tensor) -> None:
     """Of float32. Gluon's store would wait for the whole warpgroup."""
     gl.inline_asm(
-        "{ .reg .b32 place; mad.lo.u32 place, $1, 4, $0; st.shared.f32 [place], $3; st.shared.f32 [place+32], $4; }",
+        "{ .reg .b32 place; .reg .pred first; mov.b32 place, %laneid; and.b32 place, place, 3;"
+        " setp.eq.u32 first, place, 0; mad.lo.u32 place, $1, 4, $0;"
+        " @first st.shared.f32 [place], $3; @first st.shared.f32 [place+32], $4; }",
         "r,r,r,f,f",
         [vector, rows(), per_row],
     )

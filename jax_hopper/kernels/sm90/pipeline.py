@@ -119,6 +119,10 @@ class Pipeline:
             ptx.expect_as_warp(self.for_assembly(self.full(index)), byte_count)
 
     @gluon.jit
+    def producer_commit_if(self, index: gl.tensor, condition: gl.tensor) -> None:
+        ptx.arrive_as_warp(self.for_assembly(self.full(index)), condition)
+
+    @gluon.jit
     def consumer_wait(self, index: gl.tensor) -> None:
         ptx.wait(self.for_assembly(self.full(index)), self._phase(index))
 

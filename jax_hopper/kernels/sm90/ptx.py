@@ -71,6 +71,13 @@ def any_in_warp(flags: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def warp_in_group() -> gl.tensor:
+    """From 0 to 3. A branch on it has the limits of one on `any_in_warp`."""
+    CODE: gl.constexpr = "{ .reg .b32 thread; mov.b32 thread, %tid.x; bfe.u32 $0, thread, 5, 2; }"
+    return gl.inline_asm(CODE, "=r", result_types=gl.int32)
+
+
+@gluon.jit
 def log2(x: gl.tensor) -> gl.tensor:
     """One instruction, good to 2**-22, where `gl.log2` takes thirty."""
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)

@@ -51,17 +51,17 @@ class ScoreConsumer:
     @gluon.jit
     def _products(self, item: gl.tensor, held: gl.tuple) -> gl.tensor:
         """It also hands on the item before."""
-        pipelines, handed_on = self.pipelines, self.pipelines.weights.full(item - 1)
+        pipelines = self.pipelines
         # If these keys have come, their product goes first, so that the other runs beside the exponentials.
         goes_first = pipelines.parts.is_full(pipelines.part(item, 0))
-        ptx.arrive_as_warp(handed_on, not goes_first)
+        pipelines.weights.producer_commit_if(item - 1, not goes_first)
         products = fragments.zeros(BOX)
         for box in gl.static_range(gl.constexpr(self.pipelines.config.boxes)):
             keys = pipelines.box(item, box).permute((1, 0))
             # Hoisted out of the loop, the descriptors would spill.
             queries = held[box] if box < len(held) else self.spare_boxes.index(box - len(held) + ptx.opaque_zero(item))
             products = warpgroup_mma(queries, keys, products, use_acc=box > 0, is_async=True)
-        ptx.arrive_as_warp(handed_on, goes_first)
+        pipelines.weights.producer_commit_if(item - 1, goes_first)
         pipelines.last_box.consumer_wait(item)
         return warpgroup_mma_wait(0, deps=[products])
 
@@ -90,9 +90,8 @@ class ScoreConsumer:
         fragments.store_words(last_box.tile(item), 0, words, item)
         fragments.store_per_row(pipelines.weights.tile(item), rescale)
         start, stop = last_box.metadata(item, at.LIVE_START), last_box.metadata(item, at.LIVE_STOP)
-        if (start > 0) | (stop < BOX):
-            for part in gl.static_range(gl.constexpr(self.pipelines.config.parts)):
-                zero_fill.outside(pipelines.parts.tile(pipelines.part(item, part)), start, stop)
+        if ((start > 0) | (stop < BOX)) & (ptx.warp_in_group() < self.pipelines.config.parts):
+            zero_fill.outside(pipelines.parts.tile(pipelines.part(item, ptx.warp_in_group())), start, stop)
         fence_async_shared()
         return softmax
 

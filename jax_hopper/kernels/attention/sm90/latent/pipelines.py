@@ -41,9 +41,9 @@ class LatentPipelines:
         )
 
     @gluon.jit
-    def part(self, item: gl.tensor, PART: gl.constexpr) -> gl.tensor:
+    def part(self, item: gl.tensor, part: gl.tensor) -> gl.tensor:
         """Its index in `parts`."""
-        return item * self.config.parts + PART
+        return item * self.config.parts + part
 
     @gluon.jit
     def box(self, item: gl.tensor, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
