@@ -98,6 +98,34 @@ def test_vmap_with_a_shared_cache(implementation):
     assert_close(*(jax.jit(functools.partial(mapped, name))(*arrays) for name in (implementation, "xla")))
 
 
+def _beside_a_narrow_cache(implementation):
+    """The function, its arguments, and the same in float32."""
+    arrays = normal(2, 2, 4, 64, dtype=F32), normal(2, 300, 2, 64), normal(2, 300, 2, 64, dtype=jnp.float16)
+    function = functools.partial(
+        jax_hopper.attention, key_value_seq_lengths=ints(300, 77), implementation=implementation
+    )
+    return function, arrays, [x.astype(F32) for x in arrays]
+
+
+@pytest.mark.parametrize("implementation", [None, *KERNELS])
+def test_a_16_bit_cache_beside_a_float32_query_gives_float32s_results(implementation):
+    function, narrow, wide = _beside_a_narrow_cache(implementation)
+    assert_close(jax.jit(function)(*narrow), jax.jit(_beside_a_narrow_cache("xla")[0])(*wide))
+
+
+def test_its_gradients_are_float32s_rounded_once():
+    function, narrow, wide = _beside_a_narrow_cache(None)
+    got, want = (jax.jit(jax.grad(lambda *x: (function(*x) ** 2).sum(), (0, 1, 2)))(*x) for x in (narrow, wide))
+    for array, gradient, exact in zip(narrow, got, want, strict=True):
+        np.testing.assert_array_equal(gradient, exact.astype(array.dtype), strict=True)
+
+
+def test_it_is_read_in_place(unbuilt):
+    function, narrow, _ = _beside_a_narrow_cache(None)
+    text = machine.lower_for_cuda(function, *narrow).as_text()
+    assert "attention_decode" in text and "2x300x2x64xf32" not in text
+
+
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
 def test_large_uneven_batch_is_as_through_xla(implementation):
     lengths = np.random.default_rng(0).integers(3000, size=40)

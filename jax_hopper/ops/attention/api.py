@@ -111,6 +111,7 @@ def attention(
         _sow(module, xla.softmax(options, params.with_mask_checked(inputs), einsums)[0].astype(sown_type))
     if plain := dispatch.for_plain_jax(options.request, inputs, reason):
         return returns.returned(xla.forward(options, plain, einsums).given(), with_residual)
+    inputs = arguments.with_narrow_cache(options, inputs, key, value)
     return returns.returned(fused.attend(options, with_residual, inputs), with_residual)
 
 

@@ -13,7 +13,7 @@ from jax_hopper.ops.attention import masks, mods, window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec import precision
-from jax_hopper.spec.attention.params import Inputs, Options
+from jax_hopper.spec.attention.params import MOST_SHORT_KEYS, Inputs, Options, is_decoding, lengths
 from jax_hopper.spec.precision import wide_type
 
 type Fields = dict[str, Any]
@@ -73,6 +73,16 @@ def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Size
         raise TypeError(f"{source} must be one of {', '.join(map(str, DTYPES))}, got {common}.")
     sizes = Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1])
     return {name: array.astype(common) for name, array in arrays.items()}, sizes
+
+
+def with_narrow_cache(options: Options, inputs: Inputs, key: Any, value: Any) -> Inputs:
+    """Undoes the widening of a 16-bit cache beside a float32 query, since the decode kernel widens as it reads."""
+    queries, keys = lengths(options, inputs)
+    is_decoded = is_decoding(queries, keys) and keys > MOST_SHORT_KEYS and not options.with_max_logits
+    if inputs.query.dtype != jnp.float32 or not is_decoded:
+        return inputs
+    given = {name: _batched_like(inputs.query, checks.floats(name, x)) for name, x in (("key", key), ("value", value))}
+    return inputs.updated({name: x for name, x in given.items() if x.dtype in (jnp.bfloat16, jnp.float16)})
 
 
 def _batched_like(query: jax.Array, array: jax.Array) -> jax.Array:

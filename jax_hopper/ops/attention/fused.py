@@ -134,7 +134,7 @@ def _with_derivatives(options: Options, inputs: Inputs, wanted: Types) -> Arrays
     if options.page_size:
         name = options.request.function
         raise TypeError(f'The kernels of {name} have no derivatives. Pass implementation="xla" for them.')
-    return derivatives.differentiable(_Passes(options), inputs.given(), tuple(wanted))
+    return derivatives.differentiable(_Passes(options), inputs.widened().given(), tuple(wanted))
 
 
 @dataclasses.dataclass(frozen=True)

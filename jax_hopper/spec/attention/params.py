@@ -92,7 +92,7 @@ class Inputs(NamedTuple):
     # Odd random words. A pair's word is their product, so that every implementation drops the same.
     query_noise: jax.Array | None = None
     key_noise: jax.Array | None = None
-    # For a paged cache, whose key and value hold the slots of all pages in a row, and may be narrower than the query.
+    # For a paged cache, whose key and value hold the slots of all pages in a row.
     page_table: jax.Array | None = None
     key_scale: jax.Array | None = None
     value_scale: jax.Array | None = None
@@ -110,6 +110,10 @@ class Inputs(NamedTuple):
 
     def updated(self, arrays: Mapping[str, jax.Array]) -> "Inputs":
         return Inputs.of({**self.given(), **arrays})
+
+    def widened(self) -> "Inputs":
+        """A cache may be narrower than the query."""
+        return self._replace(key=self.key.astype(self.query.dtype), value=self.value.astype(self.query.dtype))
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -145,6 +149,7 @@ RESULT_AXES = {
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 # Only a scale between these may join the exponent's factor.
 LEAST_UNIT, MOST_UNIT = 1e-20, 1e20
+MOST_SHORT_KEYS = 128
 
 
 def operand_name(mod: str, number: int, axis: str) -> str:
@@ -175,7 +180,7 @@ def is_decoding(queries: int, keys: int) -> bool:
 def is_short(inputs: Inputs) -> bool:
     """Whether one tile can hold all the keys. It holds more of them for a key head with few queries."""
     (queries, heads), (keys, key_heads) = (x.shape[-3:-1] for x in inputs[:2])
-    return keys <= (128 if queries <= 32 and heads == key_heads else 64)
+    return keys <= (MOST_SHORT_KEYS if queries <= 32 and heads == key_heads else 64)
 
 
 def dropout_threshold(rate: float) -> int:

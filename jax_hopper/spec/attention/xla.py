@@ -37,7 +37,7 @@ def forward(
     options: Options, inputs: Inputs, einsums: Einsums = _PLAIN, with_remainder: bool = False
 ) -> params.Outputs:
     """Only the backward pass of a part reads the remainder, and the weights of a part are not rounded."""
-    inputs = params.with_mask_checked(_unpaged(options, inputs))
+    inputs = params.with_mask_checked(_unpaged(options, inputs).widened())
     outputs = functools.partial(_outputs, einsums=einsums, with_remainder=with_remainder)
     # A hook may keep state, or take a scale from its whole operands.
     return params.Outputs(
@@ -69,7 +69,7 @@ def _unpaged(options: Options, inputs: Inputs) -> Inputs:
         return inputs
     table = pages.live_table(options, inputs)
     positions = jnp.arange(params.lengths(options, inputs)[1], dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
-    key, value = (pages.gather(x, table, options.page_size, positions).astype(inputs.query.dtype) for x in inputs[1:3])
+    key, value = (pages.gather(x, table, options.page_size, positions) for x in inputs[1:3])
     return inputs._replace(key=key, value=value, page_table=None)
 
 

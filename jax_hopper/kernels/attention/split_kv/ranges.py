@@ -31,25 +31,25 @@ class Plan(NamedTuple):
     splits: int
     tiles: int  # Of rows, in each split.
     splits_each: int  # For a typical sequence.
-    balanced: tl.constexpr  # At least the number of sequences, or None if each has `splits_each` of its own.
+    balanced: tl.constexpr | None  # At least the number of sequences, or None if each has `splits_each` of its own.
 
 
 def plan(bounds: Bounds, tiles: int, most_steps: int, resident_ctas: int) -> Plan:
     sequences = bounds.sequences
     splits = max(1, min(resident_ctas // tiles, sequences * most_steps))
     # One sequence needs no balancing, and among very many the GPU's own scheduler sees to it.
-    balanced = None if sequences == 1 else next((count for count in (32, 256, 1024) if sequences <= count), None)
+    balanced = next((tl.constexpr(count) for count in (32, 256, 1024) if 1 < sequences <= count), None)
     splits_each = triton.cdiv(splits, sequences)
-    return Plan(splits if balanced else sequences * splits_each, tiles, splits_each, tl.constexpr(balanced))
+    return Plan(splits if balanced else sequences * splits_each, tiles, splits_each, balanced)
 
 
 def unsplit(bounds: Bounds, tiles: int) -> Plan:
-    return Plan(bounds.sequences, tiles, 1, tl.constexpr(None))
+    return Plan(bounds.sequences, tiles, 1, None)
 
 
 def launch_arguments(bounds: Bounds, plan: Plan, heads: int, size: int) -> dict[str, Any]:
     """A slot has each row's weighted sum of values, and then its row max and row sum."""
-    is_balanced = plan.balanced.value is not None
+    is_balanced = plan.balanced is not None
     slots = (plan.splits + bounds.sequences * is_balanced, bounds.queries, heads)
     outputs = {
         "partial_sums": jax.ShapeDtypeStruct((*slots, size), jnp.float32),
