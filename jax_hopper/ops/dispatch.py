@@ -117,15 +117,15 @@ def why_types_suit_no_kernel(inputs: Any) -> str | None:
 
 
 def _fall_back(request: Request, refusal: Exception, is_on_gpu: bool) -> None:
-    if request.batch_invariant:
-        if isinstance(refusal, ToolchainError):
-            raise ToolchainError(f"batch_invariant=True cannot run: {refusal.cause}", _XLA_VARIES) from None
-        raise ValueError(f"batch_invariant=True cannot run: {refusal} {_XLA_VARIES}") from None
     if request.implementation is not None:
         opening = f"implementation={request.implementation!r} cannot run:"
         if isinstance(refusal, ToolchainError):
             raise ToolchainError(f"{opening} {refusal.cause}", refusal.remedy) from None
         raise ValueError(f"{opening} {refusal}") from None
+    if request.batch_invariant:
+        if isinstance(refusal, ToolchainError):
+            raise ToolchainError(f"batch_invariant=True cannot run: {refusal.cause}", _XLA_VARIES) from None
+        raise ValueError(f"batch_invariant=True cannot run: {refusal} {_XLA_VARIES}") from None
     if is_on_gpu and not records.IS_EXPLAINING.get():
         warn_of_fallback(request.function, str(refusal))
 

@@ -113,6 +113,7 @@ def test_latent_results_meet_it(implementation):
             "batch_invariant=True cannot run: no kernel takes",
         ),
         ({}, jax_hopper.ToolchainError, "batch_invariant=True cannot run: the kernels need an NVIDIA GPU"),
+        ({"implementation": "hopper"}, jax_hopper.ToolchainError, "implementation='hopper' cannot run: the kernels"),
         ({"batch_invariant": "yes"}, TypeError, "batch_invariant must be"),
     ],
 )

@@ -1,6 +1,7 @@
 """A latent cache, whose values are the first columns of its keys."""
 
 import functools
+import math
 import re
 
 import jax
@@ -14,7 +15,7 @@ from tests.accuracy import assert_close
 from tests.attention.cases import F16, F32, normal
 from tests.decode import calls
 from tests.decode.calls import latent
-from tests.machine import HOPPER, PORTABLE, thorough
+from tests.machine import HOPPER, PORTABLE, lower_for_cuda, thorough
 from tests.matmul.cases import E4M3
 from tests.scaling.cases import collectives
 from tests.toolchain import h100
@@ -35,6 +36,7 @@ CASES = {
     "huge scores": lambda: latent(64, (300,), **SMALL, scale=300.0),
     "prefill": lambda: latent(32, (333, 70, 40), T=70, **SMALL),
     "ragged": lambda: calls.ragged(16, (200, 90, 0, 5), (1, 40, 0, 2), K=1, **SMALL, value_size=SMALL["Dv"]),
+    "ragged, 128 heads": lambda: calls.ragged(16, (200, 90, 5), (1, 9, 2), N=128, K=1, D=72, Dv=40, value_size=40),
     "very many sequences": lambda: latent(8, np.arange(1030) % 11, **SMALL),
 }
 # Each with what the latent kernel takes instead.
@@ -71,6 +73,16 @@ def test_the_latent_kernel_takes_each_case(name, offline):
 def test_explain_says_why_it_takes_no_other(name, offline):
     [record] = _records(FOR_OTHER_KERNELS[name]())
     assert record.kernel not in ("latent", "xla") and name in record.reasons[0]
+
+
+def test_a_ragged_batch_of_many_heads_takes_memory_only_for_its_own_rows(unbuilt):
+    """As many as 64 sequences may each have a short chunk, so long chunks would be mostly padding."""
+    query, pool = (jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in ((128, 128, 576), (64, 64, 1, 576)))
+    table, lengths = (jax.ShapeDtypeStruct(x, jnp.int32) for x in ((64, 8), (64,)))
+    attend = functools.partial(jax_hopper.ragged_paged_attention, value_size=512)
+    text = lower_for_cuda(attend, query, pool, None, table, lengths, lengths).as_text()
+    sizes = [math.prod(map(int, x.split("x"))) for x in re.findall(r"tensor<([\dx]+)xbf16>", text)]
+    assert max(sizes) == math.prod(query.shape)
 
 
 def test_a_function_takes_another_kernel(offline):

@@ -60,7 +60,7 @@ CASES = {
     "prefill, wide": lambda: paged(16, (200, 30), T=20, D=264, stored=(E4M3, E4M3), scales=(ints(1, 2), 0.3)),
 }
 _NOT_FOR_HOPPER = {
-    "prefill in float8": "only with pages of the query's dtype",
+    "prefill in float8": "only pages of the query's dtype",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
     "prefill, wide": "up to 256, got 264",
 }

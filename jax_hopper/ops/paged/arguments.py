@@ -29,7 +29,7 @@ def operands(
     query, key = floats("query", query), pool("key_pages", key_pages)
     value = key if value_pages is None else pool("value_pages", value_pages)
     q, k, v = query.shape, key.shape, value.shape
-    shapes = f"query {q}, key_pages {k}, value_pages {v}"
+    shapes = f"query {q}, key_pages {k}, value_pages {None if value_pages is None else v}"
     if len(q) != len(axes) + 2 or len(k) != 4 or k[-1] != q[-1] or v[:-1] != k[:-1] or 0 in k[:2]:
         raise ValueError(
             f"Expected query [{', '.join(axes)}, N, D], key_pages [pages, page_size, K, D] and value_pages "

@@ -23,7 +23,7 @@ def attend(
     given: SimpleNamespace, whole: Batch, rows: Rows, is_broken: jax.Array, with_residual: bool
 ) -> dict[str, jax.Array]:
     """The queries of `whole` are [tokens, N, D]. A sequence that `is_broken`, or that lacks a page, gives NaN."""
-    counts, size = jnp.where(is_broken, 0, rows.counts), _chunk_size(whole)
+    counts, size = jnp.where(is_broken, 0, rows.counts), _chunk_size(whole, given.value_pages is None)
     steps = batch.checked(_FUNCTION, given, _steps(whole, rows, counts == 1))
     is_broken |= pages.lacks_a_page(*steps)
     results = batch.attend(*steps, with_residual, is_broken)
@@ -44,11 +44,13 @@ def _rows(name: str, outputs: dict[str, jax.Array], places: jax.Array) -> jax.Ar
     return take(jax.lax.collapse(outputs[name], 0, 2), places, _FOR_NO_KEYS[name])
 
 
-def _chunk_size(whole: Batch) -> int:
+def _chunk_size(whole: Batch, is_latent: bool) -> int:
     """Enough to fill a tile. The heads of a GQA group share one, unless the call has a function."""
     (tokens, heads, _), key_heads = whole.query.shape, whole.key_pages.shape[2]
     group = 1 if whole.score_mod or whole.mask_mod or not heads else heads // key_heads
-    return min(tokens, max(_SMALLEST_CHUNK, _TILE_ROWS >> (group - 1).bit_length()))
+    # A smaller chunk would take the decode kernel. The latent kernel takes any, and computes each one's empty rows.
+    smallest = 1 if is_latent else _SMALLEST_CHUNK
+    return min(tokens, max(smallest, _TILE_ROWS >> (group - 1).bit_length()))
 
 
 def _steps(whole: Batch, rows: Rows, is_decoding: jax.Array) -> Batch:

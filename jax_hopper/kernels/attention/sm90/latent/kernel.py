@@ -98,10 +98,8 @@ class ScoreConsumer:
     @gluon.jit
     def attend(self, item: gl.tensor, steps: gl.tensor) -> None:
         last_box, (starts, stops) = self.pipelines.last_box, self._key_ranges(item)
-        seen, scale = (
-            (gl.max(starts), gl.min(stops)),
-            score.scale_of(self.score_fn, last_box.metadata(item, at.SEQUENCE)),
-        )
+        seen = gl.max(starts), gl.min(stops)
+        scale = score.scale_of(self.score_fn, last_box.metadata(item, at.SEQUENCE))
         held, softmax = self._take_queries(item), Softmax.start(self.score_fn.unit_log2, float("-inf"))
         for step in range(item + 1, item + 1 + steps):
             softmax = self._step(step, held, seen, scale, softmax)
