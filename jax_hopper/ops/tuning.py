@@ -23,7 +23,8 @@ def override(fields: Mapping[str, Any]) -> contextlib.AbstractContextManager[Non
     ops: Any = backends.ATTENTION, backends.ATTENTION_TANGENT, backends.ATTENTION_BACKWARD, backends.MATMUL
     known = tuple(f"{op.name}.{backend.name}." for op in ops for backend in op.backends() if backend.name != "xla")
     if unknown := [key for key in fields if not key.startswith(known)]:
-        raise ValueError(f"A key to override must begin with one of {', '.join(known)}, got {unknown[0]!r}.")
+        starts = ", ".join(dict.fromkeys(known))
+        raise ValueError(f"A key to override must begin with one of {starts}, got {unknown[0]!r}.")
     return _context()((*active(), *fields.items()))
 
 
