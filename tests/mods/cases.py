@@ -77,7 +77,7 @@ def _by_way_of_arrays(ends, points):
     return {"score_mod": score_mod, "mask_mod": mask_mod}
 
 
-def _shifting_whole_rows(**options):
+def shifting_whole_rows(**options):
     """Every pair reads the table's last entry."""
 
     def mods(table):
@@ -133,8 +133,8 @@ CASES = {
         lambda: {"score_mod": lambda s, b, h, q, k: jnp.where(q > k, s * 2, -jnp.inf)},
         call={"batch": (1,), "T": 70, "return_residual": True},
     ),
-    "shifts whole rows": _shifting_whole_rows,
-    "shifts whole rows, beside sinks": lambda: _shifting_whole_rows(sinks=normal(2), return_residual=True),
+    "shifts whole rows": shifting_whole_rows,
+    "shifts whole rows, beside sinks": lambda: shifting_whole_rows(sinks=normal(2), return_residual=True),
     "constant results": lambda: Case(
         lambda: {"score_mod": lambda *_: 1.0, "mask_mod": lambda *_: True}, call={"batch": (1,), "T": 70}
     ),

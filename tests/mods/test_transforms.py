@@ -4,15 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
 from jax_hopper.spec.attention import query_blocks
 from tests.accuracy import assert_close, gradients
-from tests.machine import PORTABLE, thorough
+from tests.machine import KERNELS, PORTABLE, thorough
 from tests.mods import judge
-from tests.mods.cases import EXACT, learned, learned_arrays, normal
+from tests.mods.cases import EXACT, learned, learned_arrays, normal, shifting_whole_rows
 from tests.scaling import rings
 
 
@@ -30,6 +31,13 @@ def test_a_ring_gives_positions_in_the_whole_sequence(layout, implementation):
 @pytest.mark.parametrize("implementation", [PORTABLE])
 def test_kernels_in_a_ring(implementation):
     small(batch=(1,), N=1).check(implementation, rings.mapped(2, "zigzag"))
+
+
+@pytest.mark.parametrize("implementation", [None, *KERNELS])
+@pytest.mark.parametrize("beside_sinks", [False, True])
+def test_an_entry_that_whole_rows_read_gathers_no_error_from_a_ring(beside_sinks, implementation):
+    options = {"sinks": normal(2) - 8, "scale": np.array(0.3, np.float32), "return_residual": True}
+    shifting_whole_rows(**options if beside_sinks else {}).check(implementation, rings.mapped(2, "contiguous"))
 
 
 @pytest.mark.parametrize("implementation", [thorough(None)])

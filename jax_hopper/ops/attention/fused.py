@@ -86,13 +86,18 @@ def backward(
     accum: jax.Array | None = None,
     is_last: bool = True,
 ) -> dict[str, jax.Array]:
-    """The gradients of the named inputs. Until the last of several calls, the dQ accumulator stands for dQ."""
+    """The gradients of the named inputs. Until the last of several calls, the dQ accumulator stands for dQ.
+
+    A part of a softmax may also name `delta_error.LOGIT_GRADS`.
+    """
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.given().items() if name in names}
     if not is_last:
         del types["query"]
         types[DQ_ACCUM] = dq_accum.accum_type(inputs.query, inputs.batch)
     if options.is_part:
         types |= delta_error.types(inputs, inputs.batch, "scale" in names)
+    if delta_error.LOGIT_GRADS in names:
+        types[delta_error.LOGIT_GRADS] = params.saved_types(inputs, False)["log_sums"]
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
     whole = {name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in QKV}
     grads = _backward(options, (inputs, saved, cotangents, {DQ_ACCUM: accum}), types | whole)

@@ -9,12 +9,23 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.ops.attention import fused, merge, returns
-from jax_hopper.ops.attention.passes import AttentionPasses
+from jax_hopper.ops.attention.passes import QKV, AttentionPasses
 from jax_hopper.ops.ring.schedule import RingSchedule, travelling
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.attention import delta_error
-from jax_hopper.spec.attention.params import DQ_ACCUM, Cotangents, Inputs, Options, Outputs, Saved, split, unit
+from jax_hopper.spec.attention.delta_error import LOGIT_GRADS
+from jax_hopper.spec.attention.params import (
+    DQ_ACCUM,
+    Cotangents,
+    Inputs,
+    Options,
+    Outputs,
+    Saved,
+    has_remainder,
+    split,
+    unit,
+)
 
 _DEVICE = "device"
 
@@ -106,6 +117,10 @@ def _backward(
     cotangents: Cotangents,
     names: Collection[str],
 ) -> _Grads:
+    has_operand_grads = not options.operand_derivatives.keys().isdisjoint(names)
+    is_measured = has_operand_grads and has_remainder(inputs)
+    exact = _without_delta_error(schedule, options, inputs, device, saved, cotangents) if is_measured else cotangents
+
     def rounded(grads: _Grads) -> _Grads:
         return {name: x.astype(inputs.given()[name].dtype) for name, x in grads.items()}
 
@@ -114,7 +129,7 @@ def _backward(
 
         def work() -> _Grads:
             own = block._replace(sinks=None) if arrival else block
-            return fused.backward(options, own, saved, cotangents, names, sums, is_last=not departure)
+            return fused.backward(options, own, saved, exact, names, sums, is_last=not departure)
 
         may_rest = arrival and departure
         grads = schedule.unless_idle(block, work, lambda zeros: zeros | {DQ_ACCUM: sums}) if may_rest else work()
@@ -127,6 +142,25 @@ def _backward(
     grads, (query_grad, following) = schedule.run(inputs, device, step, _summed)
     grads = delta_error.removed(grads | {"query": query_grad}, cotangents.residual_grad)
     return rounded(grads) | schedule.send(following, -schedule.distances[-1])
+
+
+def _without_delta_error(
+    schedule: RingSchedule, options: Options, inputs: Inputs, device: jax.Array, saved: Saved, cotangents: Cotangents
+) -> Cotangents:
+    """An entry that whole rows read would gather every row's error, and only a turn of the whole ring measures that."""
+
+    def step(block: Inputs, _: None, arrival: int, __: int) -> tuple[_Grads, None]:
+        def work() -> _Grads:
+            own = block._replace(sinks=None) if arrival else block
+            # XLA drops the kernels of the other gradients.
+            return {LOGIT_GRADS: fused.backward(options, own, saved, cotangents, (*QKV, LOGIT_GRADS))[LOGIT_GRADS]}
+
+        return schedule.unless_idle(block, work) if arrival else work(), None
+
+    sums = schedule.run(inputs, device, step, _summed)[0][LOGIT_GRADS].mT
+    residual_grad = 0 if cotangents.residual_grad is None else cotangents.residual_grad
+    # Each `delta` has the residual's gradient taken from it, so lowering that adds the excess.
+    return cotangents._replace(residual_grad=residual_grad - (sums - residual_grad))
 
 
 def _summed(parts: list[_Grads]) -> _Grads:

@@ -100,6 +100,8 @@ class Gradients:
             names = ("terms", delta_error.LOGIT_GRADS, delta_error.SCALE_SLOPES)
             computed |= self._row_sums(kernels.portable_attention_scale_grad, False, names)
             computed["scale"] = computed.pop("terms").sum((-2, -1))
+        elif delta_error.LOGIT_GRADS in self.spec.wanted and has_remainder(self.spec.inputs):
+            computed[delta_error.LOGIT_GRADS] = self._term_sums(False, _ONE)["terms"]
         derivatives = {name: x for name, x in self.spec.options.operand_derivatives.items() if name in self.spec.wanted}
         if not derivatives:
             return computed
@@ -109,7 +111,7 @@ class Gradients:
     def _without_delta_error(self) -> "Gradients":
         """An entry that whole rows read has little gradient, but would gather every row's error.
 
-        A part of a softmax cannot measure that error, and in float32 it is too small to matter.
+        The caller of a part of a softmax takes that error out, and in float32 it is too small to matter.
         """
         if self.spec.options.is_part or not has_remainder(self.spec.inputs):
             return self

@@ -24,6 +24,7 @@ from jax_hopper.kernels.attention.sm90.config import BackwardConfig
 from jax_hopper.kernels.attention.summaries import Summary, summarise
 from jax_hopper.kernels.common.strided import strided
 from jax_hopper.kernels.sm90.atomics import SEMAPHORE_WORDS
+from jax_hopper.spec.attention.delta_error import LOGIT_GRADS
 from jax_hopper.spec.attention.dq_accum import accum_type
 from jax_hopper.spec.attention.params import DQ_ACCUM, BackwardSpec, lengths
 from jax_hopper.toolchain.launch import launch
@@ -86,7 +87,7 @@ def run(spec: BackwardSpec, target: Target, config: BackwardConfig) -> dict[str,
     computed |= {DQ_ACCUM: written["accum"]} if visits.later else {"query": written["query_grad"]}
     computed |= (by_distance := diagonals_launch.gradients(spec, target, summary, statistics))
     rest = spec._replace(wanted={name: x for name, x in spec.wanted.items() if name not in by_distance})
-    if rest.wanted.keys() & {"bias", "scale", *spec.options.operand_derivatives}:
+    if rest.wanted.keys() & {"bias", "scale", LOGIT_GRADS, *spec.options.operand_derivatives}:
         computed |= launches.Gradients(rest, target, launches.choose(rest, target), summary, statistics).of_options()
     return results.gradients(spec, statistics, computed)
 
