@@ -34,11 +34,10 @@ def with_exact_deltas(
     spec: BackwardSpec, statistics: Statistics, logit_grads: jax.Array
 ) -> tuple[Statistics, jax.Array]:
     """From each query's sum over its keys, whose excess is the error in its `delta`. It also gives that error."""
-    excess, length = logit_grads, logit_grads.shape[-1]
+    length = logit_grads.shape[-1]
     if spec.inputs.sinks is not None:
-        excess += _sink_grads(spec, spec.inputs.sinks, statistics)[..., :length]
-    if spec.cotangents.residual_grad is not None:
-        excess -= spec.cotangents.residual_grad.mT
+        logit_grads += _sink_grads(spec, spec.inputs.sinks, statistics)[..., :length]
+    excess = delta_error.excess_of(logit_grads, spec.cotangents.residual_grad)
     padded = jnp.pad(excess.reshape(-1, length), [(0, 0), (0, statistics.padded_length - length)]).ravel()
     padded = jnp.where(statistics.offsets == jnp.inf, 0, padded)
     errors = padded.reshape(*excess.shape[:-1], -1)[..., :length]

@@ -46,8 +46,7 @@ def forward(
 ) -> Outputs:
     def step(block: Inputs, _: None, arrival: int, __: int) -> tuple[_Part, None]:
         def work() -> _Part:
-            own = block._replace(sinks=None) if arrival else block
-            outputs = attend_part(options, own, with_remainder=with_remainder)
+            outputs = attend_part(options, block, with_remainder=with_remainder)
             return Saved(outputs.output, *outputs[2:5]), outputs.max_logits
 
         def nothing(zeros: _Part) -> _Part:
@@ -128,8 +127,7 @@ def _backward(
         sums, following = carried or (None, None)
 
         def work() -> _Grads:
-            own = block._replace(sinks=None) if arrival else block
-            return fused.backward(options, own, saved, exact, names, sums, is_last=not departure)
+            return fused.backward(options, block, saved, exact, names, sums, is_last=not departure)
 
         may_rest = arrival and departure
         grads = schedule.unless_idle(block, work, lambda zeros: zeros | {DQ_ACCUM: sums}) if may_rest else work()
@@ -151,16 +149,15 @@ def _without_delta_error(
 
     def step(block: Inputs, _: None, arrival: int, __: int) -> tuple[_Grads, None]:
         def work() -> _Grads:
-            own = block._replace(sinks=None) if arrival else block
             # XLA drops the kernels of the other gradients.
-            return {LOGIT_GRADS: fused.backward(options, own, saved, cotangents, (*QKV, LOGIT_GRADS))[LOGIT_GRADS]}
+            return {LOGIT_GRADS: fused.backward(options, block, saved, cotangents, (*QKV, LOGIT_GRADS))[LOGIT_GRADS]}
 
         return schedule.unless_idle(block, work) if arrival else work(), None
 
-    sums = schedule.run(inputs, device, step, _summed)[0][LOGIT_GRADS].mT
-    residual_grad = 0 if cotangents.residual_grad is None else cotangents.residual_grad
+    sums, residual_grad = schedule.run(inputs, device, step, _summed)[0][LOGIT_GRADS], cotangents.residual_grad
+    excess = delta_error.excess_of(sums, residual_grad).mT
     # Each `delta` has the residual's gradient taken from it, so lowering that adds the excess.
-    return cotangents._replace(residual_grad=residual_grad - (sums - residual_grad))
+    return cotangents._replace(residual_grad=-excess if residual_grad is None else residual_grad - excess)
 
 
 def _summed(parts: list[_Grads]) -> _Grads:

@@ -60,6 +60,7 @@ class RingSchedule:
         """The total of all parts, and what the last step carried over.
 
         The keys' bounds in `inputs` are places in the whole sequence. Those that `step` gets are among its own keys.
+        Only the first step gets any sinks.
         """
 
         def steps(hops: tuple[int, ...], carry: tuple[Any, Any, Any], first: Any) -> tuple[Any, None]:
@@ -68,7 +69,8 @@ class RingSchedule:
             for arrival, departure in itertools.pairwise(hops):
                 # Neither depends on the other, so the transfer can overlap the kernel.
                 following = self.send(held, departure)
-                part, carried = step(self._among_keys_of(owner, inputs.updated(held)), carried, arrival, departure)
+                block = self._among_keys_of(owner, inputs.updated(held))
+                part, carried = step(block._replace(sinks=None) if arrival else block, carried, arrival, departure)
                 # Or XLA might fetch all keys at once, make every step's masks, or keep every part to the end.
                 state = total, [*parts, part], carried, following, owner - departure
                 total, parts, carried, held, owner = jax.lax.optimization_barrier(state)

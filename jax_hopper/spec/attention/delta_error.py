@@ -31,13 +31,17 @@ def types(inputs: Inputs, batch: tuple[int, ...], of_scale: bool) -> dict[str, j
     return {LOGIT_GRADS: per_query, **slopes} if slopes else {}
 
 
+def excess_of(logit_grads: jax.Array, residual_grad: jax.Array | None) -> jax.Array:
+    """[*batch, heads, queries], from the sums over all the keys and any sink."""
+    return logit_grads if residual_grad is None else logit_grads - residual_grad.mT.astype(logit_grads.dtype)
+
+
 def removed(grads: dict[str, jax.Array], residual_grad: jax.Array | None) -> dict[str, jax.Array]:
     """The gradients alone, from gradients and sums over all the keys."""
     kept = {name: x for name, x in grads.items() if name not in AXES}
-    if (excess := grads.get(LOGIT_GRADS)) is None:
+    if LOGIT_GRADS not in grads:
         return kept
-    if residual_grad is not None:
-        excess -= residual_grad.swapaxes(-1, -2).astype(excess.dtype)
+    excess = excess_of(grads[LOGIT_GRADS], residual_grad)
     if SCALE_SLOPES in grads:
         terms = _times(excess, grads[SCALE_SLOPES]).sum((-2, -1))
         kept["scale"] -= sum_to(terms, jax.ShapeDtypeStruct(kept["scale"].shape, kept["scale"].dtype))
