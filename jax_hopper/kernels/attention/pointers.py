@@ -185,6 +185,9 @@ def _load_part(
     if operand.size != operand.width:
         inside &= columns < operand.size
     high = tl.load(rows + columns, inside, 0.0, eviction_policy=EVICTION)
+    if high.dtype == tl.float8e5:
+        # Triton's cast to bfloat16 would make NaN and infinities finite.
+        high = high.to(tl.float16)
     if operand.terms == 1:
         return LoadedTile(high, rows, exist, None)
     else:
