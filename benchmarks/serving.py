@@ -16,6 +16,7 @@ from benchmarks.decode_workloads import HEADS, KEY_HEADS, SIZE
 from benchmarks.record import OURS, Row
 
 TWO_CALLS, SMALL_POOL, DEFAULT = "Two calls", "The smallest pool", "The default call"
+WIDE_PAGES = "Bfloat16 pages"
 _PAGE_SIZE = 64
 
 type Calls = dict[str, timing.Function]
@@ -71,6 +72,16 @@ def _invariant(workload: Workload) -> Calls:
     return _checked(workload, ours, DEFAULT, (function, *arguments))
 
 
+def _float8(workload: Workload) -> Calls:
+    """Every sequence is full, and has a chunk."""
+    _, key, value, table, _, _ = workload.arguments()
+    query = normal(2, (len(table), workload.chunk, HEADS, SIZE), jnp.bfloat16)
+    places = table, jnp.full(len(table), workload.capacity, jnp.int32)
+    ours = functools.partial(jax_hopper.paged_attention, key_scale=1.0, value_scale=1.0), query, key, value, *places
+    wide = jax_hopper.paged_attention, query, key.astype(query.dtype), value.astype(query.dtype), *places
+    return _checked(workload, ours, WIDE_PAGES, wide)
+
+
 def _checked(workload: Workload, ours: tuple[Any, ...], baseline: str, other: tuple[Any, ...]) -> Calls:
     """Each form is a function and then its arguments."""
     calls: Calls = {
@@ -120,7 +131,11 @@ INVARIANT = [
     Workload("Batch-invariant, 256 steps", _invariant, steps=256, chunk=0),
     Workload("Batch-invariant, 64 steps and a chunk", _invariant),
 ]
-WORKLOADS = [MIXED, *APPENDS, *INVARIANT]
+FLOAT8 = [
+    Workload(f"Float8 prefill, B={batch} S={keys} T={chunk}", _float8, batch - 1, chunk, keys, dtype=jnp.float8_e4m3fn)
+    for batch, keys, chunk in ((4, 8192, 512), (1, 32768, 2048), (8, 2048, 2048), (16, 8192, 64))
+]
+WORKLOADS = [MIXED, *APPENDS, *INVARIANT, *FLOAT8]
 
 
 def measure(workloads: Sequence[Workload]) -> Iterator[Row]:

@@ -6,7 +6,7 @@ from benchmarks import targets
 from benchmarks.markdown import NamedTables
 from benchmarks.ratios import NamedRatios, Ratio
 from benchmarks.record import Row
-from benchmarks.serving import APPENDS, DEFAULT, INVARIANT, MIXED, SMALL_POOL, TWO_CALLS
+from benchmarks.serving import APPENDS, DEFAULT, FLOAT8, INVARIANT, MIXED, SMALL_POOL, TWO_CALLS, WIDE_PAGES
 from benchmarks.summaries import times
 
 # This leaves room for noise. A copy of the pool would give a sixteenth.
@@ -25,10 +25,15 @@ def _invariant(rows: Sequence[Row]) -> Ratio:
     return Ratio(times.cases(rows, INVARIANT, [DEFAULT]), 1 / 1.2, is_worst_case=True)
 
 
+def _float8(rows: Sequence[Row]) -> Ratio:
+    return Ratio(times.cases(rows, FLOAT8, [WIDE_PAGES]), 0.9, is_worst_case=True)
+
+
 def ratios(rows: Sequence[Row]) -> NamedRatios:
     yield "one ragged call against two", _mixed(rows)
     yield "appending to a large pool, worst case", _appends(rows)
     yield "batch invariance, worst case", _invariant(rows)
+    yield "prefill from float8 pages, worst case", _float8(rows)
 
 
 def tables(rows: Sequence[Row]) -> NamedTables:
@@ -36,5 +41,6 @@ def tables(rows: Sequence[Row]) -> NamedTables:
         targets.for_each_row("one ragged call is at least as fast as two calls", _mixed(rows)),
         targets.for_each_row(f"appending to a large pool keeps {_SAME_TIME} of its speed", _appends(rows)),
         targets.for_each_row("batch invariance takes at most 20% more time", _invariant(rows)),
+        targets.for_each_row("prefill from float8 pages keeps 0.9 of bfloat16's speed", _float8(rows)),
     ]
     yield "times", "\n".join([times.table("µs per call", rows), "", *notes])

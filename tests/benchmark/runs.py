@@ -83,7 +83,8 @@ def made_up(seed=0):
         "serving": [
             {
                 "workload": x.name,
-                "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110, serving.DEFAULT: 90},
+                "microseconds": {OURS: 100, serving.TWO_CALLS: 110, serving.SMALL_POOL: 110, serving.DEFAULT: 90}
+                | {serving.WIDE_PAGES: 95},
             }
             for x in serving.WORKLOADS
         ],

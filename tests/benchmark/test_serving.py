@@ -18,10 +18,9 @@ def test_each_workload_is_timed_for_one_call_beside_its_baseline(monkeypatch):
     request = dispatch.request
     monkeypatch.setattr(dispatch, "request", lambda function, implementation, _: request(function, implementation))
     rows = list(serving.measure(TINY))
-    assert [row["microseconds"] for row in rows] == [
-        {OURS: 5e5, name: 1e6} for name in (serving.TWO_CALLS, *[serving.SMALL_POOL] * 2, *[serving.DEFAULT] * 3)
-    ]
-    assert suites.tables(Record("H100", {}, {"serving": rows}))["serving: times"].count("It is met.") == 3
+    baselines = serving.TWO_CALLS, *[serving.SMALL_POOL] * 2, *[serving.DEFAULT] * 3, *[serving.WIDE_PAGES] * 4
+    assert [row["microseconds"] for row in rows] == [{OURS: 5e5, name: 1e6} for name in baselines]
+    assert suites.tables(Record("H100", {}, {"serving": rows}))["serving: times"].count("It is met.") == 4
 
 
 @pytest.mark.parametrize(("function", "workload"), [("ragged_paged_attention", TINY[0]), ("append_pages", TINY[1])])

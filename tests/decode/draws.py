@@ -63,15 +63,17 @@ def _lengths_and_options(rng, batch, keys, heads):
 
 
 def paged(rng, implementation):
-    """One call in four is a prefill, which the Hopper kernel takes only from whole rows of 16-bit pages."""
+    """One call in four is a prefill, for which the Hopper kernel takes only some pages."""
     queries = length(rng, 17, 300) if chance(rng, 0.25) else length(rng, 1, 16)
     sizes, dtype = draws.head_sizes(rng, implementation), draws.float_type(rng, implementation)
     batch, keys, heads, key_heads = _shape(rng, queries, max(sizes))
     takes_any_page = implementation != "hopper" or queries <= 16
     page_size = one_of(rng, 8, 16, 16, 32, 48, 64, 128, 256, *[1, 7, 20] * takes_any_page)
     lengths, options = _lengths_and_options(rng, batch, keys, heads)
-    if takes_any_page and chance(rng, 0.5):
-        options["stored"] = one_of(rng, (E4M3, E4M3), (E4M3, E4M3), (E5M2, E5M2), (E4M3, E5M2), (E4M3, dtype))
+    if chance(rng, 0.5):
+        sizes = sizes if takes_any_page else [size + -size % 16 for size in sizes]
+        mixed = [(E4M3, dtype)] * takes_any_page
+        options["stored"] = one_of(rng, (E4M3, E4M3), (E4M3, E4M3), (E5M2, E5M2), (E4M3, E5M2), *mixed)
         options["scales"] = [
             None if kind == dtype else rng.uniform(0.3, 1.5, one_of(rng, (), key_heads)).astype(np.float32)
             for kind in options["stored"]

@@ -36,11 +36,12 @@ CASES = {
     "traced scale": lambda: _uneven_scores(scale=np.array(0.2, F32)),
     "window, softcap and sinks": lambda: _whole(local_window_size=(70, 0), softcap=6.0, sinks=normal(4, dtype=F32)),
     "sinks without groups": lambda: _whole(N=2, K=2, local_window_size=(70, 0), sinks=normal(2, dtype=F32)),
+    "float8": lambda: _whole(stored=(E4M3, E4M3), scales=(0.7, 0.3)),
     "latent": lambda: latent(PAGE_SIZE, (LENGTH,), T=LENGTH, N=6, local_window_size=(300, 0)),
 }
 FOR_OTHER_KERNELS = {
     "float32": lambda: _whole(dtype=F32),
-    "float8": lambda: _whole(stored=(E4M3, E4M3), scales=(0.7, 0.3)),
+    "float8 keys alone": lambda: _whole(stored=(E4M3, jnp.bfloat16), scales=(0.7, None)),
     "wide": lambda: _whole(D=264),
 }
 

@@ -21,16 +21,16 @@ from tests.scaling.cases import collectives
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 
-def _huge_queries():
+def _huge_queries(queries=1):
     """Far beyond float16, in which the kernel multiplies them."""
-    case = paged(32, (100,), stored=(E4M3, E4M3), scales=(2.0**-40, None))
+    case = paged(32, (100,), queries, stored=(E4M3, E4M3), scales=(2.0**-40, None))
     case.arrays["query"] *= 2.0**40
     return case
 
 
-def _tiny_weights():
+def _tiny_weights(queries=1):
     """One key takes nearly all the weight, and its value is zero."""
-    case = paged(64, (64,), stored=(E4M3, E4M3), scale=1.0)
+    case = paged(64, (64,), queries, stored=(E4M3, E4M3), scale=1.0)
     keys, values = np.zeros((2, 128, 2, 64))
     keys[0, :, 0], values[1:], case.arrays["query"][..., 0] = 18, 448, 1
     for name, tokens in (("key", keys), ("value", values)):
@@ -39,6 +39,7 @@ def _tiny_weights():
 
 
 RICH = {"local_window_size": (50, 0), "softcap": 6.0, "sinks": normal(4, dtype=F32)}
+FLOAT8 = {"stored": (E4M3, E4M3), "scales": (np.array([0.5, -1.5], F32), np.array([0.3, 2], F32))}
 CASES = {
     **{f"pages of {size}": functools.partial(paged, size, (300, 0, 1, size), D=128) for size in (16, 48, 64, 256)},
     "speculative": lambda: paged(32, (130, 3, 64), T=4, N=6, dtype=F16, D=80, Dv=32),
@@ -56,11 +57,21 @@ CASES = {
     "prefill, not causal": lambda: paged(16, (200, 10), T=30, is_causal=False, local_window_size=(40, 9)),
     "prefill with a window": lambda: paged(32, (400, 30), T=30, **RICH),
     "prefill in float8": lambda: paged(64, (100,), T=20, stored=(E4M3, E5M2), scales=(np.array([0.5, 1.5], F32), 0.3)),
+    "prefill in float8 with huge queries": lambda: _huge_queries(20),
+    "prefill in float8 with tiny weights": lambda: _tiny_weights(20),
+    "prefill in float8, long": lambda: paged(16, (900, 333, 0), T=300, D=128, **FLOAT8),
+    "prefill in float8, split": lambda: paged(256, (4000,), T=20, D=128, dtype=F16, stored=(E5M2, E4M3)),
+    "prefill in float8 with a window": lambda: paged(8, (400, 30), T=30, D=80, Dv=32, **FLOAT8, **RICH),
+    "prefill in float8, 192 and 128": lambda: paged(48, (400, 70), T=70, D=192, Dv=128, **FLOAT8),
+    "prefill in float8, 256": lambda: paged(64, (400, 70), T=70, D=256, **FLOAT8),
+    "prefill, float8 keys alone": lambda: paged(16, (70,), T=20, stored=(E5M2, F16), dtype=F16),
+    "prefill, float8 rows of 24": lambda: paged(16, (70,), T=20, D=24, **FLOAT8),
     "prefill, odd pages": lambda: paged(20, (64,), T=17, D=24),
     "prefill, wide": lambda: paged(16, (200, 30), T=20, D=264, stored=(E4M3, E4M3), scales=(ints(1, 2), 0.3)),
 }
 _NOT_FOR_HOPPER = {
-    "prefill in float8": "only pages of the query's dtype",
+    "prefill, float8 keys alone": "float8 for both kinds of page or for neither",
+    "prefill, float8 rows of 24": "multiples of 16, got 24",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
     "prefill, wide": "up to 256, got 264",
 }
@@ -74,6 +85,18 @@ def test_results_meet_the_accuracy_rule(name, implementation):
             CASES[name]().check(implementation)
     else:
         CASES[name]().check(implementation)
+
+
+@pytest.mark.parametrize("implementation", ["xla", *machine.KERNELS_ON_GPU])
+@pytest.mark.parametrize(("stored", "dtype"), [(E4M3, jnp.bfloat16), (E5M2, jnp.bfloat16), (E4M3, F16), (E5M2, F16)])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_every_float8_number_is_read_exactly(queries, stored, dtype, implementation):
+    """Each sequence has one token, whose value is then its output. NaN and infinities are among them."""
+    tokens = np.arange(256, dtype=np.uint8).view(stored).reshape(4, 1, 1, 64)
+    values = tokens.repeat(32, 1)
+    attend = functools.partial(jax_hopper.paged_attention, is_causal=False, implementation=implementation)
+    arrays = np.ones((4, queries, 1, 64), dtype), np.zeros_like(values), values, np.arange(4)[:, None], np.ones(4, int)
+    np.testing.assert_array_equal(jax.jit(attend)(*arrays).astype(F32), tokens.astype(F32).repeat(queries, 1))
 
 
 @pytest.mark.parametrize("implementation", ["xla", None, *KERNELS])
@@ -148,6 +171,7 @@ def test_pages_beyond_32_bit_offsets(implementation, queries):
         ("sm_86", "pages of 256", "attention_decode"),
         ("sm_89", "prefill in float8", "portable_attention_forward"),
         thorough("sm_90a", "prefill, pages of 16", "hopper_attention_forward"),
+        ("sm_90a", "prefill in float8, long", "hopper_attention_forward"),
     ],
 )
 def test_kernels_fit_and_read_the_pages_in_place(architecture, name, kernel, offline, built_by):

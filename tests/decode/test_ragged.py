@@ -49,7 +49,7 @@ def attend(arrays, implementation=None):
 @pytest.mark.parametrize("implementation", [thorough("xla"), None, *KERNELS])
 @pytest.mark.parametrize("name", CASES)
 def test_results_meet_the_accuracy_rule(name, implementation):
-    CASES[name]().check("triton" if (name, implementation) == ("float8", "hopper") else implementation)
+    CASES[name]().check(implementation)
 
 
 @pytest.mark.parametrize("implementation", [thorough("xla"), None, HOPPER])

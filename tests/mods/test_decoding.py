@@ -9,7 +9,7 @@ import pytest
 import jax_hopper
 from jax_hopper.flax import attention_fn
 from tests.accuracy import assert_close
-from tests.machine import PORTABLE
+from tests.machine import HOPPER, PORTABLE
 from tests.mods import judge
 from tests.mods.cases import normal
 
@@ -58,6 +58,23 @@ def test_pages_that_the_mask_hides_may_be_freed(queries, implementation):
     table[1, 0] = -1
     got = attend(query, *pools, table, LENGTHS)
     assert np.isnan(got[1]).all() and np.isfinite(got[0]).all()
+
+
+@pytest.mark.parametrize("implementation", [None, HOPPER])
+def test_prefill_from_float8_pages(implementation):
+    """The vectors by key and by distance outlive the stages that float8 is loaded into."""
+    query, by_key = normal(1, 300, 4, 128, dtype=jnp.bfloat16), normal(1024)
+    key, value = normal(2, 1, 1024, 2, 128, dtype=jnp.float8_e4m3fn)
+
+    def modify(score, b, h, q, k):
+        return score * jnp.asarray(by_key)[k] + jnp.asarray(TABLE)[h, (q - k) % 200]
+
+    pools = [x.reshape(-1, PAGE, 2, 128) for x in (key, value)]
+    options = {"key_scale": 0.5, "score_mod": modify, "implementation": implementation}
+    got = jax.jit(lambda *x: jax_hopper.paged_attention(*x, np.arange(64)[None], np.array([1024]), **options))
+    exact = jax.jit(lambda *x: judge.dense(*x, modify, scale=128**-0.5 / 2, is_causal=True, query_offset=724))
+    want = exact(*(x.astype(np.float32) for x in (query, key, value)))["output"]
+    assert_close(got(query, *pools), want.astype(query.dtype))
 
 
 def test_a_flax_cache_gives_the_whole_sequences_results():

@@ -90,6 +90,7 @@ FAMILIES = {
         "paged_float8": _hopper(paged, 48, (900, 70), T=2, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
         "latent": _hopper(latent, 16, (400, 0, 133), T=2, N=40, local_window_size=(300, 0)),
         "prefill": _hopper(paged, 48, (400, 70), T=140, N=2, K=1, D=128),
+        "widened": _hopper(paged, 16, (400, 70), T=140, N=2, K=1, D=128, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
         "prefill_float8": _portable(paged, 20, (270,), T=70, N=2, stored=(E4M3, E4M3)),
     },
     "matmul": {

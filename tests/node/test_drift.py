@@ -55,6 +55,7 @@ THOROUGH = {
     "paged_float8": lambda: paged(64, uneven(40, 2000), T=2, N=8, D=128, stored=(E4M3, E4M3), scales=(0.7, 0.3)),
     "latent": lambda: latent(64, uneven(40, 2000), N=128),
     "prefill": lambda: paged(48, uneven(16, 2000), T=500, N=8, D=128),
+    "prefill_float8": lambda: paged(48, uneven(16, 2000), T=500, N=8, D=128, stored=(E4M3, E4M3), scales=(0.7, 0.3)),
     **{name: HUGE[name] for name in ("waves", "waves_few_rows", "waves_gated", "waves_ragged_small_groups")},
 }
 # Their kernels have no `implementation` of their own.

@@ -55,12 +55,15 @@ def parts(tile: "Tile") -> gl.tuple:
 
 
 @gluon.jit
-def allocate_tiles(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> "Tile":
+def allocate_tiles(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, BOX: gl.constexpr = 128
+) -> "Tile":
+    """A box has at most `BOX` columns, and at most the 128 bytes of a swizzled row."""
     LAST: gl.constexpr = COLUMNS & -COLUMNS
     if LAST == COLUMNS:
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLUMNS], DTYPE)
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, min(COLUMNS, BOX)], DTYPE)
         return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, COLUMNS], LAYOUT)
     else:
         return SplitTile.of(
-            allocate_tiles(DTYPE, COUNT, ROWS, COLUMNS - LAST), allocate_tiles(DTYPE, COUNT, ROWS, LAST)
+            allocate_tiles(DTYPE, COUNT, ROWS, COLUMNS - LAST, BOX), allocate_tiles(DTYPE, COUNT, ROWS, LAST, BOX)
         )

@@ -26,6 +26,7 @@ class ForwardConfig:
     reads_once: bool = False  # Each key and value, which L2 then evicts first.
     packs_gqa: bool = False
     splits: int = 1  # Of each tile's blocks of keys.
+    narrow_stages: int = 0  # Of float8 keys and values, which are widened into the others.
 
     @property
     def block_m(self) -> int:
@@ -43,14 +44,21 @@ class ForwardConfig:
     @property
     def shared_memory(self) -> int:
         per_query = self.q_stages * self.key_width + self.output_width
-        return 2 * (self.block_m * per_query + self.kv_stages * self.block_n * (self.key_width + self.value_width))
+        per_key = (2 * self.kv_stages + self.narrow_stages) * (self.key_width + self.value_width)
+        return 2 * self.block_m * per_query + self.block_n * per_key
+
+    @property
+    def by_key_stages(self) -> int:
+        """Vectors are loaded with a narrow stage, and held until its wide one is released."""
+        return int(next_power_of_2(self.kv_stages + self.narrow_stages))
 
     def with_room(self, argument_bytes: int, by_query: int, by_key: int, with_remainder: bool) -> "ForwardConfig":
         """For vectors too, of so many words in a stage."""
 
         def fits(config: ForwardConfig) -> bool:
-            needed = argument_bytes + _STAGE_BYTES * (config.consumers * config.q_stages + 2 * config.kv_stages)
-            needed += 4 * (by_query * config.q_stages + by_key * config.kv_stages) + _CONSTANTS_BYTES * with_remainder
+            stages = config.consumers * config.q_stages + 2 * (config.kv_stages + config.narrow_stages)
+            needed = argument_bytes + _STAGE_BYTES * stages + _CONSTANTS_BYTES * with_remainder
+            needed += 4 * (by_query * config.q_stages + by_key * config.by_key_stages)
             return config.shared_memory + needed <= SHARED_MEMORY + _SPARE_BYTES
 
         narrower = replace(self, most_output_width=self.output_width // 2)

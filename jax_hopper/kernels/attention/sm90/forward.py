@@ -1,7 +1,8 @@
 """The forward kernel. One producer warp loads, and each consumer warpgroup attends for 64 queries of a tile.
 
 A step multiplies the queries by one block of keys, and the previous step's weights by their values. Steps run on
-across tiles, so a tile's last product and its output overlap the next tile's first scores.
+across tiles, so a tile's last product and its output overlap the next tile's first scores. Float8 pages reach the
+consumers through further warps, which widen them.
 """
 
 from triton.experimental import gluon
@@ -12,9 +13,9 @@ from jax_hopper.kernels.attention import block_mask, distances, mods, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.score import ScoreFunction
-from jax_hopper.kernels.attention.sm90 import promotion, vectors
+from jax_hopper.kernels.attention.sm90 import promotion, vectors, widening
 from jax_hopper.kernels.attention.sm90.forward_epilogue import Epilogue, WorkTile
-from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand, tile_bytes
+from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand, pipeline_of, tile_bytes
 from jax_hopper.kernels.attention.sm90.scores import (
     apply_mask,
     cannot_defer,
@@ -37,18 +38,24 @@ from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
 # In place of whether a block is partial: a split that has no blocks of its own visits another's, and sees none of it.
 _HIDDEN = gl.constexpr(2)
+# In place of a narrow block's first key: no step follows.
+_END = gl.constexpr(-1)
 
 
 @aggregate
 class ForwardPipelines:
-    queries: Pipeline  # A stage for each consumer. Metadata: a `WorkTile`, and the bits of its sink.
+    queries: Pipeline  # A stage for each consumer. Metadata: a `WorkTile`, and the bits of any sink and value scale.
     keys: Pipeline  # Metadata: the block's first key, and whether the block is partial.
     values: Pipeline  # One step behind the keys.
     by_query: Staged  # In the stages of the queries.
-    by_key: Staged  # In those of the values, which are held longer, but in step with the keys.
-    consumers: gl.constexpr
+    by_key: Staged  # With the values, which are held longer, but in step with the keys.
+    config: gl.constexpr
     size: gl.constexpr  # Of a query or key, which may not fill its tile.
     is_split: gl.constexpr
+
+    @gluon.jit
+    def by_key_at(self, step: gl.tensor) -> Staged:
+        return self.by_key.at((step.to(gl.uint32) % self.config.by_key_stages).to(gl.int32))
 
 
 @gluon.jit
@@ -74,7 +81,7 @@ def _load_values(
         BYTES: gl.constexpr = vectors.stage_bytes(by_key) + tile_bytes(source.operand)
         barrier = pipeline.producer_expect_tx(index, BYTES, rows.are_mixed())
         source.load(rows.first, barrier, pipeline.tile(index))
-    pipelines.by_key.at(pipeline.stage(index)).load(by_key, place, barrier)
+    pipelines.by_key_at(index).load(by_key, place, barrier)
 
 
 @gluon.jit
@@ -113,7 +120,7 @@ def _producer(
     scheduler: TileScheduler,
 ) -> None:
     """Any `splits` are the last batch axis."""
-    BLOCK_M: gl.constexpr = pipelines.consumers * fragments.ROWS
+    BLOCK_M: gl.constexpr = pipelines.config.consumers * fragments.ROWS
     BLOCK_N: gl.constexpr = key.rows
     BY_DISTANCE: gl.constexpr = vectors.has_distances(by_key.names)
     step, work = gl.to_tensor(0), gl.to_tensor(0)
@@ -130,8 +137,13 @@ def _producer(
             start, stop = divide(steps * split, splits)[0], divide(steps * (split + 1), splits)[0]
             cursor, steps, is_idle = cursor + start, gl.maximum(stop - start, 1), start == stop
         queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
-        sink = () if score_fn.sinks is None else (look_up(score_fn.sinks, batch, head).to(gl.int32, bitcast=True),)
         scale = gl.to_tensor(score.scale_of(score_fn, batch))
+        if score_fn.key_scale is not None:
+            scale *= look_up(score_fn.key_scale, batch, keys.own_head)
+        floats: gl.tuple = (scale,) if score_fn.sinks is None else (scale, look_up(score_fn.sinks, batch, head))
+        if score_fn.value_scale is not None:
+            floats += (look_up(score_fn.value_scale, batch, keys.own_head),)
+        bits: gl.tuple = [x.to(gl.int32, bitcast=True) for x in floats]
         for done in range(steps):
             # Nearest keys first: they tend to score highest, which spares later rescaling.
             column, is_partial = block_mask.block_at(padded, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
@@ -143,22 +155,38 @@ def _producer(
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
             rows.fill(pipelines.values, step, 1)
             if done == 0:
-                for consumer in gl.static_range(pipelines.consumers):
+                for consumer in gl.static_range(gl.constexpr(pipelines.config.consumers)):
                     row = tile * BLOCK_M + consumer * fragments.ROWS - spare
                     row = gl.where(row < 0, mask.rows, row)  # Past the end, nothing is read or written.
-                    metadata = (batch, head, row, steps, scale.to(gl.int32, bitcast=True)) + sink
+                    metadata = (batch, head, row, steps) + bits
                     place = (batch, batch_head, row // fragments.ROWS * fragments.ROWS)
                     _load_queries(pipelines, work + consumer, queries, by_query, place, metadata)
             values, rows = next_values, next_rows
             step += 1
-        work += pipelines.consumers
+        work += pipelines.config.consumers
         tile_index = scheduler.next()
     # One more step carries the last tile's last product.
-    _skip(pipelines.keys, step, (0, 0))
+    _skip(pipelines.keys, step, (_END if key.descriptor.dtype.is_fp8() else 0, 0))
     _load_values(pipelines, step, values, rows, by_key, (0, 0, 0))
     rows.fill(pipelines.values, step, 1)
-    for consumer in gl.static_range(pipelines.consumers):
+    for consumer in gl.static_range(gl.constexpr(pipelines.config.consumers)):
         _skip(pipelines.queries, work + consumer, (0, 0, 0, 0))
+
+
+@gluon.jit
+def _widener(narrow: ForwardPipelines, wide: ForwardPipelines, FIRST: gl.constexpr) -> None:
+    """One partition of the warps that widen. The last is a single warp, and passes the metadata on."""
+    step, column = gl.to_tensor(0), gl.to_tensor(0)
+    while column != _END:
+        narrow.keys.consumer_wait(step)
+        column = narrow.keys.metadata(step, 0)
+        IS_LAST: gl.constexpr = FIRST + gl.num_warps() == widening.WARPS
+        metadata = (gl.maximum(column, 0), narrow.keys.metadata(step, 1)) if IS_LAST else ()
+        widening.pass_on(narrow.keys, wide.keys, step, metadata, FIRST)
+        narrow.values.consumer_wait(step)
+        # The first warp has the largest share, so another is first here.
+        widening.pass_on(narrow.values, wide.values, step, (), widening.WARPS - gl.num_warps() - FIRST)
+        step += 1
 
 
 @aggregate
@@ -203,7 +231,7 @@ class Consumer:
         products = warpgroup_mma_wait(1, deps=[products])
         pipelines.keys.consumer_release(step)
         by_query = pipelines.by_query.at(pipelines.queries.stage(work))
-        by_key = pipelines.by_key.at(pipelines.values.stage(step))
+        by_key = pipelines.by_key_at(step)
         if len(by_query.buffers) == 0:
             pipelines.queries.consumer_release(work, is_last)
         if by_key.has("bias"):
@@ -214,7 +242,7 @@ class Consumer:
             scores = score.apply(self.score_fn, scale, scores, bias)[0]
         if self.score_fn.mod is not None:
             corner = (tile.batch, tile.head, tile.row, column)
-            WINDOW: gl.constexpr = ((pipelines.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
+            WINDOW: gl.constexpr = ((pipelines.config.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
             operands = mod_operands(self.score_fn.mod, self.mask, corner, (by_query, by_key), WINDOW, scores)
             scores = mods.applied(self.score_fn.mod, operands, scores)
         # Ahead of the branch, a full block's maxima are found while its tanh or its bias is applied.
@@ -300,6 +328,8 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
         queries.consumer_wait(work)
         tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3, 4)])
         sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
+        if consumer.score_fn.value_scale is not None:
+            value_scale = queries.metadata(work, 6 if HAS_SINKS else 5).to(gl.float32, bitcast=True)
         state = (Softmax.start(consumer.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0), weights, acc)
         softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
@@ -310,6 +340,8 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
             softmax, weights, acc = consumer.run_with_promotion(tile, work, step, (softmax, weights, acc))
         step += gl.maximum(tile.steps, 1)
         normaliser, log_sum = softmax.finish()
+        if consumer.score_fn.value_scale is not None:
+            normaliser *= value_scale
         if HAS_DROPOUT or HAS_SINKS:
             unmultiplied = gl.sum(softmax.unmultiplied, 1)
         epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)
@@ -339,16 +371,14 @@ def hopper_attention_forward(
 ) -> None:
     CONSUMERS: gl.constexpr = CONFIG.consumers
     DTYPE: gl.constexpr = output.dtype
-    pipelines = ForwardPipelines(
-        Pipeline.over((allocate_tiles(DTYPE, CONSUMERS * CONFIG.q_stages, fragments.ROWS, CONFIG.key_width),), 4),
-        Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.key_width),), 4 * CONSUMERS),
-        Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, CONFIG.block_n, CONFIG.value_width),), 4 * CONSUMERS),
-        Staged.allocate(by_query, CONSUMERS * CONFIG.q_stages),
-        Staged.allocate(by_key, CONFIG.kv_stages),
-        CONSUMERS,
-        query.size,
-        splits is not None,
-    )
+    FILLERS: gl.constexpr = widening.WARPS if CONFIG.narrow_stages > 0 else 1
+    queries = pipeline_of((query,), CONSUMERS * CONFIG.q_stages, CONFIG.key_width, 4)
+    keys, values = [
+        Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, key.rows, width),), 4 * CONSUMERS, FILLERS)
+        for width in (CONFIG.key_width, CONFIG.value_width)
+    ]
+    staged = Staged.allocate(by_query, CONSUMERS * CONFIG.q_stages), Staged.allocate(by_key, CONFIG.by_key_stages)
+    pipelines = ForwardPipelines(queries, keys, values, *staged, CONFIG, query.size, splits is not None)
     arrays: gl.tuple = (output,)
     for_remainder: gl.tuple = ()
     if remainder is not None:
@@ -359,7 +389,22 @@ def hopper_attention_forward(
     first = (Consumer(pipelines, PingPong(0, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     second = (Consumer(pipelines, PingPong(1, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     scheduler = TileScheduler(*schedule)
-    if CONSUMERS == 2:
+    if CONFIG.narrow_stages > 0:
+        keys = pipeline_of((key,), CONFIG.narrow_stages, CONFIG.key_width, widening.WARPS)
+        values = pipeline_of((value,), CONFIG.narrow_stages, CONFIG.value_width, widening.WARPS)
+        narrow = ForwardPipelines(queries, keys, values, *staged, CONFIG, query.size, splits is not None)
+        gl.warp_specialize(
+            [
+                (_consumer, first),
+                (_consumer, second),
+                (_producer, (narrow, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
+                (_widener, (narrow, pipelines, 0)),
+                (_widener, (narrow, pipelines, 2)),
+            ],
+            [4, 1, 2, 1],
+            [232, 40, 40, 40],
+        )
+    elif CONSUMERS == 2:
         gl.warp_specialize(
             [
                 (_consumer, first),

@@ -15,7 +15,7 @@ from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.summaries import Summary, summarise
 from jax_hopper.kernels.sm90.fragments import ROWS
 from jax_hopper.spec.attention import pages
-from jax_hopper.spec.attention.params import ForwardSpec, Saved, lengths, saved_types
+from jax_hopper.spec.attention.params import ForwardSpec, Inputs, Options, Saved, lengths, saved_types
 from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
@@ -49,6 +49,14 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     return results.with_residual(spec, written)
 
 
+def _score_function(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> score.ScoreFunction:
+    fn = score.function_of(options, inputs, batch)
+    if fn.is_product and fn.key_scale is not None:
+        # The unit holds the fixed scale, so that of the keys is all that a tile applies.
+        return fn._replace(is_product=constexpr(False), fixed_scale=1.0)
+    return fn
+
+
 def _launch(
     spec: ForwardSpec,
     target: Target,
@@ -76,7 +84,7 @@ def _launch(
         "value": operands.tma_operand(inputs.value, batch, heads, (config.block_n, config.value_width), live, paging),
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
         "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
-        **vectors.without_lookups(options, inputs, mask, score.function_of(options, inputs, batch)),
+        **vectors.without_lookups(options, inputs, mask, _score_function(options, inputs, batch)),
         "splits": config.splits if config.splits > 1 else None,
     }
     reads |= {name: reads[name]._replace(is_read_once=constexpr(config.reads_once)) for name in ("key", "value")}

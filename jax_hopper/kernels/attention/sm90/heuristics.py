@@ -77,7 +77,11 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     def with_buffers(consumers: int) -> ForwardConfig:
         # Three stages would take a division in every step.
         buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
-        candidates = (ForwardConfig(consumers, block_n, *widths, *sizes) for sizes in buffers)
+        candidates = (
+            ForwardConfig(consumers, rows, *widths, q, kv, output, narrow_stages=kv // 2 * (inputs.key.itemsize == 1))
+            for rows in (block_n, block_n // 2)
+            for q, kv, output in buffers
+        )
         return next(x for x in candidates if x.shared_memory <= SHARED_MEMORY)
 
     counts = (2,) if not (takes_three and is_long) else (3,) if length > 1024 else (2, 3)

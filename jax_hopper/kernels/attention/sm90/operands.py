@@ -19,8 +19,8 @@ from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tiles import READ_ONCE, Tile, allocate_tiles
 from jax_hopper.toolchain.launch import TensorDescriptor
 
-_ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16}
-_WIDEST_BOX = 64  # The 128 bytes of a swizzled row.
+_ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16, "float8_e4m3fn": gl.float8e4nv, "float8_e5m2": gl.float8e5}
+_WIDEST_BOX = gl.constexpr(64)  # The 128 bytes of a swizzled row, once any float8 is widened.
 
 
 class TmaPages(NamedTuple):
@@ -92,7 +92,7 @@ def tma_operand(
     `paging` is a live table and the size of its pages. `group` is as in `descriptor`.
     """
     length, own_heads, size = array.shape[-3:]
-    rows, columns = tile[0], min(tile[1], _WIDEST_BOX)
+    rows, columns = tile[0], min(tile[1], _WIDEST_BOX.value)
     paged = None
     if paging is not None:
         table, page_size = paging
@@ -154,7 +154,7 @@ def _load(
 @gluon.jit
 def tile_bytes(operand: TmaOperand) -> gl.constexpr:
     BOX: gl.constexpr = operand.descriptor.block_shape[-1]
-    return 2 * operand.rows * BOX * ((operand.size + BOX - 1) // BOX)
+    return operand.descriptor.dtype.primitive_bitwidth // 8 * operand.rows * BOX * ((operand.size + BOX - 1) // BOX)
 
 
 @gluon.jit
@@ -162,7 +162,8 @@ def pipeline_of(
     operands: gl.tuple, STAGES: gl.constexpr, WIDTH: gl.constexpr, CONSUMER_WARPS: gl.constexpr
 ) -> Pipeline:
     """Each stage has a tile of each of the operands, which have one shape."""
-    return Pipeline.over([allocate_tiles(x.descriptor.dtype, STAGES, x.rows, WIDTH) for x in operands], CONSUMER_WARPS)
+    buffers = [allocate_tiles(x.descriptor.dtype, STAGES, x.rows, WIDTH, _WIDEST_BOX) for x in operands]
+    return Pipeline.over(buffers, CONSUMER_WARPS)
 
 
 @gluon.jit

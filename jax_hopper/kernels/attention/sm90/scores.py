@@ -57,7 +57,8 @@ def defers_scale(fn: ScoreFunction) -> gl.constexpr:
         # A whole warp takes a slow path, which rounds otherwise.
         return False
     else:
-        return fn.traced_scale is not None and fn.softcap is None and fn.bias is None and fn.mod is None
+        is_traced: gl.constexpr = fn.traced_scale is not None or fn.key_scale is not None
+        return is_traced and fn.softcap is None and fn.bias is None and fn.mod is None
 
 
 @gluon.jit
