@@ -70,7 +70,7 @@ CASES = {
     "prefill, wide": lambda: paged(16, (200, 30), T=20, D=264, stored=(E4M3, E4M3), scales=(ints(1, 2), 0.3)),
 }
 _NOT_FOR_HOPPER = {
-    "prefill, float8 keys alone": "float8 for both kinds of page or for neither",
+    "prefill, float8 keys alone": "both float8 or both float16",
     "prefill, float8 rows of 24": "multiples of 16, got 24",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
     "prefill, wide": "up to 256, got 264",
@@ -181,6 +181,12 @@ def test_kernels_fit_and_read_the_pages_in_place(architecture, name, kernel, off
     text, pool = machine.lower_for_cuda(case.function("triton"), case.arrays).as_text(), case.arrays["key_pages"]
     made = re.findall(r"stablehlo\.(?!custom_call|reshape)\w+.*tensor<([\dx]+)x(?:bf16|f8\w+)>\n", text)
     assert all(np.prod([*map(int, shape.split("x"))]) < pool.size / 2 for shape in made)
+
+
+def test_weakly_typed_pages_are_not_taken_for_the_querys_dtype(offline):
+    pool = jnp.full((2, 16, 2, 64), 1.0)
+    records = jax_hopper.explain(jax_hopper.paged_attention, normal(1, 20, 2, 64), pool, pool, ints([0, 1]), ints(30))
+    assert [x.kernel for x in records] == ["portable"]
 
 
 def test_gpu_without_float8_says_so(offline, built_by):

@@ -1,5 +1,7 @@
 """One function serves a whole sequence, a contiguous cache and a paged one."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -61,20 +63,26 @@ def test_pages_that_the_mask_hides_may_be_freed(queries, implementation):
 
 
 @pytest.mark.parametrize("implementation", [None, HOPPER])
-def test_prefill_from_float8_pages(implementation):
-    """The vectors by key and by distance outlive the stages that float8 is loaded into."""
-    query, by_key = normal(1, 300, 4, 128, dtype=jnp.bfloat16), normal(1024)
-    key, value = normal(2, 1, 1024, 2, 128, dtype=jnp.float8_e4m3fn)
+@pytest.mark.parametrize("sizes", [(128, 128), (192, 64), (256, 256)])
+def test_prefill_from_float8_pages(sizes, implementation):
+    """The vectors by key and by distance outlive the stages that float8 is loaded into, and must fit beside them."""
+    query, vectors = normal(1, 300, 4, sizes[0], dtype=jnp.bfloat16), [*map(jnp.asarray, normal(4, 1024))]
+    key, value = (normal(1, 1024, 2, size, dtype=jnp.float8_e4m3fn) for size in sizes)
+    options = {
+        "score_mod": lambda score, b, h, q, k: score + jnp.asarray(TABLE)[h, (q - k) % 200],
+        "mask_mod": lambda b, h, q, k: functools.reduce(jnp.logical_and, (x[k] < x[q] + 3 for x in vectors)),
+        "local_window_size": (500, 0),
+    }
 
-    def modify(score, b, h, q, k):
-        return score * jnp.asarray(by_key)[k] + jnp.asarray(TABLE)[h, (q - k) % 200]
+    def paged(query, *tokens):
+        pools, places = [x.reshape(-1, PAGE, *x.shape[2:]) for x in tokens], (np.arange(64)[None], np.array([1024]))
+        return jax_hopper.paged_attention(
+            query, *pools, *places, key_scale=2.0, implementation=implementation, **options
+        )
 
-    pools = [x.reshape(-1, PAGE, 2, 128) for x in (key, value)]
-    options = {"key_scale": 0.5, "score_mod": modify, "implementation": implementation}
-    got = jax.jit(lambda *x: jax_hopper.paged_attention(*x, np.arange(64)[None], np.array([1024]), **options))
-    exact = jax.jit(lambda *x: judge.dense(*x, modify, scale=128**-0.5 / 2, is_causal=True, query_offset=724))
-    want = exact(*(x.astype(np.float32) for x in (query, key, value)))["output"]
-    assert_close(got(query, *pools), want.astype(query.dtype))
+    exact = jax.jit(lambda *x: judge.dense(*x, is_causal=True, query_offset=724, **options)["output"])
+    want = exact(query.astype(np.float32), 2 * key.astype(np.float32), value.astype(np.float32))
+    assert_close(jax.jit(paged)(query, key, value), want.astype(query.dtype))
 
 
 def test_a_flax_cache_gives_the_whole_sequences_results():

@@ -23,8 +23,8 @@ def _why_not(spec: Spec, _: Target) -> str | None:
         return f"takes a precision of default, high or highest, got {options.precision}"
     if any(x.shape[-1] % 8 or x.shape[-1] > 256 for x in (query, value)):
         return f"takes head sizes that are multiples of 8 up to 256, got {query.shape[-1]} and {value.shape[-1]}"
-    if options.page_size and key.itemsize != value.itemsize:
-        return f"takes float8 for both kinds of page or for neither, got {key.dtype} and {value.dtype}"
+    if options.page_size and not (key.dtype == value.dtype == query.dtype or key.itemsize == value.itemsize == 1):
+        return f"takes pages that are both float8 or both {query.dtype}, got {key.dtype} and {value.dtype}"
     if options.page_size and any(x.shape[-1] * x.itemsize % 16 for x in (key, value)):
         return f"takes float8 heads whose sizes are multiples of 16, got {key.shape[-1]} and {value.shape[-1]}"
     if options.page_size and options.page_size % 8:

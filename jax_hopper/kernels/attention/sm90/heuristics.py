@@ -68,7 +68,9 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     is_ragged = 128 < keys <= 192 and not is_invariant
     has_light_mod = spec.options.score_mod is None if is_invariant else _has_light_mod(spec)
     has_registers = _is_narrow(*widths) and not has_bias_rows(inputs) and has_light_mod
-    block_n = 128 if has_registers and not is_ragged else 64
+    is_float8 = inputs.key.itemsize == 1
+    # The stages of wider float8 keys would leave no room for vectors.
+    block_n = 128 if has_registers and not is_ragged and not (is_float8 and widths[0] > 128) else 64
     light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
     takes_three = max(widths) <= 64 and inputs.given().keys() <= light and not _has_terms_by_pair(spec)
@@ -78,7 +80,7 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
         # Three stages would take a division in every step.
         buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
         candidates = (
-            ForwardConfig(consumers, rows, *widths, q, kv, output, narrow_stages=kv // 2 * (inputs.key.itemsize == 1))
+            ForwardConfig(consumers, rows, *widths, q, kv, output, narrow_stages=kv // 2 * is_float8)
             for rows in (block_n, block_n // 2)
             for q, kv, output in buffers
         )
