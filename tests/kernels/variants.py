@@ -208,6 +208,7 @@ VARIANTS = {
     "batch invariant": paged(batch_invariant=True),
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
+    "prefill, portable": paged(T=256, page_size=20, dtype=jnp.float8_e5m2, key_scale=like(2), value_scale=like()),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
     "matmul, few rows": matmul(16, 4096, 4096),
     "matmul, split K": matmul(768, 32768, 768),
