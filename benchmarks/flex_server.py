@@ -23,8 +23,10 @@ def _both(name: str, batch: int, length: int, heads: int, size: int) -> Callable
     if score_mod:
         options["score_mod"] = lambda score, b, h, q, k: score_mod(score, b, h, q, k)
     if mask_mod:
-        leading = (batch, heads) if "chosen" in arrays else (None, None)
-        build = torch.compile(flex_attention.create_block_mask)
+        build, leading = flex_attention.create_block_mask, (None, None)
+        if "chosen" in arrays:
+            # Compiling can take minutes, so it is only for a mask that would not otherwise fit in memory.
+            build, leading = torch.compile(build), (batch, heads)
         options["block_mask"] = build(lambda b, h, q, k: mask_mod(b, h, q, k), *leading, length, length, "cuda")
     shape = batch, heads, length, size
     *inputs, output_grad = (
