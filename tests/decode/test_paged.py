@@ -171,7 +171,7 @@ def test_pages_beyond_32_bit_offsets(implementation, queries):
         ("sm_86", "pages of 256", "attention_decode"),
         ("sm_89", "prefill in float8", "portable_attention_forward"),
         thorough("sm_90a", "prefill, pages of 16", "hopper_attention_forward"),
-        ("sm_90a", "prefill in float8, long", "hopper_attention_forward"),
+        ("sm_90a", "prefill in float8 with a window", "hopper_attention_forward"),
     ],
 )
 def test_kernels_fit_and_read_the_pages_in_place(architecture, name, kernel, offline, built_by):
