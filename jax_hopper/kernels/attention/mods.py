@@ -10,6 +10,7 @@ from jax_hopper.kernels.attention.lookups import look_up, per_position
 from jax_hopper.kernels.common import scalar
 from jax_hopper.kernels.common.strided import Strided, address, strided
 from jax_hopper.spec.attention.params import Inputs, Mod, axes_of
+from jax_hopper.spec.scalar.program import Program
 
 
 class Operand(NamedTuple):
@@ -21,6 +22,8 @@ class Function(NamedTuple):
     operands: tuple[Operand, ...]
     value: tl.constexpr
     slope: tl.constexpr | None  # By the score, unless that is 1.
+    # All that a `score_mod` adds to the score. It then serves as the bias, which spares an addition for each pair.
+    term: tl.constexpr | None
 
 
 def operand_of(name: str, array: jax.Array, batch: tuple[int, ...]) -> Operand:
@@ -34,7 +37,9 @@ def function_of(mod: Mod | None, inputs: Inputs, batch: tuple[int, ...]) -> Func
     if mod is None:
         return None
     operands = tuple(operand_of(name, inputs.given()[name], batch) for name in mod.operands)
-    return Function(operands, tl.constexpr(mod.value), None if mod.slope is None else tl.constexpr(mod.slope))
+    assert isinstance(mod.value, Program)
+    programs = mod.value, mod.slope, mod.value.addend() if inputs.bias is None else None
+    return Function(operands, *(program and tl.constexpr(program) for program in programs))
 
 
 def loaded_bytes(mod: Mod | None, inputs: Inputs) -> tuple[int, int]:
@@ -63,9 +68,17 @@ def arguments(function: Function, place: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def term_of(function: Function, operands: tl.tuple) -> tl.tensor:
+    return scalar.evaluate(function.term, (0.0,) + operands)
+
+
+@triton.jit
 def applied(function: Function, operands: tl.tuple, scores: tl.tensor) -> tl.tensor:
-    """Of a `score_mod`."""
-    return tl.broadcast(scalar.evaluate(function.value, (scores,) + operands), scores)[0]
+    """Of a `score_mod`. The scores already hold any `term`."""
+    if function.term is None:
+        return tl.broadcast(scalar.evaluate(function.value, (scores,) + operands), scores)[0]
+    else:
+        return scores
 
 
 @triton.jit

@@ -121,12 +121,14 @@ def load_bias(fn: ScoreFunction, batch: tl.tensor, head: tl.tensor, queries: tl.
             values = tl.load(pointers, keys < fn.bias.keys * fn.bias.array.alignment, 0.0)
         else:
             values = tl.load(pointers)
+    elif fn.mod is not None and fn.mod.term is not None:
+        values = mods.term_of(fn.mod, mods.arguments(fn.mod, (batch, head, queries, keys)))
     return values
 
 
 @triton.jit
 def apply(fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scores before any `score_mod`, and their slope by the scaled product, which is a scalar if it is 1.
+    """The scores with their bias, and their slope by the scaled product, which is a scalar if it is 1.
 
     Each is a single rounded operation, which no compiler can fuse with what follows in one kernel and not another.
     """
@@ -140,6 +142,17 @@ def apply(fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.ten
     elif not fn.is_product:
         products = multiply_add(products, scale, bias)
     return products, slope
+
+
+@triton.jit
+def with_mod(
+    fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.tensor, operands: tl.tuple
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a kernel that reads the operands itself: the `modified` scores, and then the results of `apply`."""
+    if fn.mod.term is not None:
+        bias = mods.term_of(fn.mod, operands)
+    scores, slope = apply(fn, scale, products, bias)
+    return mods.applied(fn.mod, operands, scores), scores, slope
 
 
 @triton.jit

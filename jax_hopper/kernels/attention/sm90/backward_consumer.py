@@ -134,10 +134,10 @@ class Consumer:
         slope, unit_log2 = 1.0, self.score_fn.unit_log2
         if defers_scale(self.score_fn):
             unit_log2 = gl.where(is_slow != 0, unit_log2, unit_log2 * scale)
-        else:
+        elif self.score_fn.mod is None:
             scores, slope = score.apply(self.score_fn, scale, scores, bias)
-        if self.score_fn.mod is not None:
-            unmodified, scores = scores, mods.applied(self.score_fn.mod, operands, scores)
+        else:
+            scores, unmodified, slope = score.with_mod(self.score_fn, scale, scores, bias, operands)
         if is_slow | needs_mask:
             if is_slow:
                 if defers_scale(self.score_fn):

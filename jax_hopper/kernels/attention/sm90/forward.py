@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from jax_hopper.kernels.attention import block_mask, distances, mods, score
+from jax_hopper.kernels.attention import block_mask, distances, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.score import ScoreFunction
@@ -238,13 +238,13 @@ class Consumer:
             bias = by_key.along_columns("bias")
         scale = tile.scale.to(gl.float32, bitcast=True)
         scores = products
-        if cannot_defer(self.score_fn, scale) if defers_scale(self.score_fn) else True:
-            scores = score.apply(self.score_fn, scale, scores, bias)[0]
         if self.score_fn.mod is not None:
             corner = (tile.batch, tile.head, tile.row, column)
             WINDOW: gl.constexpr = ((pipelines.config.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
             operands = mod_operands(self.score_fn.mod, self.mask, corner, (by_query, by_key), WINDOW, scores)
-            scores = mods.applied(self.score_fn.mod, operands, scores)
+            scores = score.with_mod(self.score_fn, scale, products, bias, operands)[0]
+        elif cannot_defer(self.score_fn, scale) if defers_scale(self.score_fn) else True:
+            scores = score.apply(self.score_fn, scale, scores, bias)[0]
         # Ahead of the branch, a full block's maxima are found while its tanh or its bias is applied.
         EARLY_MAX: gl.constexpr = (
             self.score_fn.softcap is not None or self.score_fn.bias is not None or self.score_fn.mod is not None
