@@ -77,10 +77,17 @@ def _microseconds(workload: Workload, programs: Mapping[str, tuple[Implementatio
 
 def copy_bandwidth() -> float:
     """Bytes read and written in a second, by the driver's copy or by a kernel, whichever is faster."""
-    array = normal(0, (2**30,), jnp.bfloat16)
-    seconds = timing.median_seconds(
-        {name: functools.partial(jax.jit(getattr(jnp, name)), array) for name in ("copy", "negative")}
-    )
+    array, result = (normal(seed, (2**30,), jnp.bfloat16) for seed in range(2))
+
+    def call(function: Callable[..., jax.Array]) -> jax.Array:
+        nonlocal result
+        result = function(result, array)
+        return result
+
+    # Each call writes over the last one's result, since allocating one would take longer than the copy.
+    jit = functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+    functions = {"copy": jit(lambda _, x: jnp.copy(x)), "negative": jit(lambda _, x: -x)}
+    seconds = timing.median_seconds({name: functools.partial(call, x) for name, x in functions.items()})
     return 2 * array.nbytes / min(seconds.values())
 
 

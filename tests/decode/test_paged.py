@@ -28,6 +28,14 @@ def _huge_queries(queries=1):
     return case
 
 
+def _queries_of_every_size():
+    """Rows of one tile lie far apart, and some are zeros. The greatest have huge scores."""
+    case = paged(32, (300,), 40, stored=(E4M3, E4M3), D=128)
+    sizes = np.resize([1, 2.0**-100, 0, 2.0**-20, 2.0**17, 2.0**70, 4], 40)
+    case.arrays["query"] *= sizes[:, None, None].astype(jnp.bfloat16)
+    return case
+
+
 def _tiny_weights(queries=1):
     """One key takes nearly all the weight, and its value is zero."""
     case = paged(64, (64,), queries, stored=(E4M3, E4M3), scale=1.0)
@@ -59,6 +67,8 @@ CASES = {
     "prefill in float8": lambda: paged(64, (100,), T=20, stored=(E4M3, E5M2), scales=(np.array([0.5, 1.5], F32), 0.3)),
     "prefill in float8 with huge queries": lambda: _huge_queries(20),
     "prefill in float8 with tiny weights": lambda: _tiny_weights(20),
+    "prefill in float8 with queries of every size": _queries_of_every_size,
+    "prefill in float8 with sinks": lambda: paged(16, (300, 9), T=20, **FLOAT8, sinks=RICH["sinks"] + 4, scale=-0.2),
     "prefill in float8, long": lambda: paged(16, (900, 333, 0), T=300, D=128, **FLOAT8),
     "prefill in float8, split": lambda: paged(256, (4000,), T=20, D=128, dtype=F16, stored=(E5M2, E4M3)),
     "prefill in float8 with a window": lambda: paged(8, (400, 30), T=30, D=80, Dv=32, **FLOAT8, **RICH),

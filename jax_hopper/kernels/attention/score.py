@@ -149,7 +149,7 @@ def with_mod(
     fn: ScoreFunction, scale: tl.tensor, products: tl.tensor, bias: tl.tensor, operands: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For a kernel that reads the operands itself: the `modified` scores, and then the results of `apply`."""
-    if fn.mod.term is not None:
+    if fn.mod is not None and fn.mod.term is not None:
         bias = mods.term_of(fn.mod, operands)
     scores, slope = apply(fn, scale, products, bias)
     return mods.applied(fn.mod, operands, scores), scores, slope
@@ -178,6 +178,14 @@ def through_mod(
 def weights(fn: ScoreFunction, scores: tl.tensor, offsets: tl.tensor, shifts: tl.tensor) -> tl.tensor:
     """From the forward pass's statistics. The bound matters if a huge product comes out higher than it did there."""
     return tl.exp2(tl.minimum((scores - shifts) * fn.unit_log2 - offsets, 0.0, tl.PropagateNan.ALL))
+
+
+@triton.jit
+def float16_powers(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Powers of two, over which numbers of that size lie at the top of float16's range; and their inverses."""
+    exponents = tl.where(largest == 0, 127, (largest.to(tl.int32, bitcast=True) >> 23) - 14)
+    exponents = tl.minimum(tl.maximum(exponents, 1), 240)
+    return (exponents << 23).to(tl.float32, bitcast=True), (254 - exponents << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit

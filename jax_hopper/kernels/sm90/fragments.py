@@ -162,7 +162,11 @@ def load_diagonals(vector: gl.tensor, CORNER: gl.constexpr, STEP: gl.constexpr, 
 
 @gluon.jit
 def along_rows(per_row: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(per_row, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+    """A scalar stays as it is."""
+    if len(per_row.shape) == 0:
+        return per_row
+    else:
+        return gl.convert_layout(per_row, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit

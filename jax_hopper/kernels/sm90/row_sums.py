@@ -9,11 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90 import fragments, wgmma
 from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
 COLUMNS = gl.constexpr(8)
-_MMA_K = gl.constexpr(16)  # Of one instruction.
 _WIDEST_BOX = gl.constexpr(64)
 
 
@@ -27,8 +26,8 @@ def constant(DTYPE: gl.constexpr) -> gl.tensor:
 def allocate_constants(DTYPE: gl.constexpr, WIDTH: gl.constexpr) -> gl.shared_memory_descriptor:
     """For an `rhs` of `WIDTH` columns."""
     BOX: gl.constexpr = min(WIDTH, _WIDEST_BOX)
-    tile = allocate_tiles(DTYPE, 1, _MMA_K, BOX).index(0)
-    tile.store(gl.full([_MMA_K, BOX], constant(DTYPE), DTYPE, gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])))
+    tile = allocate_tiles(DTYPE, 1, wgmma.K, BOX).index(0)
+    tile.store(gl.full([wgmma.K, BOX], constant(DTYPE), DTYPE, gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])))
     fence_async_shared()
     return tile
 
@@ -44,52 +43,28 @@ def start_product(
 ) -> tuple[gl.tensor, gl.tensor]:
     """As an asynchronous `warpgroup_mma`. Each column of `sums` gains the constant times the row's sum."""
     return gl.inline_asm(
-        _code(rhs.shape[0], rhs.shape[1], "bf16" if rhs.dtype == gl.bfloat16 else "f16"),
-        _constraints(rhs.shape[0], rhs.shape[1]),
-        [
-            product,
-            sums,
-            fragments.in_operand_order(words),
-            rhs,
-            constants,
-            has_begun,
-        ],
+        _code(rhs.shape[0], rhs.shape[1], rhs.dtype),
+        wgmma.constraints(rhs.shape[0], rhs.shape[1] + COLUMNS, 2),
+        [product, sums, fragments.in_operand_order(words), rhs, constants, has_begun],
         (product.type, sums.type),
     )
 
 
 @gluon.constexpr_function
-def _constraints(k: int, width: int) -> str:
-    results = (width + COLUMNS.value) // 2
-    return ",".join(["=f"] * results + [*map(str, range(results))] + ["r"] * (k // 4 + 2) + ["b"])
-
-
-@gluon.constexpr_function
-def _code(k: int, width: int, dtype: str) -> str:
+def _code(k: int, width: int, dtype: gl.dtype) -> str:
     box, results = min(width, _WIDEST_BOX.value), (width + COLUMNS.value) // 2
     operands = [f"${index}" for index in range(2 * results + k // 4 + 3)]
     *words, rhs, constants, has_begun = operands[2 * results :]
-    # A descriptor counts in 16 bytes. Its low word is the address and the stride between boxes, and its high word the
-    # stride between groups of eight rows and the swizzle.
-    row, before = box // 8, width - box
-    high = 8 * row | {64: 1, 32: 2}[box] << 30
-    code = (
+    before = width - box
+
+    def parts(offset: int) -> list[tuple[str, list[str]]]:
+        first = f"first, {offset + (k * box // 8 << 16)}", operands[: before // 2]
+        last = f"last, {offset - (offset << 16)}", operands[before // 2 : results]
+        return [first, last] if before else [last]
+
+    return (
         "{ .reg .b32 first, last, stride, low; .reg .b64 descriptor; .reg .pred always; setp.eq.u32 always, 0, 0;"
         f" bfe.u32 first, {rhs}, 4, 14; add.u32 last, first, {k * before // 8};"
         f" bfe.u32 stride, {constants}, 4, 14; sub.u32 stride, stride, last; mad.lo.u32 last, stride, 65536, last;"
-        " wgmma.fence.sync.aligned;"
+        f"{wgmma.instructions(dtype, box, words, has_begun, parts)} }}"
     )
-    for step in range(k // _MMA_K.value):
-        offset, lhs = step * _MMA_K.value * row, ", ".join(words[4 * step : 4 * step + 4])
-        adds = "always" if step else has_begun
-        for low, accumulators in (
-            (f"first, {offset + (k * row << 16)}", operands[: before // 2]),
-            (f"last, {offset - (offset << 16)}", operands[before // 2 : results]),
-        ):
-            if accumulators:
-                code += (
-                    f" add.s32 low, {low}; mov.b64 descriptor, {{low, {high}}};"
-                    f" wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators)}k16.f32.{dtype}.{dtype}"
-                    f" {{{', '.join(accumulators)}}}, {{{lhs}}}, descriptor, {adds}, 1, 1, 1;"
-                )
-    return code + " wgmma.commit_group.sync.aligned; }"

@@ -28,6 +28,10 @@ class SplitTile:
         return SplitTile.of(self.left.index(index), self.right.index(index))
 
     @gluon.jit
+    def reinterpret(self, DTYPE: gl.constexpr) -> "SplitTile":
+        return SplitTile.of(self.left.reinterpret(DTYPE), self.right.reinterpret(DTYPE))
+
+    @gluon.jit
     def slice(self, START: gl.constexpr, LENGTH: gl.constexpr, AXIS: gl.constexpr) -> "Tile":
         if AXIS == 0:
             return SplitTile.of(self.left.slice(START, LENGTH, 0), self.right.slice(START, LENGTH, 0))

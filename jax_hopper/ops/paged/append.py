@@ -56,7 +56,10 @@ def append_pages(
         return pool
     column, slot = jnp.divmod(position, pool.shape[1])
     page = table.at[sequence, column].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    return pool.at[page, slot].set(stored, mode="drop", wrap_negative_indices=False)
+    # Or each thread of the scatter would compute them again, and go through every sequence to do so.
+    page, slot = jax.lax.optimization_barrier((page, slot))
+    # Allowing for two tokens in one slot, XLA would store each number by an atomic loop.
+    return pool.at[page, slot].set(stored, unique_indices=True, mode="drop", wrap_negative_indices=False)
 
 
 def _refuse_unusable(scale: np.ndarray | None) -> None:

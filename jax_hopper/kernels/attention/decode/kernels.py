@@ -36,11 +36,8 @@ class DecodeParams(NamedTuple):
 def _in_float16(queries: LoadedTile) -> tuple[LoadedTile, tl.tensor]:
     """Rows over a power of two each, and those. Float8 widens to float16 in one instruction, unlike to bfloat16."""
     wide = queries.part.to(tl.float32)
-    exponents = tl.max(tl.abs(wide), 1, keep_dims=True).to(tl.int32, bitcast=True) >> 23
-    exponents = tl.minimum(tl.maximum(exponents - 14, 1), 240)
-    scaled = wide * (254 - exponents << 23).to(tl.float32, bitcast=True)
-    narrow = LoadedTile(scaled.to(tl.float16), queries.rows, queries.exist, None)
-    return narrow, (exponents << 23).to(tl.float32, bitcast=True)
+    powers, inverses = score.float16_powers(tl.max(tl.abs(wide), 1, keep_dims=True))
+    return LoadedTile((wide * inverses).to(tl.float16), queries.rows, queries.exist, None), powers
 
 
 @triton.jit

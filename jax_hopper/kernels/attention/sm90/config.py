@@ -49,8 +49,8 @@ class ForwardConfig:
 
     @property
     def by_key_stages(self) -> int:
-        """Vectors are loaded with a narrow stage, and held until its wide one is released."""
-        return int(next_power_of_2(self.kv_stages + self.narrow_stages))
+        """Vectors are loaded with a narrow stage, and held while it is in registers and until its wide one is free."""
+        return int(next_power_of_2(self.kv_stages + self.narrow_stages + (self.narrow_stages > 0)))
 
     def with_room(self, argument_bytes: int, by_query: int, by_key: int, with_remainder: bool) -> "ForwardConfig":
         """For vectors too, of so many words in a stage."""

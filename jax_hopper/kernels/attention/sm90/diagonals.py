@@ -47,7 +47,9 @@ def _trade_code(terms: tuple[str, ...], first_sum: int) -> str:
         total = f"sum{first_sum + run}"
         for quad in range(8):
             word = quad * _QUAD_WORDS.value + 32 * run + quad - 7
-            code += f" ld.shared.f32 term, [{'last' if run == 2 else 'first'}+{4 * word}]; add.f32 {total}, {total}, term;"
+            code += (
+                f" ld.shared.f32 term, [{'last' if run == 2 else 'first'}+{4 * word}]; add.f32 {total}, {total}, term;"
+            )
     return code
 
 

@@ -18,7 +18,7 @@ from jax_hopper.spec.attention.params import BackwardSpec, Derivative, lengths
 from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
-# The queries and the output's gradients stay in registers.
+# The queries stay in registers.
 _MOST_SIZE = 128
 
 

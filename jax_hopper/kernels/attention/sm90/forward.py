@@ -2,7 +2,7 @@
 
 A step multiplies the queries by one block of keys, and the previous step's weights by their values. Steps run on
 across tiles, so a tile's last product and its output overlap the next tile's first scores. Float8 pages reach the
-consumers through further warps, which widen them.
+consumers through a further warpgroup, which widens them.
 """
 
 from triton.experimental import gluon
@@ -25,11 +25,11 @@ from jax_hopper.kernels.attention.sm90.scores import (
     mod_operands,
     start_product,
 )
-from jax_hopper.kernels.attention.sm90.softmax import Softmax
+from jax_hopper.kernels.attention.sm90.softmax import FLOAT16_LIFT, Softmax
 from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
 from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
 from jax_hopper.kernels.common.strided import divide
-from jax_hopper.kernels.sm90 import fragments, ptx, row_sums
+from jax_hopper.kernels.sm90 import fragments, ptx, row_sums, wgmma
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.ping_pong import PingPong
 from jax_hopper.kernels.sm90.pipeline import Pipeline
@@ -174,18 +174,14 @@ def _producer(
 
 
 @gluon.jit
-def _widener(narrow: ForwardPipelines, wide: ForwardPipelines, FIRST: gl.constexpr) -> None:
-    """One partition of the warps that widen. The last is a single warp, and passes the metadata on."""
+def _widener(narrow: ForwardPipelines, wide: ForwardPipelines) -> None:
     step, column = gl.to_tensor(0), gl.to_tensor(0)
     while column != _END:
         narrow.keys.consumer_wait(step)
         column = narrow.keys.metadata(step, 0)
-        IS_LAST: gl.constexpr = FIRST + gl.num_warps() == widening.WARPS
-        metadata = (gl.maximum(column, 0), narrow.keys.metadata(step, 1)) if IS_LAST else ()
-        widening.pass_on(narrow.keys, wide.keys, step, metadata, FIRST)
+        widening.pass_on(narrow.keys, wide.keys, step, (gl.maximum(column, 0), narrow.keys.metadata(step, 1)))
         narrow.values.consumer_wait(step)
-        # The first warp has the largest share, so another is first here.
-        widening.pass_on(narrow.values, wide.values, step, (), widening.WARPS - gl.num_warps() - FIRST)
+        widening.pass_on(narrow.values, wide.values, step, ())
         step += 1
 
 
@@ -217,15 +213,19 @@ class Consumer:
             bias = score.load_bias(self.score_fn, tile.batch, tile.head, rows, columns)
 
         self.ping_pong.wait()
-        queries = in_pieces(pipelines.queries.resident_tile(work, step), pipelines.size)
-        products = start_product(queries, keys, pipelines.size)
+        queries = pipelines.queries.resident_tile(work, step)
+        if queries.dtype != keys.dtype:
+            queries = queries.reinterpret(keys.dtype)
+        products = start_product(in_pieces(queries, pipelines.size), keys, pipelines.size)
         pipelines.values.consumer_wait(step)
-        if len(self.for_remainder) == 0:
+        lhs = weights
+        if len(self.for_remainder) > 0:
+            started = row_sums.start_product(lhs, values, self.for_remainder[0], acc[0], acc[1], has_begun)
+        elif pipelines.config.narrow_stages > 0:
+            started = (wgmma.start_product(lhs, values, acc[0], has_begun),)
+        else:
             lhs = fragments.as_lhs(weights, values)
             started = (warpgroup_mma(lhs, values, acc[0], use_acc=has_begun, is_async=True),)
-        else:
-            lhs = weights
-            started = row_sums.start_product(lhs, values, self.for_remainder[0], acc[0], acc[1], has_begun)
         self.ping_pong.arrive()
 
         products = warpgroup_mma_wait(1, deps=[products])
@@ -237,14 +237,14 @@ class Consumer:
         if by_key.has("bias"):
             bias = by_key.along_columns("bias")
         scale = tile.scale.to(gl.float32, bitcast=True)
-        scores = products
+        scores, by_row = products, fragments.along_rows(scale, products) if len(scale.shape) > 0 else scale
         if self.score_fn.mod is not None:
             corner = (tile.batch, tile.head, tile.row, column)
             WINDOW: gl.constexpr = ((pipelines.config.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
             operands = mod_operands(self.score_fn.mod, self.mask, corner, (by_query, by_key), WINDOW, scores)
-            scores = score.with_mod(self.score_fn, scale, products, bias, operands)[0]
+            scores = score.with_mod(self.score_fn, by_row, products, bias, operands)[0]
         elif cannot_defer(self.score_fn, scale) if defers_scale(self.score_fn) else True:
-            scores = score.apply(self.score_fn, scale, scores, bias)[0]
+            scores = score.apply(self.score_fn, by_row, scores, bias)[0]
         # Ahead of the branch, a full block's maxima are found while its tanh or its bias is applied.
         EARLY_MAX: gl.constexpr = (
             self.score_fn.softcap is not None or self.score_fn.bias is not None or self.score_fn.mod is not None
@@ -312,13 +312,15 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
     queries, ping_pong = consumer.pipelines.queries, consumer.ping_pong
     VALUES: gl.constexpr = consumer.pipelines.values.buffers[0].shape
     step, work = gl.to_tensor(0), gl.to_tensor(ping_pong.consumer)
-    tile = WorkTile(step, step, step, step, step)
+    CONVERTS: gl.constexpr = queries.buffers[0].dtype != consumer.pipelines.keys.buffers[0].dtype
+    no_scale = gl.zeros([fragments.ROWS], gl.int32, fragments.PER_ROW) if CONVERTS else step
+    tile = WorkTile(step, step, step, step, no_scale)
     normaliser = gl.zeros([fragments.ROWS], gl.float32, fragments.PER_ROW)
     unmultiplied = normaliser
     HAS_DROPOUT: gl.constexpr = consumer.score_fn.dropout is not None
     HAS_SINKS: gl.constexpr = consumer.score_fn.sinks is not None
     gain = consumer.score_fn.dropout.gain if HAS_DROPOUT else 1.0
-    weights = fragments.pack(fragments.zeros(VALUES[1]), epilogue.staging.dtype)
+    weights = fragments.pack(fragments.zeros(VALUES[1]), consumer.pipelines.values.buffers[0].dtype)
     acc: gl.tuple = (fragments.zeros(VALUES[2]),)
     if len(consumer.for_remainder) > 0:
         acc += (fragments.zeros(row_sums.COLUMNS),)
@@ -330,7 +332,12 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
         sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
         if consumer.score_fn.value_scale is not None:
             value_scale = queries.metadata(work, 6 if HAS_SINKS else 5).to(gl.float32, bitcast=True)
-        state = (Softmax.start(consumer.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0), weights, acc)
+        if CONVERTS:
+            powers = widening.queries_to_float16(in_pieces(queries.tile(work), consumer.pipelines.size))
+            scales = tile.scale.to(gl.float32, bitcast=True) * powers
+            tile = WorkTile(tile.batch, tile.head, tile.row, tile.steps, scales.to(gl.int32, bitcast=True))
+        LIFT: gl.constexpr = FLOAT16_LIFT if CONVERTS else 0.0
+        state = (Softmax.start(consumer.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0, LIFT), weights, acc)
         softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
             epilogue.write_output(finished, ping_pong.consumer, acc, (normaliser, unmultiplied, gain))
@@ -371,10 +378,11 @@ def hopper_attention_forward(
 ) -> None:
     CONSUMERS: gl.constexpr = CONFIG.consumers
     DTYPE: gl.constexpr = output.dtype
+    WIDE: gl.constexpr = gl.float16 if CONFIG.narrow_stages > 0 else DTYPE
     FILLERS: gl.constexpr = widening.WARPS if CONFIG.narrow_stages > 0 else 1
     queries = pipeline_of((query,), CONSUMERS * CONFIG.q_stages, CONFIG.key_width, 4)
     keys, values = [
-        Pipeline.over((allocate_tiles(DTYPE, CONFIG.kv_stages, key.rows, width),), 4 * CONSUMERS, FILLERS)
+        Pipeline.over((allocate_tiles(WIDE, CONFIG.kv_stages, key.rows, width),), 4 * CONSUMERS, FILLERS)
         for width in (CONFIG.key_width, CONFIG.value_width)
     ]
     staged = Staged.allocate(by_query, CONSUMERS * CONFIG.q_stages), Staged.allocate(by_key, CONFIG.by_key_stages)
@@ -398,11 +406,10 @@ def hopper_attention_forward(
                 (_consumer, first),
                 (_consumer, second),
                 (_producer, (narrow, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
-                (_widener, (narrow, pipelines, 0)),
-                (_widener, (narrow, pipelines, 2)),
+                (_widener, (narrow, pipelines)),
             ],
-            [4, 1, 2, 1],
-            [232, 40, 40, 40],
+            [4, 1, widening.WARPS],
+            [208, 40, 56],
         )
     elif CONSUMERS == 2:
         gl.warp_specialize(

@@ -17,7 +17,7 @@ class WorkTile:
     head: gl.tensor
     row: gl.tensor
     steps: gl.tensor
-    scale: gl.tensor  # Its bits.
+    scale: gl.tensor  # Its bits. Each row has its own if the queries were converted.
 
 
 @aggregate

@@ -51,9 +51,9 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
 
 def _score_function(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> score.ScoreFunction:
     fn = score.function_of(options, inputs, batch)
-    if fn.is_product and fn.key_scale is not None:
-        # The unit holds the fixed scale, so that of the keys is all that a tile applies.
-        return fn._replace(is_product=constexpr(False), fixed_scale=1.0)
+    if inputs.key.itemsize == 1:
+        # A tile applies the scale of the keys and the powers of the queries. The unit may hold the fixed scale.
+        return fn._replace(is_product=constexpr(False), fixed_scale=1.0 if fn.is_product else fn.fixed_scale)
     return fn
 
 
@@ -88,6 +88,8 @@ def _launch(
         "splits": config.splits if config.splits > 1 else None,
     }
     reads |= {name: reads[name]._replace(is_read_once=constexpr(config.reads_once)) for name in ("key", "value")}
+    # The values' table is the longer, and serves both.
+    reads["key"] = reads["key"]._replace(pages=reads["value"].pages)
     words = vectors.words(" ".join(by_query), config.block_m), vectors.words(" ".join(by_key), config.block_n)
     config = config.with_room(_argument_bytes(reads), *words, spec.with_remainder)
     scheduled = schedule.for_queries(

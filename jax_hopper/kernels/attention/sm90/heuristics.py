@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from triton import cdiv
 
-from jax_hopper.kernels.attention import block_sparsity, pack_gqa, splits
+from jax_hopper.kernels.attention import block_sparsity, distances, pack_gqa, splits
 from jax_hopper.kernels.attention.sm90 import mod_vectors, schedule, vectors
 from jax_hopper.kernels.attention.sm90.config import (
     MOST_SHARED_MEMORY,
@@ -19,12 +19,21 @@ from jax_hopper.kernels.attention.sm90.config import (
 )
 from jax_hopper.kernels.attention.sm90.operands import packed_members
 from jax_hopper.spec.attention.dq_accum import columns
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, TangentSpec, has_bias_rows, lengths
+from jax_hopper.spec.attention.params import (
+    BackwardSpec,
+    ForwardSpec,
+    Spec,
+    TangentSpec,
+    axes_of,
+    has_bias_rows,
+    lengths,
+)
 from jax_hopper.spec.scalar.program import LOAD, Program
 from jax_hopper.toolchain.target import Target
 
 # Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
 _BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 48
+_ROOM_FOR_VECTORS = 16 * 1024
 _MOST_SPLITS, _MOST_PACKED_QUERIES = 32, 384
 # In steps of the forward kernel: starting a tile, listing blocks, launching combine, and its pass over a tile.
 _TILE_COST, _LISTS_COST, _COMBINE_COST, _PASS_COST = 2, 6, 5, 0.03
@@ -51,6 +60,14 @@ def _has_light_mod(spec: Spec) -> bool:
     by_query, by_key = mod_vectors.chosen(options, spec.inputs, transposed=False)
     others = set(options.score_mod.operands if options.score_mod else ()) - by_query.keys()
     return len(others) <= 1 and others <= by_key.keys()
+
+
+def _only_adds_by_distance(spec: Spec) -> bool:
+    """The `score_mod` adds one vector by distance, and nothing else is applied to each pair."""
+    mod, inputs = mod_vectors.by_distance(spec.options, spec.inputs).score_mod, spec.inputs
+    if mod is None or mod.slope is not None or inputs.bias is not None or inputs.key_noise is not None:
+        return False
+    return [axes_of(name)[-1] for name in mod.operands] == [distances.AXIS]
 
 
 def _may_be_sparse(spec: Spec) -> bool:
@@ -84,7 +101,10 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
             for rows in (block_n, block_n // 2)
             for q, kv, output in buffers
         )
-        return next(x for x in candidates if x.shared_memory <= SHARED_MEMORY)
+        config = next(x for x in candidates if x.shared_memory <= SHARED_MEMORY)
+        # A step of few keys is over before TMA has refilled a single narrow stage.
+        deeper = replace(config, narrow_stages=2 * is_float8)
+        return deeper if deeper.shared_memory + _ROOM_FOR_VECTORS <= SHARED_MEMORY else config
 
     counts = (2,) if not (takes_three and is_long) else (3,) if length > 1024 else (2, 3)
     packings = (False, True) if length < _MOST_PACKED_QUERIES and pack_gqa.can_pack(spec) else (False,)
@@ -183,9 +203,8 @@ def _backward_tiles(spec: BackwardSpec) -> BackwardConfig:
             holds_values=_has_light_scores(spec) and spec.inputs.bias is None,
         )
     # A softcap leaves no registers for early offsets, and packed documents were timed slower with them.
-    config = replace(
-        config, early_offsets=not is_by_pair and spec.options.softcap is None and spec.inputs.key_segments is None
-    )
+    is_light = (not is_by_pair or _only_adds_by_distance(spec)) and spec.options.softcap is None
+    config = replace(config, early_offsets=is_light and spec.inputs.key_segments is None)
     if config.key_width > 128:
         has_room = _is_narrow(config.key_width, config.value_width) and _has_light_scores(spec)
         return replace(config, splits_keys=False, holds_keys=has_room, holds_values=has_room)

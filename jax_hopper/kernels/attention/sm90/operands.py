@@ -97,8 +97,9 @@ def tma_operand(
     if paging is not None:
         table, page_size = paging
         length, rows = table.shape[-1] * page_size, math.gcd(rows, page_size)
-        # A tile may overhang the table, or lie just past it.
-        table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, tile[0] // page_size + 1)], constant_values=-1)
+        # A tile may overhang the table. One of nothing but padding lies just past it.
+        beyond = tile[0] // page_size + 1 if live is not None or length % tile[0] else 0
+        table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, beyond)], constant_values=-1)
         paged = TmaPages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
     place = batch_map(array.shape[:-3], batch), heads * group // own_heads
     padding = zero_fill.row_bits(live, length, batch, tile[0])

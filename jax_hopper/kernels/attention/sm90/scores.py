@@ -52,22 +52,23 @@ def product_count(size: int) -> int:
 
 @gluon.jit
 def defers_scale(fn: ScoreFunction) -> gl.constexpr:
-    """A traced scale that nothing follows joins the exponent's factor, as a fixed one does, except on slow paths."""
+    """A scale outside the unit that nothing follows joins the exponent's factor too, except on slow paths."""
     if fn.is_batch_invariant:
         # A whole warp takes a slow path, which rounds otherwise.
         return False
     else:
-        is_traced: gl.constexpr = fn.traced_scale is not None or fn.key_scale is not None
-        return is_traced and fn.softcap is None and fn.bias is None and fn.mod is None
+        return not fn.is_product and fn.softcap is None and fn.bias is None and fn.mod is None
 
 
 @gluon.jit
 def cannot_defer(fn: ScoreFunction, scale: gl.tensor) -> gl.tensor:
-    """Then every step must take the slow path."""
-    if defers_scale(fn):
+    """Then every step must take the slow path. With a scale for each row, each warp has its own answer."""
+    if not defers_scale(fn):
+        return gl.to_tensor(False)
+    elif len(scale.shape) == 0:
         return not ((scale > _LEAST_UNIT) & (scale < _MOST_UNIT))
     else:
-        return gl.to_tensor(False)
+        return ptx.any_in_warp(~((scale > _LEAST_UNIT) & (scale < _MOST_UNIT)))
 
 
 @gluon.jit

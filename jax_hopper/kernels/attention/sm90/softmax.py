@@ -9,6 +9,8 @@ from jax_hopper.kernels.sm90.aggregate import aggregate
 
 # `row_max` lags the true row max until a weight would pass 2**8, which spares most rescaling of the output.
 _HEADROOM = gl.constexpr(8.0)
+# Float16 weights that stand in for bfloat16 ones are lifted by this power of two, and may reach 2**15.
+FLOAT16_LIFT = gl.constexpr(12.0)
 
 # Beyond this exponent, rounding `row_max * unit_log2` would show in the weights, and in the end overflow them.
 _HUGE = gl.constexpr(1024.0)
@@ -29,14 +31,17 @@ class Softmax:
     row_sum: gl.tensor  # Each thread's share of it.
     unmultiplied: gl.tensor  # The part of that which meets no value: the sink's weight, and those that are dropped.
     largest: gl.tuple  # Each thread's share of the largest score, which no sink raises, if that is wanted.
+    lift: gl.constexpr  # It is part of the offset.
 
     @gluon.jit
-    def start(unit_log2: gl.tensor, sink: gl.tensor, WITH_LARGEST: gl.constexpr = False) -> "Softmax":
+    def start(
+        unit_log2: gl.tensor, sink: gl.tensor, WITH_LARGEST: gl.constexpr = False, LIFT: gl.constexpr = 0.0
+    ) -> "Softmax":
         """The sink is the first score, of weight one. At -inf, the first step rescales that weight to zero."""
         row_max = gl.full([fragments.ROWS], sink, gl.float32, fragments.PER_ROW)
-        row_sum = gl.full([fragments.ROWS, 4], 0.25, gl.float32, fragments.QUADS)
+        row_sum = gl.full([fragments.ROWS, 4], 0.25 * 2.0**LIFT, gl.float32, fragments.QUADS)
         largest = (gl.full_like(row_sum, float("-inf")),) if WITH_LARGEST else ()
-        return Softmax(unit_log2, row_max, gl.zeros_like(row_max), row_max, row_sum, row_sum, largest)
+        return Softmax(unit_log2, row_max, gl.zeros_like(row_max), row_max, row_sum, row_sum, largest, LIFT)
 
     @gluon.jit
     def shift(self) -> gl.tensor:
@@ -52,11 +57,12 @@ class Softmax:
         row_max = gl.maximum(self.row_max, gl.max(thread_maxes, 1))
         shift, offset = _split(row_max, self.unit_log2)
         rescale = gl.exp2((self.row_max - _finite(row_max)) * self.unit_log2)
-        limit = gl.where(
-            shift == 0, row_max if IS_EXACT else row_max + gl.fdiv(_HEADROOM, self.unit_log2), float("-inf")
-        )
+        if self.lift > 0:
+            offset -= self.lift
+        ROOM: gl.constexpr = min(_HEADROOM, 15.0 - self.lift)
+        limit = gl.where(shift == 0, row_max if IS_EXACT else row_max + gl.fdiv(ROOM, self.unit_log2), float("-inf"))
         row_sum, unmultiplied = self.row_sum * rescale[:, None], self.unmultiplied * rescale[:, None]
-        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied, self.largest), rescale
+        return Softmax(self.unit_log2, row_max, offset, limit, row_sum, unmultiplied, self.largest, self.lift), rescale
 
     @gluon.jit
     def update(
@@ -64,13 +70,15 @@ class Softmax:
     ) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
         """Returns the new state, the weights, whether this warp must rescale its earlier weights, and by what.
 
-        The scores still lack their `scale`, which is positive, unless it is None.
+        The scores still lack their `scale`, which is positive and may be one for each row, unless it is None.
         A warp raises all its rows together. So a row depends on its neighbours, unless its max `IS_EXACT`.
         Quicker ways to a row max, such as comparing integers or retrying on overflow, lose on some kinds of data.
         """
         state, factor = self, self.unit_log2
         if scale is not None:
-            thread_maxes, factor = multiply_add(thread_maxes, scale, 0.0), factor * scale
+            thread_maxes = multiply_add(thread_maxes, fragments.along_rows(scale, thread_maxes), 0.0)
+            scale = fragments.along_rows(scale, scores)
+            factor *= scale
         rescale = gl.full_like(self.offset, 1.0)
         needs_rescale = True if FIRST else ptx.any_in_warp(thread_maxes > self.limit[:, None])
         if needs_rescale:
@@ -79,17 +87,22 @@ class Softmax:
             if scale is None:
                 scores -= fragments.along_rows(shift, scores)
             elif ptx.any_in_warp(shift != 0):
-                scores, factor = multiply_add(scores, scale, 0.0) - fragments.along_rows(shift, scores), self.unit_log2
+                scores = multiply_add(scores, scale, 0.0) - fragments.along_rows(shift, scores)
+                factor = gl.broadcast(self.unit_log2, scale)[0]
         weights = gl.exp2(gl.fma(scores, factor, -fragments.along_rows(state.offset, scores)))
         row_sum = state.row_sum + fragments.thread_sum(weights)
         largest = [gl.maximum(x, thread_maxes) for x in self.largest]
-        state = Softmax(self.unit_log2, state.row_max, state.offset, state.limit, row_sum, state.unmultiplied, largest)
+        state = Softmax(
+            self.unit_log2, state.row_max, state.offset, state.limit, row_sum, state.unmultiplied, largest, self.lift
+        )
         return state, weights, needs_rescale, rescale
 
     @gluon.jit
     def drop(self, weights: gl.tensor, kept: gl.tensor) -> "Softmax":
         unmultiplied = self.unmultiplied + (fragments.thread_sum(weights) - fragments.thread_sum(kept))
-        return Softmax(self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied, self.largest)
+        return Softmax(
+            self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, unmultiplied, self.largest, self.lift
+        )
 
     @gluon.jit
     def finish(self) -> tuple[gl.tensor, gl.tensor]:

@@ -49,9 +49,9 @@ def _tile(slots: int, rows: int, size: int, target: Target) -> tuple[int, int]:
     """The slots and the columns that a warp takes at once. `slots` is typical of a sequence."""
     is_one_wave = rows * size <= 16 * _MOST_CTAS * target.multiprocessors
     at_once, most = (4, 128) if slots <= 8 else (32, 16) if is_one_wave else (8, 128)
-    if slots <= 8 and size > 256 and rows * size > 128 * _MOST_CTAS * target.multiprocessors:
-        # Starting several waves of CTAs would take longer than their work.
-        at_once, most = 2, 512
+    if slots <= 8 and size > 256 and rows > 4 * target.multiprocessors:
+        # Starting so many CTAs would take longer than their work.
+        at_once, most = 2 if slots <= 2 else 4, 512
     return at_once, min(most, int(triton.next_power_of_2(size)))
 
 
