@@ -91,6 +91,13 @@ def test_a_donated_pool_is_never_copied_in_scanned_layers_on_an_h100(dtype, offl
     assert memory.alias_size_in_bytes == 2 * pool.size * pool.dtype.itemsize and memory.temp_size_in_bytes < 2**22
 
 
+def test_the_scatter_only_loads_a_tokens_place_and_stores_it(offline):
+    pool, lengths = jax.ShapeDtypeStruct((512, 16, 8, 128), jnp.bfloat16), np.zeros(64, np.int32)
+    arguments = pool, normal(100, 8, 128), np.zeros((64, 8), np.int32), lengths, lengths
+    [scatter] = [x for x in h100.ptx_of_fusions(jax_hopper.append_pages, *arguments) if ".entry input_scatter" in x]
+    assert "atom." not in scatter and scatter.count("ld.global") <= 3
+
+
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_sharded_heads_need_no_collective(kind):
     (*_, pool, table, lengths), counts = drawn(0), ints(1, 0, 2, 0, 1, 1)

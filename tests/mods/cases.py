@@ -91,6 +91,9 @@ CASES = {
         _by_way_of_arrays, {"ends": np.array([9, 30, 50]), "points": normal(2, 50, 2)}, {"T": 50, **EXACT}
     ),
     "learned": lambda: Case(learned, learned_arrays(length=70), {"T": 70, "K": 1, "return_residual": True}),
+    "a term so large that rows are shifted": lambda: Case(
+        relative, {"table": normal(2, 512) + np.float32([[4096], [0]])}, {"batch": (1,), "T": 256, "K": 1}
+    ),
     "learned, float32": lambda: Case(learned, learned_arrays(1, length=90), {"batch": (), "T": 90, **EXACT}),
     "with every other option": lambda: Case(
         lambda: {
@@ -143,7 +146,20 @@ CASES = {
         {"steps": normal(2, dtype=jnp.bfloat16)},
         {"batch": (1,), "T": 70},
     ),
+    "a term beside a custom derivative that reads the score": lambda: Case(
+        lambda: {"score_mod": lambda s, b, h, q, k: _damped(s) + 0.1 * (k - q)}, call={"batch": (1,), "T": 70, **EXACT}
+    ),
+    "a term whose own custom derivative reads the score": lambda: Case(
+        lambda terms: {"score_mod": lambda s, b, h, q, k: _gated_sum(s, terms[k])},
+        {"terms": normal(70)},
+        {"batch": (1,), "T": 70, **EXACT},
+    ),
 }
+
+_damped = jax.custom_jvp(lambda x: x)
+_damped.defjvps(lambda tangent, _, x: tangent * (1 - jnp.tanh(x) ** 2))
+_gated_sum = jax.custom_jvp(lambda x, y: x + y)
+_gated_sum.defjvps(lambda tangent, *_: tangent, lambda tangent, _, x, y: tangent * jnp.tanh(x))
 
 
 @jax.custom_jvp

@@ -138,6 +138,16 @@ def test_the_most_vectors_fit_shared_memory_beside_every_option(sizes, built_by)
     assert max(built["hopper_attention_forward"], built["hopper_attention_backward"]) <= 227 * 1024
 
 
+def test_the_diagonal_sums_fit_shared_memory_beside_many_vectors(built_by):
+    def mods(table):
+        return {"score_mod": lambda s, b, h, q, k: s + table[h, k - q + 200] + (k - q) / 16}
+
+    options = {"segment_ids": np.zeros((2, 200), np.int32), "key_value_seq_lengths": np.array([90, 200]), **dropout()}
+    case = Case(mods, {"table": normal(2, 400)}, {"T": 200, "D": 128, **options})
+    built = built_by(case.both(case.function("hopper")), (case.primals, case.cotangents))
+    assert sum("diagonal" in x.name and x.shared_memory <= 227 * 1024 for x in built) == 2
+
+
 @pytest.mark.parametrize(
     ("size", "kernel"), [(128, "hopper_attention_diagonal_sums"), (256, "portable_attention_table_grad")]
 )

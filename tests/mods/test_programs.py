@@ -74,3 +74,20 @@ def test_intervals_hold_every_result(dtype):
         return found
 
     assert [name for name, has_escaped in escapes(*pool[places % len(pool)]).items() if has_escaped] == []
+
+
+@pytest.mark.parametrize(
+    ("function", "term"),
+    [
+        (lambda s, x: s + x * x, 9),
+        (lambda s, x: x + s, 3),
+        (lambda s, x: s - x, -3),
+        (lambda s, x: x - s, None),
+        (lambda s, x: s + s, None),
+        (lambda s, x: s + x * jax.lax.stop_gradient(s), None),
+        (lambda s, x: 2 * s + x, None),
+    ],
+)
+def test_only_a_term_that_is_added_to_the_bare_score_serves_as_a_bias(function, term):
+    addend = lowering.programs(lambda s, x: {"value": function(s, x)}, *np.zeros(2, np.float32))["value"].addend()
+    assert (addend and addend(jnp.nan, jnp.float32(3))) == term

@@ -92,7 +92,7 @@ def _pruned(mod: Mod, programs: Sequence[Program]) -> Mod:
         return _with_arguments(program, {at: 1 + used.index(mod.operands[place - 1]) for at, place in old.items()})
 
     value, *slopes = map(renumbered, programs)
-    return Mod(used, value, tuple(Derivative(slope, None) for slope in slopes))
+    return Mod(used, value, tuple(Derivative(slope, None) for slope in slopes), is_additive=mod.is_additive)
 
 
 @triton.jit

@@ -38,7 +38,7 @@ def function_of(mod: Mod | None, inputs: Inputs, batch: tuple[int, ...]) -> Func
         return None
     operands = tuple(operand_of(name, inputs.given()[name], batch) for name in mod.operands)
     assert isinstance(mod.value, Program)
-    programs = mod.value, mod.slope, mod.value.addend() if inputs.bias is None else None
+    programs = mod.value, mod.slope, mod.value.addend() if mod.is_additive and inputs.bias is None else None
     return Function(operands, *(program and tl.constexpr(program) for program in programs))
 
 

@@ -165,7 +165,9 @@ class _Traced:
         operands = [self._vector(at) if outside(at) else ("entries", self._table(graph.table(at))) for at in sources]
         names = self._names(operands)
         positions = tuple(name for name, at in zip(names, sources, strict=True) if self._is_position(at))
-        return Mod(names, value, derivatives, positions=positions), operands
+        reads_score = any(x.reads(0) for derivative in derivatives if derivative for x in derivative if x)
+        is_additive = bool(scores and value.addend()) and not reads_score
+        return Mod(names, value, derivatives, positions=positions, is_additive=is_additive), operands
 
     def _is_position(self, at: int) -> bool:
         """Whether the step is `q` or `k`, plus anything that depends on neither."""

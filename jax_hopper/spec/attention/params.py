@@ -28,6 +28,7 @@ class Mod(NamedTuple):
     refusal: str | None = None  # Why no kernel takes it.
     reads_query: bool = True
     positions: tuple[str, ...] = ()  # The operands that go up by one from each position to the next.
+    is_additive: bool = False  # It has an `addend`, and no derivative reads the score, as a custom one may.
 
     @property
     def slope(self) -> Program | None:

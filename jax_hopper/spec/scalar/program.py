@@ -107,13 +107,15 @@ class Program:
     def is_constant(self, value: float) -> bool:
         return self.steps[-1].op == CONSTANT and self.steps[-1].constant == value
 
+    def reads(self, argument: int) -> bool:
+        return any(x.op == ARGUMENT and x.parameter == argument for x in self.steps)
+
     def addend(self) -> "Program | None":
         """If it only adds a term to its first argument, that term."""
         steps, last = self.steps, self.steps[-1]
-        is_first = [x.op == ARGUMENT and x.parameter == 0 for x in steps]
         orders = {"add": (last.inputs, last.inputs[::-1]), "sub": (last.inputs,)}.get(last.op, ())
         for first, term in orders:
-            if is_first[first] and not any(is_first[at] for at in ancestors(steps, term)):
+            if steps[first].op == ARGUMENT and steps[first].parameter == 0 and not Program.of(steps, term).reads(0):
                 negated = (*steps, Step("neg", (term,), last.dtype))
                 return Program.of(negated, term if last.op == "add" else len(steps))
         return None

@@ -158,12 +158,18 @@ class DiagonalsConfig:
     kv_stages: int
     consumers = 2
     block_m = 128
+    quad_words = 88  # Of the buffer through which a warp's quads trade their sums.
 
     @property
     def key_width(self) -> int:
         return tile_width(self.key_size)
 
     value_width = key_width
+
+    def shared_memory(self, by_query: int, by_key: int) -> int:
+        """With vectors of so many words in a stage."""
+        tiles = 4 * self.key_width * (self.block_m + self.kv_stages * self.block_n)
+        return tiles + 4 * (by_query + self.kv_stages * by_key + 32 * self.consumers * self.quad_words)
 
 
 @dataclass(frozen=True)

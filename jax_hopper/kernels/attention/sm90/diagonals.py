@@ -11,6 +11,7 @@ from jax_hopper.kernels.attention import distances, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.gradients.fixed_point import FULL_SCALE
 from jax_hopper.kernels.attention.score import ScoreFunction
+from jax_hopper.kernels.attention.sm90.config import DiagonalsConfig
 from jax_hopper.kernels.attention.sm90.query_producer import Operands, QueryPipelines, producer
 from jax_hopper.kernels.attention.sm90.scores import (
     apply_mask,
@@ -27,7 +28,7 @@ from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
 
 # A warp's 16 rows of 64 columns lie on 79 diagonals. Each quad first adds its two rows, which leaves it 72 sums.
 # Zeros stand before and after those, and spread the quads over the banks.
-_MARGIN, _QUAD_WORDS = map(gl.constexpr, (8, 88))
+_MARGIN, _QUAD_WORDS = map(gl.constexpr, (8, DiagonalsConfig.quad_words))
 _WARP_BYTES = gl.constexpr(4 * 8 * _QUAD_WORDS.value)
 
 

@@ -65,7 +65,7 @@ def _has_light_mod(spec: Spec) -> bool:
 def _only_adds_by_distance(spec: Spec) -> bool:
     """The `score_mod` adds one vector by distance, and nothing else is applied to each pair."""
     mod, inputs = mod_vectors.by_distance(spec.options, spec.inputs).score_mod, spec.inputs
-    if mod is None or mod.slope is not None or inputs.bias is not None or inputs.key_noise is not None:
+    if mod is None or not mod.is_additive or inputs.bias is not None or inputs.key_noise is not None:
         return False
     return [axes_of(name)[-1] for name in mod.operands] == [distances.AXIS]
 
@@ -152,7 +152,20 @@ def tangent(spec: TangentSpec, _: Target) -> TangentConfig:
 
 def diagonals(spec: BackwardSpec) -> DiagonalsConfig:
     is_light = _has_light_mod(spec) and spec.inputs.bias is None and spec.inputs.key_noise is None
-    return DiagonalsConfig(spec.inputs.query.shape[-1], *((128, 2) if is_light else (64, 4)))
+    by_query, by_key = vectors.names(spec.options, spec.inputs, transposed=False)
+    names = " ".join(["offsets", "shifts", "deltas", *by_query]), " ".join(by_key)
+
+    def fits(config: DiagonalsConfig) -> bool:
+        words = map(vectors.words, names, (config.block_m, config.block_n))
+        return config.shared_memory(*words) <= _room(spec)
+
+    stages = [(128, 2)] * is_light + [(64, 4), (64, 2)]
+    return next(filter(fits, (DiagonalsConfig(spec.inputs.query.shape[-1], *x) for x in stages)))
+
+
+def _room(spec: BackwardSpec) -> int:
+    arguments = _BYTES_FOR_AN_ARRAY * len(spec.inputs.given()) * max(len(spec.batch), 1)
+    return MOST_SHARED_MEMORY - _BACKWARD_OVERHEAD - arguments
 
 
 def packs_backward(spec: BackwardSpec, target: Target) -> bool:
@@ -182,8 +195,7 @@ def backward(spec: BackwardSpec, target: Target) -> BackwardConfig:
     by_query, by_key = vectors.names(spec.options, inputs, transposed=True)
     words = vectors.words(" ".join([*vectors.statistics_names(inputs, tiles), *by_query]), tiles.block_m)
     words += vectors.words(" ".join(by_key), tiles.block_n)
-    room = MOST_SHARED_MEMORY - _BACKWARD_OVERHEAD - _BYTES_FOR_AN_ARRAY * len(inputs.given()) * max(len(spec.batch), 1)
-    config = next(candidate for candidate in candidates if candidate.shared_memory(words) <= room)
+    config = next(candidate for candidate in candidates if candidate.shared_memory(words) <= _room(spec))
     tiles_per_head = math.prod(spec.batch) * cdiv(inputs.key.shape[-3], config.block_n)
     head_splits = max(schedule.causal_head_splits(spec, config), splits.head_splits(spec, target, tiles_per_head))
     return replace(config, head_splits=head_splits)
