@@ -137,9 +137,7 @@ def _producer(
             start, stop = divide(steps * split, splits)[0], divide(steps * (split + 1), splits)[0]
             cursor, steps, is_idle = cursor + start, gl.maximum(stop - start, 1), start == stop
         queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
-        scale = gl.to_tensor(score.scale_of(score_fn, batch))
-        if score_fn.key_scale is not None:
-            scale *= look_up(score_fn.key_scale, batch, keys.own_head)
+        scale = score.scale_of(score_fn, batch) * score.key_scale_of(score_fn, batch, keys.own_head)
         floats: gl.tuple = (scale,) if score_fn.sinks is None else (scale, look_up(score_fn.sinks, batch, head))
         if score_fn.value_scale is not None:
             floats += (look_up(score_fn.value_scale, batch, keys.own_head),)
@@ -237,7 +235,7 @@ class Consumer:
         if by_key.has("bias"):
             bias = by_key.along_columns("bias")
         scale = tile.scale.to(gl.float32, bitcast=True)
-        scores, by_row = products, fragments.along_rows(scale, products) if len(scale.shape) > 0 else scale
+        scores, by_row = products, fragments.along_rows(scale, products)
         if self.score_fn.mod is not None:
             corner = (tile.batch, tile.head, tile.row, column)
             WINDOW: gl.constexpr = ((pipelines.config.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
