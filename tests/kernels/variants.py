@@ -61,10 +61,10 @@ def decode(T=1, S=4096, **options):
     return attention(T=T, S=S, wrt=(), **options)
 
 
-def paged(B=2, T=1, page_size=16, dtype=BF16, **options):
-    pool = like(64, page_size, 2, 128, dtype=dtype)
+def paged(B=2, T=1, page_size=16, dtype=BF16, D=128, **options):
+    pool = like(64, page_size, 2, D, dtype=dtype)
     tables = {"page_table": like(B, 32, dtype=I32), "lengths": like(B, dtype=I32)}
-    query = like(B, T, 4, 128)
+    query = like(B, T, 4, D)
     return _variant(jax_hopper.paged_attention, query=query, key_pages=pool, value_pages=pool, **tables, **options)
 
 
@@ -208,6 +208,7 @@ VARIANTS = {
     "batch invariant": paged(batch_invariant=True),
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
+    "prefill, float8 heads of 192": paged(T=256, dtype=E4M3, D=192),
     "prefill, portable": paged(T=256, page_size=20, dtype=jnp.float8_e5m2, key_scale=like(2), value_scale=like()),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
     "matmul, few rows": matmul(16, 4096, 4096),
