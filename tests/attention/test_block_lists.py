@@ -15,8 +15,9 @@ from jax_hopper.toolchain import target
 T, S, TILE = 11, 14, (4, 3)
 
 
+@pytest.mark.parametrize("is_paged", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_kinds_and_live_keys_are_exact(seed):
+def test_kinds_and_live_keys_are_exact(seed, is_paged):
     rng = np.random.default_rng(seed)
     left, right, query_length = (None if rng.random() < 0.3 else int(rng.integers(x, 16)) for x in (-6, -6, -1))
     key_length = int(rng.integers(-1, 17))
@@ -25,6 +26,12 @@ def test_kinds_and_live_keys_are_exact(seed):
     given_lengths = {"query_length": query_length, "key_length": key_length}
     inputs = Inputs(*arrays, **jax.tree.map(np.int32, given_lengths))
     query, key = np.ogrid[:T, :S]
+    if is_paged:
+        # Its window is traced, and its queries have no length.
+        options, query_length = Options(None, None, 1.0, None, 0.0, None, False, None, page_size=2), None
+        bounds = {"key_start": left and -left, "key_stop": None if right is None else right + 1}
+        ranges = jax.tree.map(lambda bound: np.int32(query[:, 0] + bound), bounds)
+        inputs = inputs._replace(page_table=np.zeros(S // 2, np.int32), query_length=None, **ranges)
     shown = (key < key_length) & (query < (T if query_length is None else query_length))
     shown &= (left is None or key - query >= -left) & (right is None or key - query <= right)
     np.testing.assert_array_equal(padding.live_keys(Summary(), options, inputs), shown.any(0))

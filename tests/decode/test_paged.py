@@ -255,6 +255,7 @@ def test_only_xla_has_a_gradient():
         ({"page_table": ints(0, 1)}, ValueError, r"page_table must have shape .* B = 1, got \(2,\)"),
         ({"page_table": normal(1, 3)}, TypeError, "page_table must be an array of integers"),
         ({"lengths": 20}, ValueError, r"lengths must have shape \[B\]"),
+        ({"key_pages": normal(5, 16, 2, 64, dtype=E4M3), "key_scale": np.nan}, ValueError, "key_scale must be finite"),
         ({"key_scale": 2.0}, ValueError, "key_scale is for float8 pages, and key_pages is bfloat16"),
         (
             {"value_pages": normal(5, 16, 2, 64, dtype=E4M3), "value_scale": np.ones(4)},

@@ -29,6 +29,8 @@ CASES = {
     "one row": lambda: ragged(16, (20, 30), (0, 1), spare=0),
     "window, softcap and sinks": lambda: ragged(16, (400, 200, 30), (130, 1, 30), **RICH),
     "not causal": lambda: ragged(32, (100, 50, 70), (70, 1, 3), N=9, K=3, is_causal=False),
+    "many chunks for each CTA": lambda: ragged(16, (900, 50, 700, 640), (650, 1, 3, 601), spare=900, N=32, K=8),
+    "few chunks over many keys": lambda: ragged(64, (6000, 3000), (20, 9), N=2, K=1),
     "float8": lambda: ragged(16, (90, 70), (1, 40), stored=(E4M3, E4M3), scales=(0.7, np.array([0.1, 3], F32))),
 }
 
@@ -129,12 +131,15 @@ def test_explicitly_sharded_sequences_are_sent_to_shard_map(name):
             attend(arrays)
 
 
-def test_vmap_x64_and_strict_promotion_change_nothing():
+@pytest.mark.parametrize("implementation", [None, HOPPER])
+def test_vmap_x64_and_strict_promotion_change_nothing(implementation):
     arrays = mixed()[0]
     counts = np.stack([arrays["query_lengths"], ints(1, 1, 0, 3, 0, 50)])
-    want = np.stack([attend(arrays | {"query_lengths": x})[0] for x in counts])
+    want = np.stack([attend(arrays | {"query_lengths": x}, implementation)[0] for x in counts])
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        got = jax.jit(jax.vmap(lambda x: attend(arrays | {"query_lengths": x})[0]))(counts.astype(np.int64))
+        got = jax.jit(jax.vmap(lambda x: attend(arrays | {"query_lengths": x}, implementation)[0]))(
+            counts.astype(np.int64)
+        )
     assert_close(got, want)
 
 
@@ -150,6 +155,18 @@ def test_only_xla_has_a_gradient():
     judge.assert_accurate(case.call, {"query": np.asarray(gradient("xla")(case.arrays["query"]))})
 
 
+def test_a_function_that_gives_nan_past_the_end_spoils_no_gradient():
+    pool, lengths = normal(2, 16, 1, 8).astype(F32), ints(20)
+
+    def total(pool):
+        options = {"score_mod": lambda score, b, h, q, k: score + jnp.log(20.0 - q), "implementation": "xla"}
+        query = normal(8, 1, 8).astype(F32)
+        return jax_hopper.ragged_paged_attention(query, pool, pool, ints([1, 0]), lengths, ints(2), **options).sum()
+
+    gradient = jax.jit(jax.grad(total))(pool)
+    assert np.isfinite(gradient).all() and gradient.any()
+
+
 def test_one_call_takes_the_decode_kernel_and_the_hopper_kernel_with_full_tiles(unbuilt):
     shapes = {"query": (1088, 32, 128), **dict.fromkeys(("key_pages", "value_pages"), (999, 16, 8, 128))}
     arrays = {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16) for name, shape in shapes.items()}
@@ -160,7 +177,12 @@ def test_one_call_takes_the_decode_kernel_and_the_hopper_kernel_with_full_tiles(
     steps, chunks = jax_hopper.explain(attend, arrays)
     assert (steps.kernel, chunks.kernel, chunks.config.packs_gqa) == ("decode", "hopper", True)
     assert chunks.shapes["query"].shape[1] * 4 == chunks.config.block_m
-    assert "while" not in machine.lower_for_cuda(attend, arrays).as_text()
+    lowered = machine.lower_for_cuda(attend, arrays)
+    assert "while" not in lowered.as_text()
+    # The queries are read in place: the one array of the chunks' size that a kernel touches is its result.
+    padded = "x".join(map(str, chunks.shapes["query"].shape))
+    calls = [line for line in lowered.as_text().splitlines() if "custom_call" in line]
+    assert sum(line.count(f"<{padded}xbf16>") for line in calls) == 1
 
 
 @pytest.mark.parametrize(("tokens", "batch"), [(0, 2), (5, 0), (0, 0)])

@@ -27,9 +27,9 @@ def is_traced(options: Options, inputs: Inputs) -> bool:
     return any(x is not None for x in (*bounds, inputs.query_segments, inputs.mask, options.mask_mod))
 
 
-def is_windowed(inputs: Inputs) -> bool:
-    """Whether the ranges follow from the window and the lengths alone, so that both of their ends rise."""
-    return inputs.key_start is None and inputs.key_stop is None
+def _is_windowed(options: Options, inputs: Inputs) -> bool:
+    """Whether the ranges follow from a window, so that both of their ends rise. A paged call has no others."""
+    return options.page_size is not None or (inputs.key_start is None and inputs.key_stop is None)
 
 
 def key_stops(options: Options, inputs: Inputs) -> jax.Array | None:
@@ -79,7 +79,7 @@ def key_ranges(options: Options, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
 
 def block_ranges(options: Options, inputs: Inputs, block: int) -> tuple[jax.Array, ...]:
     """Of the `key_ranges` in each block of queries: the least start, the most start, the least stop and the most."""
-    if not is_windowed(inputs):
+    if not _is_windowed(options, inputs):
         ranges = key_ranges(options, inputs)
         return tuple(_per_block(reduce, bound, block) for bound in ranges for reduce in (jnp.min, jnp.max))
     # The first and the last query bound the rest. Each reduction would be a launch.
@@ -89,10 +89,19 @@ def block_ranges(options: Options, inputs: Inputs, block: int) -> tuple[jax.Arra
     end = jnp.minimum(first + block, queries)
     live_end = end if inputs.query_length is None else jnp.minimum(end, inputs.query_length[..., None])
     length = keys if inputs.key_length is None else jnp.minimum(keys, inputs.key_length[..., None])
-    start, stop = jnp.maximum(first - left, 0), jnp.minimum(live_end + right, length)
-    some = (start < stop) & (first < live_end) & (left + right >= 0)
-    least_stop = jnp.where(some & (live_end == end), jnp.minimum(first + right + 1, length), 0)
-    return jnp.where(some, start, keys), jnp.maximum(end - 1 - left, 0), least_stop, jnp.where(some, stop, 0)
+
+    def bounds(position: jax.Array) -> list[jax.Array]:
+        sides = (position - left, inputs.key_start, jnp.maximum), (position + right + 1, inputs.key_stop, jnp.minimum)
+        return [
+            own if given is None else tighter(own, jnp.take_along_axis(given, position, -1, mode="clip"))
+            for own, given, tighter in sides
+        ]
+
+    first_start, first_stop = bounds(first)
+    start, stop = jnp.maximum(first_start, 0), jnp.minimum(bounds(live_end - 1)[1], length)
+    some = (start < stop) & (first < live_end) & (first_start < first_stop)
+    least_stop = jnp.where(some & (live_end == end), jnp.minimum(first_stop, length), 0)
+    return jnp.where(some, start, keys), jnp.maximum(bounds(end - 1)[0], 0), least_stop, jnp.where(some, stop, 0)
 
 
 def _by_ranges(options: Options, inputs: Inputs, tile: tuple[int, int]) -> jax.Array:

@@ -23,6 +23,14 @@ class TileScheduler:
     last_swizzle: gl.tensor
 
     @gluon.jit
+    def for_heads_in_use(
+        counter: gl.tensor, _: gl.tensor, tiles_per_head: gl.tensor, swizzle: gl.tensor, last_swizzle: gl.tensor
+    ) -> "TileScheduler":
+        """Their number follows the counter. A CTA may get no tile at all."""
+        heads = gl.load(counter + 1)
+        return TileScheduler(counter, heads, tiles_per_head, swizzle, gl.minimum(last_swizzle, heads))
+
+    @gluon.jit
     def first(self) -> gl.tensor:
         return gl.program_id(0)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_hopper.ops import checks
 from jax_hopper.ops.attention.arguments import DTYPES, check_heads
@@ -52,7 +53,11 @@ def scales(key_scale: Any, value_scale: Any, key: jax.Array, value: jax.Array | 
     if value is None and value_scale is not None:
         raise ValueError("A latent cache takes no value_scale, since key_scale serves for its values too.")
     own = scale("key_", key_scale, key)
-    return {"key_scale": own, "value_scale": own if value is None else scale("value_", value_scale, value)}
+    checked = {"key_scale": own, "value_scale": own if value is None else scale("value_", value_scale, value)}
+    for name, given in zip(checked, map(checks.known, (key_scale, value_scale)), strict=True):
+        if given is not None and not np.isfinite(given.astype(float)).all():
+            raise ValueError(f"{name} must be finite, got {given}.")
+    return checked
 
 
 def sequences(page_table: Any, lengths: Any, batch: int | None = None) -> tuple[jax.Array, jax.Array]:

@@ -25,7 +25,8 @@ class Batch(NamedTuple):
     query_offset: jax.Array
     score_mod: Callable[..., Any] | None
     mask_mod: Callable[..., Any] | None
-    query_lengths: jax.Array | None = None
+    ragged_query: jax.Array | None = None
+    ragged_rows: jax.Array | None = None
 
 
 def checked(function: str, given: SimpleNamespace, batch: Batch) -> tuple[Options, Inputs]:
@@ -38,8 +39,8 @@ def checked(function: str, given: SimpleNamespace, batch: Batch) -> tuple[Option
         "request": dispatch.request(function, given.implementation, is_invariant),
         "query": query,
         **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
-        **{"page_table": table, "page_size": page_size},
-        **{"key_length": batch.lengths, "query_length": batch.query_lengths},
+        **{"page_table": table, "page_size": page_size, "key_length": batch.lengths},
+        **{"ragged_query": batch.ragged_query, "ragged_rows": batch.ragged_rows},
         "value_size": value_size(given.value_size, key),
         **scales(given.key_scale, given.value_scale, key, None if given.value_pages is None else value),
         **window.fields(sizes, None, given.is_causal, given.local_window_size, batch.query_offset, None),
@@ -58,7 +59,11 @@ def attend(options: Options, inputs: Inputs, with_residual: bool, is_broken: jax
         outputs = fused.attend(options, with_residual, with_nan_where(inputs, is_broken[:, None]))
     else:
         # Such a sequence reads nothing, or its NaN would reach the gradients of what it shares with the others.
-        whole = xla.forward(options, plain._replace(key_length=jnp.where(is_broken, 0, plain.given()["key_length"])))
+        plain = plain._replace(key_length=jnp.where(is_broken, 0, plain.given()["key_length"]))
+        if plain.ragged_rows is not None:
+            # Nor does a query with no row, for which a function may give NaN.
+            plain = plain._replace(query_length=(plain.ragged_rows >= 0).sum(-1, dtype=jnp.int32))
+        whole = xla.forward(options, plain)
         outputs = {name: where(is_broken, jnp.nan, getattr(whole, name)) for name in ("output", "residual")}
     return outputs | {"output": outputs["output"][..., : options.value_size]}
 

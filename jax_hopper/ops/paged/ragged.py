@@ -35,7 +35,7 @@ def attend(
         is_broken = is_broken.at[chunks.sequence].max(pages.lacks_a_page(*prefill), mode="drop")
         results = batch.attend(*prefill, with_residual, take(is_broken, chunks.sequence, False))
         is_chunked = take(counts > 1, rows.sequence, False)
-        places = take(chunks.starts, rows.sequence, 0) * size + rows.place
+        places = jnp.where(is_chunked, take(chunks.starts, rows.sequence, 0) * size + rows.place, -1)
         outputs = {name: where(is_chunked, _rows(name, results, places), x) for name, x in outputs.items()}
     return {name: where(take(is_broken, rows.sequence, False), jnp.nan, x) for name, x in outputs.items()}
 
@@ -71,7 +71,8 @@ def _chunks(whole: Batch, rows: Rows, chunks: Rows, size: int) -> Batch:
         page_table=own(whole.page_table),
         lengths=lengths,
         query_offset=own(whole.query_offset) + before,
-        query_lengths=counts,
+        ragged_query=whole.query[None],
+        ragged_rows=places,
     )
 
 

@@ -97,6 +97,10 @@ class Inputs(NamedTuple):
     page_table: jax.Array | None = None
     key_scale: jax.Array | None = None
     value_scale: jax.Array | None = None
+    # For chunks of a ragged batch: the array that `query` was gathered from, and each query's row in it, or -1. A
+    # chunk's rows are adjacent, so a kernel may read them in place. A query with no row may give anything.
+    ragged_query: jax.Array | None = None
+    ragged_rows: jax.Array | None = None
     mod_operands: Mapping[str, jax.Array] | None = None
 
     @classmethod
@@ -140,6 +144,8 @@ AXES = {
     "page_table": ("pages",),
     "key_scale": ("heads",),
     "value_scale": ("heads",),
+    "ragged_query": ("tokens", "heads", "size"),
+    "ragged_rows": ("queries",),
 }
 # Of `Outputs` and `Cotangents`.
 RESULT_AXES = {

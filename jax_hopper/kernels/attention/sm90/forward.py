@@ -394,7 +394,7 @@ def hopper_attention_forward(
     epilogue = Epilogue(arrays, staging, log_sums, shifts, () if max_logits is None else (max_logits,))
     first = (Consumer(pipelines, PingPong(0, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
     second = (Consumer(pipelines, PingPong(1, CONSUMERS, True), mask, score_fn, for_remainder), epilogue)
-    scheduler = TileScheduler(*schedule)
+    scheduler = TileScheduler(*schedule) if query.pages is None else TileScheduler.for_heads_in_use(*schedule)
     if CONFIG.narrow_stages > 0:
         keys = pipeline_of((key,), CONFIG.narrow_stages, CONFIG.key_width, widening.WARPS)
         values = pipeline_of((value,), CONFIG.narrow_stages, CONFIG.value_width, widening.WARPS)

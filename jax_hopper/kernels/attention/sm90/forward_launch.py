@@ -72,14 +72,18 @@ def _launch(
     summary = summary or summarise(target, options, inputs)
     inputs = dense_mask.with_mask_checked(summary.packed, inputs)
     heads, (length, key_length) = inputs.query.shape[-2], lengths(options, inputs)
-    paging = (inputs.given()["page_table"], options.page_size) if options.page_size else None
+    query, starts, paging = spec.inputs.query, None, None
+    if inputs.page_table is not None and options.page_size:
+        paging = operands.tma_pages(inputs.page_table, options.page_size, batch, config.block_n)
+    if spec.inputs.ragged_query is not None and spec.inputs.ragged_rows is not None:
+        query, starts = spec.inputs.ragged_query, operands.first_rows(spec.inputs.ragged_rows, batch)
     mask = block_mask.for_tiles(
         target, summary, options, inputs, batch, (config.block_m, config.block_n), transposed=False
     )
     options, inputs = mod_vectors.tabulated(target, options, inputs)
     by_query, by_key = vectors.arrays(options, inputs, transposed=False)
     reads: dict[str, Any] = {
-        "query": operands.tma_operand(spec.inputs.query, batch, heads, (ROWS.value, config.key_width), group=group),
+        "query": operands.tma_operand(query, batch, heads, (ROWS.value, config.key_width), None, starts, group),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
         "value": operands.tma_operand(inputs.value, batch, heads, (config.block_n, config.value_width), live, paging),
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
@@ -88,8 +92,6 @@ def _launch(
         "splits": config.splits if config.splits > 1 else None,
     }
     reads |= {name: reads[name]._replace(is_read_once=constexpr(config.reads_once)) for name in ("key", "value")}
-    # The values' table is the longer, and serves both.
-    reads["key"] = reads["key"]._replace(pages=reads["value"].pages)
     words = vectors.words(" ".join(by_query), config.block_m), vectors.words(" ".join(by_key), config.block_n)
     config = config.with_room(_argument_bytes(reads), *words, spec.with_remainder)
     scheduled = schedule.for_queries(

@@ -25,7 +25,7 @@ _WIDEST_BOX = gl.constexpr(64)  # The 128 bytes of a swizzled row, once any floa
 
 class TmaPages(NamedTuple):
     table: Strided  # -1 puts a box before the array, where it reads zeros.
-    size: gl.constexpr
+    size: gl.constexpr  # None if the table has only each sequence's first row, which the others follow.
 
 
 class TmaOperand(NamedTuple):
@@ -84,27 +84,34 @@ def tma_operand(
     heads: int,
     tile: tuple[int, int],
     live: jax.Array | None = None,
-    paging: tuple[jax.Array, int] | None = None,
+    pages: TmaPages | None = None,
     group: int = 1,
 ) -> TmaOperand:
     """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows not `live` are padding.
 
-    `paging` is a live table and the size of its pages. `group` is as in `descriptor`.
+    `group` is as in `descriptor`.
     """
     length, own_heads, size = array.shape[-3:]
     rows, columns = tile[0], min(tile[1], _WIDEST_BOX.value)
-    paged = None
-    if paging is not None:
-        table, page_size = paging
-        length, rows = table.shape[-1] * page_size, math.gcd(rows, page_size)
-        # A tile may overhang the table. One of nothing but padding lies just past it.
-        beyond = tile[0] // page_size + 1 if live is not None or length % tile[0] else 0
-        table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, beyond)], constant_values=-1)
-        paged = TmaPages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
+    if pages is not None and pages.size.value is not None:
+        rows = math.gcd(rows, pages.size.value)
+    if pages is not None and live is not None:
+        length = live.shape[-1]
     place = batch_map(array.shape[:-3], batch), heads * group // own_heads
     padding = zero_fill.row_bits(live, length, batch, tile[0])
     sizes = gl.constexpr(tile[0]), gl.constexpr(size)
-    return TmaOperand(descriptor(array, rows, columns, group), *place, *sizes, padding, paged)
+    return TmaOperand(descriptor(array, rows, columns, group), *place, *sizes, padding, pages)
+
+
+def tma_pages(table: jax.Array, page_size: int, batch: tuple[int, ...], rows: int) -> TmaPages:
+    """From a live table. A tile of so many `rows` may overhang it, and one of nothing but padding lies just past it."""
+    table = jnp.pad(table, [(0, 0)] * len(batch) + [(0, rows // page_size + 1)], constant_values=-1)
+    return TmaPages(strided(table[..., None, None, :], batch), gl.constexpr(page_size))
+
+
+def first_rows(rows: jax.Array, batch: tuple[int, ...]) -> TmaPages:
+    """From the `ragged_rows` of a call."""
+    return TmaPages(strided(rows[..., None, None, :1], batch), gl.constexpr(None))
 
 
 @aggregate
@@ -127,6 +134,10 @@ class Head:
         source = self.operand.descriptor
         if self.operand.pages is None:
             _load(self.operand, (self.own_batch, self.own_head) + coordinates(source, row), barrier, tile, COLUMN)
+        elif self.operand.pages.size is None:
+            own = coordinates(source, row)
+            position = look_up(self.operand.pages.table, self.batch) + own[0]
+            _load(self.operand, (self.own_batch, self.own_head, position) + own[1:], barrier, tile, COLUMN)
         else:
             RUN: gl.constexpr = source.block_shape[2]
             SIZE: gl.constexpr = self.operand.pages.size

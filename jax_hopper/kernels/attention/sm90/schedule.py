@@ -53,7 +53,16 @@ def for_queries(
     ctas = min(batch_heads * tiles, target.multiprocessors)
     # A counter that is not updated is a constant, which takes no launch to zero.
     updates = ("schedule",) if batch_heads * tiles > ctas else ()
-    return {"ctas": ctas, "schedule": (jnp.zeros(1, jnp.int32), *sizes), "updates": updates}
+    rows = spec.inputs.ragged_rows
+    counter = jnp.zeros(1, jnp.int32) if rows is None else _with_heads_in_use(rows[..., 0], batch, heads)
+    return {"ctas": ctas, "schedule": (counter, *sizes), "updates": updates}
+
+
+def _with_heads_in_use(first_rows: jax.Array, batch: tuple[int, ...], heads: int) -> jax.Array:
+    """The counter, and then the batch-head indices up to the last chunk that has a row. One launch makes both."""
+    is_used = jnp.broadcast_to(first_rows >= 0, batch).ravel()
+    stops = jnp.where(is_used, heads * (1 + jnp.arange(len(is_used), dtype=jnp.int32)), 0)
+    return (jnp.arange(2, dtype=jnp.int32)[:, None] * stops).max(1)
 
 
 def causal_head_splits(spec: BackwardSpec, config: BackwardConfig) -> int:

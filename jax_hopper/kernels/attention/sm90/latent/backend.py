@@ -60,7 +60,8 @@ def _run(spec: ForwardSpec, target: Target, config: LatentConfig) -> dict[str, j
     tiles = cdiv(length * heads, ROWS.value)
     is_whole = options.request.batch_invariant
     plan = ranges.unsplit(bounds, tiles) if is_whole else ranges.plan(bounds, tiles, steps, target.multiprocessors)
-    key = operands.tma_operand(inputs.key, batch, 1, tile, None, (pages.live_table(options, inputs), options.page_size))
+    paging = operands.tma_pages(pages.live_table(options, inputs), options.page_size, batch, tile[0])
+    key = operands.tma_operand(inputs.key, batch, 1, tile, None, paging)
     partial = launch(
         hopper_attention_latent,
         target,
