@@ -89,7 +89,9 @@ def gated(tokens: int, k: int, n: int, layout: str, *targets: Any, implementatio
 
     def plain(x: Any, *weights: Any) -> Any:
         if "2" in layout:
-            gate, up = jnp.unstack(jnp.einsum(f"MK,{layout.replace('2', 'P')}->MPN", x, *weights), axis=1)
+            both = jnp.einsum(f"MK,{layout.replace('2', 'P')}->MPN", x, *weights)
+            # With `unstack`, the gradient would take one more pass.
+            gate, up = both[:, 0], both[:, 1]
         else:
             gate, up = (jnp.einsum(f"MK,{layout}->MN", x, w) for w in weights)
         return jax.nn.silu(gate) * up

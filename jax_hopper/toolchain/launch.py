@@ -38,7 +38,7 @@ def launch(
 
     An argument is an array, a descriptor, a number, None, a `constexpr`, or a tuple of these, named or not. `outputs`
     gives the types of the kernel's last run-time parameters: pointers, then descriptors whose base is a type.
-    `updates` names arguments whose first part is an array that the kernel writes in place. Both come back by name.
+    `updates` names arguments whose first array or descriptor the kernel writes in place. Both come back by name.
     With `cluster`, each of `ctas` becomes so many, which run together and reach each other's shared memory.
     `is_self_tested` is as in `compiler.Source`.
     """
@@ -64,7 +64,8 @@ def launch(
         call.add_result(output.base)
     owners = [kernel.arg_names[path[0]] for path in call.arguments()]
     for name in updates:
-        call.add_result(passed[name][0], updates=owners.index(name))
+        first = passed[name][0]
+        call.add_result(first.base if isinstance(first, TensorDescriptor) else first, updates=owners.index(name))
     outlines = tuple((name, signature.outline(arguments[name])) for name in passed)
     extras = custom_call.Extras(target, outlines, cluster=cluster, is_self_tested=is_self_tested, is_fixed=True)
     with jax.named_scope(kernel.__name__):

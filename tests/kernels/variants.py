@@ -88,6 +88,21 @@ def ragged(**options):
     return _variant(jax_hopper.ragged_dot, ("lhs", "rhs"), **arrays, **options)
 
 
+def moe(T=4096, is_packed=False, **options):
+    up = (
+        {"w_gate": like(8, 512, 2, 768), "w_up": None}
+        if is_packed
+        else dict.fromkeys(("w_gate", "w_up"), like(8, 512, 768))
+    )
+    arrays = {"x": like(T, 512), "w_down": like(8, 768, 512), "experts": like(T, 2, dtype=I32), "weights": like(T, 2)}
+    return _variant(jax_hopper.moe, ("x", "w_down", *["w_gate"] * is_packed), **up | arrays | options)
+
+
+def loss(T=1024, **options):
+    arrays = {"x": like(T, 512), "w": like(512, 8192), "labels": like(T, dtype=I32)}
+    return _variant(jax_hopper.linear_cross_entropy, ("x", "w"), **arrays, **options)
+
+
 def _ring(query, key, value):
     mesh = jax.sharding.AbstractMesh((4,), ("ring",), (jax.sharding.AxisType.Auto,))
     attend = functools.partial(jax_hopper.ring_attention, axis_name="ring", is_causal=True, local_window_size=900)
@@ -209,6 +224,13 @@ VARIANTS = {
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
     "prefill, float8 heads of 192": paged(T=256, dtype=E4M3, D=192),
+    "prefill, ragged": _variant(
+        jax_hopper.ragged_paged_attention,
+        query=like(256, 4, 128),
+        **dict.fromkeys(("key_pages", "value_pages"), like(64, 16, 2, 128)),
+        page_table=like(2, 32, dtype=I32),
+        **dict.fromkeys(("lengths", "query_lengths"), like(2, dtype=I32)),
+    ),
     "prefill, portable": paged(T=256, page_size=20, dtype=jnp.float8_e5m2, key_scale=like(2), value_scale=like()),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
     "matmul, few rows": matmul(16, 4096, 4096),
@@ -223,6 +245,12 @@ VARIANTS = {
     "matmul, gated": gated(4096, 512, 4096, wrt=("x",)),
     "matmul, gated, few rows": gated(16, 512, 4096),
     "matmul, ragged": ragged(),
+    "moe": moe(),
+    "moe, packed": moe(is_packed=True, activation="gelu"),
+    "moe, ungated": moe(w_gate=None, activation="relu"),
+    "moe, exact GELU": moe(activation="gelu_exact"),
+    "loss, mean": loss(reduction="mean"),
+    "loss, few tokens": loss(T=16, softcap=30.0, return_entropy=True),
     "portable matmul, float32": matmul(512, 63, 4096, F32, activation="gelu", **_SCALES, **_PORTABLE),
     "portable matmul, gated": gated(512, 512, 512, wrt=("x",), architecture="sm_80"),
     "portable matmul, ragged": ragged(**_PORTABLE),

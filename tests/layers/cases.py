@@ -34,6 +34,9 @@ class Call:
         results, pullback = jax.vjp(lambda arrays: self(implementation, arrays, **changes), arrays)
         return results | pullback(cotangents)[0]
 
+    def program(self, implementation):
+        return partial(self.with_gradients, implementation), (self.arrays, self.cotangents())
+
     def check(self, implementation, cotangents=None):
         """Holds every result and gradient to the accuracy rule in docs/layers.md."""
         cotangents, dtype = cotangents or self.cotangents(), self.arrays["x"].dtype
@@ -96,6 +99,8 @@ BIASES = ("gate", "up", "down")
 CASES = {
     "loss_of_everything": partial(cross_entropy, (2, 33), 40, 300, reduction="mean", transpose_w=True, **EVERYTHING),
     "loss_of_few_words_float16": partial(cross_entropy, (70,), 24, 7, np.float16, learnt=True),
+    "loss_mean": partial(cross_entropy, (3, 100), 40, 301, reduction="mean", softcap=5.0, z_loss=0.01),
+    "moe": partial(moe, (2, 70), 2, 4, biases=("down",)),
     "moe_biases": partial(moe, (2, 70), 2, 4, biases=BIASES),
     "moe_packed_transposed_float16": partial(moe, (65,), 3, 3, dtype=np.float16, packed=True, transpose_w=True),
 }
@@ -103,6 +108,12 @@ CASES = {
 VARIANTS = {
     "loss_whole_chunks": partial(cross_entropy, (130,), 72, 256, reduction="sum", return_entropy=True),
     "loss_one_token": partial(cross_entropy, (), 72, 129, return_residual=True),
+    "loss_many_chunks": partial(cross_entropy, (4200,), 24, 40, reduction="sum", transpose_w=True),
+    "loss_mean_learnt": partial(cross_entropy, (130,), 24, 40, reduction="mean", learnt=True),
+    "loss_mean_float16": partial(cross_entropy, (130,), 24, 40, np.float16, reduction="mean"),
+    "moe_relu": partial(moe, (130,), 2, 3, activation="relu"),
+    "moe_gelu": partial(moe, (130,), 2, 3, packed=True, activation="gelu"),
+    "moe_ungated_without_biases": partial(moe, (130,), 2, 3, gated=False, activation="gelu_exact"),
     "moe_packed": partial(moe, (130,), 2, 3, packed=True, activation="gelu", biases=("up",)),
     "moe_transposed": partial(moe, (130,), 1, 5, transpose_w=True),
     "moe_ungated": partial(moe, (130,), 2, 3, gated=False, activation="gelu_exact", biases=BIASES),
@@ -113,12 +124,16 @@ VARIANTS = {
 FLOAT32 = {
     "loss": partial(cross_entropy, (2, 5), 7, 131, np.float32, **EVERYTHING),
     "moe": partial(moe, (2, 5), 2, 3, 7, 9, np.float32, biases=BIASES, packed=True),
+    "loss_mean": partial(cross_entropy, (2, 5), 7, 131, np.float32, reduction="mean", softcap=5.0),
+    "moe_without_biases": partial(moe, (2, 5), 2, 3, 7, 9, np.float32),
 }
 # Several tiles for each CTA.
 HUGE = {
     "loss": partial(cross_entropy, (1100,), 264, 50257, reduction="mean"),
+    "loss_four_chunks": partial(cross_entropy, (4000,), 136, 3000, reduction="mean", transpose_w=True),
     "loss_transposed": partial(cross_entropy, (1100,), 264, 50257, transpose_w=True),
     "moe": partial(moe, (4100,), 4, 16, 520, 264),
+    "moe_biases": partial(moe, (4100,), 4, 16, 520, 264, biases=BIASES),
     "moe_packed_transposed": partial(moe, (4100,), 2, 8, 264, 520, packed=True, transpose_w=True),
     "moe_decoding": partial(moe, (64,), 8, 128, 264, 136),
 }

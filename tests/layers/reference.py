@@ -15,7 +15,7 @@ def _rounding(dtype):
 def cross_entropy(arrays, options, cotangents, dtype=None):
     """Its results by name, and each array's gradient. The softmax is exact even in the naive program."""
     rounded, wide = _rounding(dtype), {name: np.asarray(x, np.float64) for name, x in arrays.items()}
-    labels, cap, z_loss = options["labels"], options.get("softcap"), wide.get("z_loss", 0.0)
+    labels, cap, z_loss = options["labels"], options.get("softcap"), wide.get("z_loss", options.get("z_loss", 0.0))
     x, w = wide["x"], wide["w"].T if options.get("transpose_w") else wide["w"]
     logits = rounded(x @ w)
     logits, slope = (cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2) if cap else (logits, 1)

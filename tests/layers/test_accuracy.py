@@ -68,6 +68,35 @@ def test_huge_logits_and_padding_of_nan(implementation):
 
 
 @pytest.mark.parametrize("implementation", machine.ROUTES)
+@pytest.mark.parametrize("gap", [30, 80, 500])
+def test_a_word_far_above_the_first_ones(gap, implementation):
+    """The first words set the scale of a summed loss's terms. Only the second chunk has such a word."""
+    call = cases.cross_entropy((260,), 8, 304, reduction="sum")
+    call.arrays["x"][:, 0], call.arrays["w"][0] = np.arange(260) >= 250, gap * (np.arange(304) == 200)
+    call.options["labels"][255:] = 200
+    call.check(implementation)
+
+
+@pytest.mark.parametrize("implementation", machine.ROUTES)
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_a_nearly_certain_label_keeps_its_small_gradient(reduction, implementation):
+    call = cases.cross_entropy((16,), 8, 16, reduction=reduction)
+    call.arrays["x"][:], call.arrays["w"][:] = np.eye(8)[0], 10 * np.eye(8, 16)
+    call.options["labels"][:] = 0
+    cotangents = jax.tree.map(np.ones_like, call.cotangents())
+    got = jax.jit(functools.partial(call.with_gradients, implementation))(call.arrays, cotangents)
+    want = call.reference(call.arrays, call.options, cotangents)
+    for name in ("x", "w"):
+        np.testing.assert_allclose(got[name].astype(np.float32), want[name], rtol=2**-6)
+
+
+def test_z_loss_may_cancel_the_slope_of_the_log_sum_exp():
+    x, w, labels = jnp.ones((8, 8), jnp.bfloat16), jnp.full((8, 1), -0.25, jnp.bfloat16), np.zeros(8, np.int32)
+    loss = functools.partial(jax_hopper.linear_cross_entropy, labels=labels, z_loss=0.25, reduction="sum")
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(x, w).astype(np.float32), 0.25)
+
+
+@pytest.mark.parametrize("implementation", machine.ROUTES)
 def test_id_outside_the_experts_adds_nothing_even_of_nan(implementation):
     call = cases.moe((9,), 2, 3, 8, 16, biases=["down"])
     call.options["experts"][:2] = [[-1, 3], [2**40, -(2**40)]]
@@ -80,9 +109,9 @@ def test_id_outside_the_experts_adds_nothing_even_of_nan(implementation):
 
 
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
-@pytest.mark.parametrize("name", ["loss", "moe"])
+@pytest.mark.parametrize("name", ["loss", "moe", "moe_biases"])
 def test_every_run_gives_the_same_bits(name, implementation):
-    call = cases.HUGE[name]() if name == "loss" else cases.moe((4100,), 4, 16, 520, 264, biases=cases.BIASES)
+    call = cases.HUGE[name]()
     run = jax.jit(functools.partial(call.with_gradients, implementation))
     arguments = jax.device_put((call.arrays, call.cotangents()))
     first = run(*arguments)

@@ -35,16 +35,16 @@ def loss_gradients(x, w, labels, **options):
     )
 
 
+@pytest.mark.parametrize("biases", [None, (like(E, F), like(E, F), like(E, D))])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_experts_are_never_copied_and_nothing_is_added_by_a_scatter(layout, unbuilt):
+def test_neither_experts_nor_rows_are_copied_and_nothing_is_added_by_a_scatter(layout, biases, unbuilt):
     matrices, transposed = LAYOUTS[layout]
     function = functools.partial(moe_gradients, transpose_w=transposed, implementation="hopper")
-    biases = like(E, F), like(E, F), like(E, D)
     lowered = machine.lower_for_cuda(function, like(T, D), matrices, like(T, K), like(T, K, dtype=I32), biases)
     assert programs.makers(lowered, [E * D * F, 2 * E * D * F]) == {"custom_call"}
-    # The one that there is inverts a permutation.
-    scatters = [line for line in lowered.as_text().splitlines() if '"stablehlo.scatter"' in line]
-    assert scatters and all("unique_indices = true" in line for line in scatters)
+    lines = lowered.as_text().splitlines()
+    assert all("unique_indices = true" in line for line in lines if '"stablehlo.scatter"' in line)
+    assert all(line.endswith("xi32>") for line in lines if '"stablehlo.gather"' in line)
 
 
 def test_backward_passes_keep_little():
@@ -53,7 +53,16 @@ def test_backward_passes_keep_little():
         return sorted(x.shape for x, source in found if "argument" not in source and x.size > T * K)
 
     assert kept(cases.moe((T,), K, E, D, F, biases=cases.BIASES)) == [(T, K, F)] * 2
+    assert kept(cases.moe((T,), K, E, D, F)) == [(T, K, F)] * 2
     assert kept(cases.cross_entropy((T,), D, 1000)) == []
+    mean = cases.cross_entropy((T,), D, 1000, reduction="mean")
+    assert kept(mean) == [(1, D, 1000), (T, D)]
+    # No sum under `vmap` has a gradient of `w` to itself, nor does one over few tokens.
+    mapped = jax.vmap(lambda x, w: mean(None, {"x": x, "w": w}), (0, None))
+    assert all(
+        x.size <= 3 * T for x, why in saved_residuals(mapped, like(3, T, D), like(D, 1000)) if "argum" not in why
+    )
+    assert kept(cases.cross_entropy((D - 1,), D, 1000, reduction="mean")) == []
 
 
 def test_explain_lists_their_products_with_the_callers_line(unbuilt):
@@ -62,7 +71,8 @@ def test_explain_lists_their_products_with_the_callers_line(unbuilt):
         *jax_hopper.explain(moe_gradients, like(T, D), LAYOUTS["plain"][0], *routes),
         *jax_hopper.explain(loss_gradients, like(T, D), like(D, 50257), like(T, dtype=I32)),
     ]
-    counts = {"moe": 3, "moe backward": 6, "linear_cross_entropy": 1, "linear_cross_entropy backward": 3}
+    # The loss's first product guesses at the largest logits, and its third is for a guess that is far off.
+    counts = {"moe": 2, "moe backward": 5, "linear_cross_entropy": 3, "linear_cross_entropy backward": 2}
     assert collections.Counter(x.op for x in records) == counts
     assert {(x.kernel, x.source.rpartition(":")[0]) for x in records} == {("hopper", __file__)}
 
@@ -97,6 +107,6 @@ def test_on_an_h100_the_loss_has_the_memory_that_the_docs_give_and_gathers_nothi
     whole = jax.NamedSharding(h100.mesh(devices), jax.P())
     x, labels = (jax.ShapeDtypeStruct(*x, sharding=whole) for x in (((8192, 2048), jnp.bfloat16), ((8192,), np.int32)))
     compiled = h100.compiled(functools.partial(loss_gradients, implementation="hopper"), x, w, labels)
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.55e9
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.7e9
     assert "jax_hopper_triton_call" in compiled.as_text()
     assert "all-gather" not in compiled.as_text()

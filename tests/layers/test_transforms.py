@@ -16,6 +16,7 @@ from tests.machine import thorough
 from tests.scaling.cases import Case, collectives
 
 LOSS = cases.cross_entropy((4, 6), 8, 272, return_entropy=True)
+MEAN = cases.cross_entropy((4, 6), 8, 272, reduction="mean", z_loss=0.01)
 MOE = cases.moe((4, 6), 2, 4, 8, 16)
 
 
@@ -25,6 +26,7 @@ MOE = cases.moe((4, 6), 2, 4, 8, 16)
     [
         (MOE, ["w_up", "experts"]),
         *(thorough(LOSS, names) for names in (["x"], ["w"], ["labels"], ["x", "w", "labels"])),
+        thorough(MEAN, ["x", "labels"]),
         *(thorough(MOE, names) for names in (["x"], ["w_down"], ["weights"], ["experts"])),
     ],
 )
@@ -51,7 +53,28 @@ def test_gradient_of_a_checkpointed_vmap_is_as_a_loop(call, mapped, implementati
         assert_close(x, (each if name in (*mapped, *cotangents) else each.sum(0)).astype(x.dtype))
 
 
-@pytest.mark.parametrize(("call", "products"), [(LOSS, 1), (MOE, 3)])
+@pytest.mark.parametrize("implementation", machine.ROUTES)
+@pytest.mark.parametrize(("call", "mapped"), [(MEAN, "labels"), thorough(MEAN, "w"), (MOE, "experts")])
+def test_vmap_of_a_gradient_is_as_a_loop(call, mapped, implementation):
+    given, cotangents = call.arrays | call.options, call.cotangents()
+    examples = np.stack([given[mapped], np.roll(given[mapped], 1, 0)])
+
+    def both(own):
+        arrays, options = (
+            {name: own if name == mapped else x for name, x in y.items()} for y in (call.arrays, call.options)
+        )
+        return arrays, options
+
+    def gradients(own):
+        arrays, options = both(own)
+        return call.with_gradients(implementation, arrays, cotangents, **options)
+
+    loop = [call.reference(*both(own), cotangents) for own in examples]
+    for name, x in jax.jit(jax.vmap(gradients))(examples).items():
+        assert_close(x, np.stack([found[name] for found in loop]).astype(x.dtype))
+
+
+@pytest.mark.parametrize(("call", "products"), [(LOSS, 1), (MOE, 2)])
 def test_policy_spares_the_second_forward_pass(call, products, unbuilt):
     def count(policy):
         layer = jax.checkpoint(lambda x: sum(jnp.sin(y).sum() for y in call(None, x).values()), policy=policy)
@@ -61,11 +84,15 @@ def test_policy_spares_the_second_forward_pass(call, products, unbuilt):
 
 
 def _sharded(call, tokens, **specs):
-    """The tokens are sharded too, and the results are added up."""
+    """The tokens are sharded too. The results are added up, and a reduced loss is repeated for each token."""
+
+    def zeros(given):
+        return jnp.zeros_like(given["labels"], np.float32) if "labels" in given else 0
+
     arrays = call.arrays | {name: x.astype(np.int32) for name, x in call.options.items() if isinstance(x, np.ndarray)}
     specs = {name: specs.get(name, P() if name == "w" or name.startswith("w_") else tokens) for name in arrays}
     return Case(
-        lambda **given: sum(call.function(**call.options | given).values()),
+        lambda **given: sum(call.function(**call.options | given).values(), zeros(given)),
         (2, 2),
         {name: (arrays[name], specs[name]) for name in sorted(arrays, key=lambda name: name != "x")},
         shard=(),
@@ -81,6 +108,8 @@ BOTH, SUM = P("data", "model"), {"all-reduce"}
 SHARDED = {
     "loss, tokens": (_sharded(LOSS, BOTH), set()),
     "loss, vocabulary": (_sharded(LOSS, P("data"), w=P(None, "model")), SUM),
+    "mean, tokens": (_sharded(MEAN, BOTH), SUM),
+    "mean, vocabulary": (_sharded(MEAN, P("data"), w=P(None, "model")), SUM),
     "moe, tokens": (_sharded(MOE, BOTH), set()),
     "moe, hidden": (_sharded(MOE, P("data"), **_experts(None, None, "model")), SUM),
     "moe, experts": (_sharded(MOE, P("data"), **_experts("model", None, None)), SUM),
@@ -88,23 +117,29 @@ SHARDED = {
 _QUICK = [
     ("loss, vocabulary", "Auto"),
     ("loss, tokens", "shard_map"),
+    ("mean, tokens", "Auto"),
+    ("mean, vocabulary", "Explicit"),
     ("moe, tokens", "Auto"),
     ("moe, experts", "Explicit"),
 ]
-_PAIRS = [(name, style) for name in SHARDED for style in ("Auto", "Explicit", "shard_map")[: 2 + ("tokens" in name)]]
+_PAIRS = [
+    (name, style) for name in SHARDED for style in ("Auto", "Explicit", "shard_map")[: 2 + (not SHARDED[name][1])]
+]
 
 
 @pytest.mark.parametrize(("name", "style"), [pair if pair in _QUICK else thorough(*pair) for pair in _PAIRS])
 def test_meshes_give_the_references_results_and_gather_nothing(name, style):
-    (case, expected), call = SHARDED[name], LOSS if "loss" in name else MOE
+    (case, expected), call = SHARDED[name], {"loss": LOSS, "mean": MEAN, "moe": MOE}[name.split(",")[0]]
     with case.sharded(style) as (forward, both, arguments):
         compiled = both.lower(*arguments).compile()
         output, grads = jax.device_get(compiled(*arguments))
         assert set(collectives(compiled)) == SUM
         assert expected or not collectives(forward.lower(*arguments).compile())
     names = call.cotangents()
-    want = call.reference(call.arrays, call.options, dict.fromkeys(names, output.astype(np.float64)))
-    assert_close(output, sum(want[name] for name in names).astype(output.dtype))
+    want = call.reference(
+        call.arrays, call.options, dict.fromkeys(names, output.sum() if call is MEAN else output.astype(np.float64))
+    )
+    assert_close(output, sum((want[name] for name in names), np.zeros(output.shape)).astype(output.dtype))
     assert_close(grads, {name: want[name].astype(x.dtype) for name, x in grads.items()})
 
 

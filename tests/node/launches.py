@@ -17,7 +17,8 @@ from tests import machine
 from tests.attention import cases as attention
 from tests.attention.cases import F16, F32, coin, documents, ints, normal
 from tests.attention.judge import random_call, random_tangent
-from tests.decode.calls import contiguous, latent, paged
+from tests.decode.calls import contiguous, latent, paged, ragged
+from tests.layers import cases as layers
 from tests.matmul import cases as products
 from tests.matmul.cases import E4M3, E5M2
 from tests.mods.cases import CASES, learned, learned_arrays, relative
@@ -90,6 +91,7 @@ FAMILIES = {
         "paged_float8": _hopper(paged, 48, (900, 70), T=2, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
         "latent": _hopper(latent, 16, (400, 0, 133), T=2, N=40, local_window_size=(300, 0)),
         "prefill": _hopper(paged, 48, (400, 70), T=140, N=2, K=1, D=128),
+        "ragged_batch": _hopper(ragged, 16, (200, 70, 40), (130, 1, 9), N=2, K=1, D=128),
         "widened": _hopper(paged, 16, (400, 70), T=140, N=2, K=1, D=128, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
         "prefill_float8": _portable(paged, 20, (270,), T=70, N=2, stored=(E4M3, E4M3)),
     },
@@ -104,6 +106,10 @@ FAMILIES = {
         "float8": _hopper(products.matmul, (500, 400), (488, 400), E4M3, transpose_b=True, a_scale=(500, 1)),
         "gated": _hopper(products.gated, (200, 136), (136, 264)),
         "ragged": _hopper(products.ragged, 260, [0, 1, 129, 0, 70], 136, 264),
+    },
+    "layers": {
+        "moe": _hopper(layers.moe, (130,), 2, 2, 136, 264),
+        "loss": _hopper(layers.cross_entropy, (200,), 72, 601, reduction="mean"),
     },
 }
 CALLS = {name: build for family in FAMILIES.values() for name, build in family.items()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.attention import draws as attention
 from tests.decode import draws as decoding
+from tests.layers import draws as layers
 from tests.matmul import draws as products
 from tests.node.trial import Trial
 
@@ -26,6 +27,8 @@ _KINDS = {
     "few": (decoding.few_queries, {"hopper": 12, "triton": 20}),
     "paged": (decoding.paged, {"hopper": 46, "portable": 16}),
     "latent": (decoding.latent, {"hopper": 12}),
+    "moe": (layers.moe, {"hopper": 14, "portable": 3}),
+    "loss": (layers.loss, {"hopper": 14, "portable": 3}),
 }
 NAMES = [
     f"{kind}-{implementation}-{number:03}"

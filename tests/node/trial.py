@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.attention import judge as attention_judge
 from tests.decode.calls import Inference
+from tests.layers.cases import Call as Layer
 from tests.matmul import judge as matmul_judge
 from tests.mods.judge import Case
 
@@ -15,10 +16,12 @@ _JUDGES = {attention_judge.Call: attention_judge, matmul_judge.Call: matmul_judg
 
 class Trial(NamedTuple):
     implementation: str
-    call: attention_judge.Call | matmul_judge.Call | Inference | Case
+    call: attention_judge.Call | matmul_judge.Call | Inference | Case | Layer
 
     def program(self):
         """A function that gives all results, gradients included, and its arguments."""
+        if isinstance(self.call, Layer):
+            return self.call.program(self.implementation)
         if isinstance(self.call, Case):
             return self.call.both(self.call.function(self.implementation)), (self.call.primals, self.call.cotangents)
         if isinstance(self.call, Inference | attention_judge.Tangent):
@@ -26,7 +29,7 @@ class Trial(NamedTuple):
         return _JUDGES[type(self.call)].function(self.call, self.implementation)
 
     def check(self):
-        if isinstance(self.call, Inference | attention_judge.Tangent | Case):
+        if isinstance(self.call, Inference | attention_judge.Tangent | Case | Layer):
             self.call.check(self.implementation)
         else:
             _JUDGES[type(self.call)].check(self.call, self.implementation)

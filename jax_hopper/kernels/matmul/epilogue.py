@@ -17,6 +17,7 @@ from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, HALF_TYPES, WRITTEN
 _LOG2E = tl.constexpr(math.log2(math.e))
 _GELU_SLOPE = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBE = tl.constexpr(0.044715)
+_NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 
 
 class EpilogueOperand(NamedTuple):
@@ -108,6 +109,25 @@ def _over_one_plus_exp2(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     else:
         x /= divisor
     return x
+
+
+@triton.jit
+def with_slope(epilogue: Epilogue, x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The activation and its derivative. Each is `x` times a function that rises from 0 to 1."""
+    if epilogue.activation == "relu":
+        value, slope = activate(epilogue, x), tl.where(x > 0, 1.0, 0.0)
+    elif epilogue.activation == "gelu_exact":
+        share = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+        value, slope = x * share, share + x * _NORMAL_PEAK * tl.exp2(x * x * (-0.5 * _LOG2E))
+    else:
+        logit, rise = x, 1.0
+        if epilogue.activation == "gelu":
+            cubic = 2 * _GELU_SLOPE * _GELU_CUBE * (x * x)
+            logit, rise = x * (2 * _GELU_SLOPE + cubic), 2 * _GELU_SLOPE + 3 * cubic
+        share = _over_one_plus_exp2(1.0, logit * -_LOG2E)
+        value = x * share
+        slope = share + value * (1.0 - share) * rise
+    return value, slope
 
 
 @triton.jit

@@ -94,6 +94,14 @@ class Pipeline:
             ptx.store_word(self.for_assembly(self.words.index(self.stage(index))), word, metadata[word])
 
     @gluon.jit
+    def producers_acquire(self, index: gl.tensor, metadata: gl.tuple) -> None:
+        """For a warpgroup of producers, whose first warp alone writes the metadata."""
+        if ptx.any_in_warp(ptx.warp_in_group() == 0) if len(metadata) > 0 else False:
+            self.producer_acquire(index, metadata)
+        else:
+            self.producer_acquire(index)
+
+    @gluon.jit
     def producer_expect_tx(
         self, index: gl.tensor, BYTES: gl.constexpr, is_held: gl.tensor = False
     ) -> gl.shared_memory_descriptor:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks, dispatch
-from jax_hopper.ops.cross_entropy import passes
-from jax_hopper.ops.cross_entropy.chunks import FEATURES, VOCABULARY, Options
+from jax_hopper.ops.cross_entropy import passes, total
+from jax_hopper.ops.cross_entropy.chunks import FEATURES, TOKENS, VOCABULARY, Options
 from jax_hopper.ops.matmul import dtypes, layers
 from jax_hopper.ops.matmul.contraction import Contraction
-from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec import interception
+from jax_hopper.spec.precision import wide_type
 
 _REDUCTIONS = ("none", "sum", "mean")
 
@@ -32,7 +32,7 @@ def linear_cross_entropy(
     return_entropy: bool = False,
     implementation: str | None = None,
 ) -> Any:
-    """The softmax cross-entropy of the logits `x @ w`, in float32, made a chunk of the vocabulary at a time.
+    """The softmax cross-entropy of the logits `x @ w`, in float32, made for a chunk of the tokens at a time.
 
     Args:
         x: `[..., D]`.
@@ -73,17 +73,23 @@ def linear_cross_entropy(
         raise ValueError(f"reduction must be one of {list(_REDUCTIONS)}, got {reduction!r}.")
 
     w_axes = (VOCABULARY, FEATURES) if transposed else (FEATURES, VOCABULARY)
-    logits = Contraction((FEATURES,), w_axes, (VOCABULARY,), layers.default_precision(dtype), request)
+    logits = Contraction((TOKENS, FEATURES), w_axes, (TOKENS, VOCABULARY), layers.default_precision(dtype), request)
+    options, is_loss_alone = Options(logits, softcap, wanted["entropy"]), not any(wanted.values())
+    factors = _weights(labels, weights.astype(wide_type(dtype)), size, reduction), z_loss.astype(wide_type(dtype))
 
-    def rows(x: jax.Array, w: jax.Array, labels: jax.Array) -> Arrays:
-        if not any(wanted.values()):
+    def run(x: jax.Array, w: jax.Array, labels: jax.Array, *factors: jax.Array) -> list[jax.Array]:
+        if is_loss_alone:
             # Padding may hold NaN, which a cotangent of zero would not keep out of the gradient of `w`.
             x = jnp.where(labels[..., None] < 0, 0, x)
-        return passes.reduce_rows(Options(logits, softcap, wanted["entropy"]), x.astype(dtype), w.astype(dtype), labels)
+        inputs = passes.inputs_of(options, x.astype(dtype), w.astype(dtype), labels)
+        if is_loss_alone and reduction != "none":
+            return [total.total(options, inputs, *factors)]
+        rows = passes.reduce_rows(options, inputs)
+        losses, extras = total.losses(rows, labels, *factors), {**rows, "residual": rows["row_max"] + rows["log_sum"]}
+        return [losses if reduction == "none" else losses.sum(), *(extras[name] for name in wanted if wanted[name])]
 
-    results = _results(layers.checkpointed(rows, x, w, labels), labels, weights, z_loss, size, reduction)
-    extras = [results[name] for name, is_wanted in wanted.items() if is_wanted]
-    return (results["loss"], *extras) if extras else results["loss"]
+    results = layers.checkpointed(run, x, w, labels, *factors)
+    return results[0] if is_loss_alone else tuple(results)
 
 
 def _vocabulary_size(x: tuple[int, ...], w: tuple[int, ...], transposed: bool) -> int:
@@ -98,18 +104,10 @@ def _vocabulary_size(x: tuple[int, ...], w: tuple[int, ...], transposed: bool) -
 
 # Jitted, so that `jax_debug_nans` sees no NaN unless a label calls for one.
 @functools.partial(jax.jit, static_argnames=("size", "reduction"))
-def _results(
-    rows: Arrays, labels: jax.Array, weights: jax.Array, z_loss: jax.Array, size: int, reduction: str
-) -> Arrays:
-    residual, counts = rows["row_max"] + rows["log_sum"], labels >= 0
-    weights = jnp.where(counts, weights.astype(residual.dtype), 0)
-    # In this order, large logits cancel before they can round the log of the sum away.
-    losses = (rows["row_max"] - rows["label_logit"]) + rows["log_sum"] + z_loss.astype(residual.dtype) * residual**2
-    # A factor, so that a label past the vocabulary spoils the gradients too.
-    loss = jnp.where(counts, losses, 0) * weights * jnp.where(labels < size, 1.0, jnp.nan)
-    if reduction != "none":
-        loss = loss.sum()
+def _weights(labels: jax.Array, weights: jax.Array, size: int, reduction: str) -> jax.Array:
+    weights = jnp.where(labels >= 0, weights, 0)
     if reduction == "mean":
-        total = weights.sum()
-        loss *= jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
-    return {**rows, "loss": loss, "residual": residual}
+        summed = weights.sum()
+        weights *= jnp.where(summed == 0, 0, 1 / jnp.where(summed == 0, 1, summed))
+    # A factor, so that a label past the vocabulary spoils the gradients too.
+    return weights * jnp.where(labels < size, 1.0, jnp.nan)

@@ -1,37 +1,37 @@
-"""One device's passes. Each makes the logits anew, a chunk of the vocabulary at a time.
+"""One device's passes. Each makes the logits anew, for a chunk of the tokens at a time.
 
-Arrays have the same leading axes, along which `w` has size 1 unless `vmap` maps it. A token's LSE is kept as
-`row_max + log_sum`, since their sum would round away the probabilities of large logits.
+A token's LSE is kept as `row_max + log_sum`, since their sum would round away the probabilities of large logits.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.ops.matmul import layers
+from jax_hopper.ops.cross_entropy import products, tokens
+from jax_hopper.ops.cross_entropy.tokens import Stacks
 from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.transforms.operation import Arrays, Types
-from jax_hopper.spec.broadcasting import spread
-from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.matmul.softmax import Partial, Softmax
 from jax_hopper.spec.precision import wide_type
 
-FEATURES, VOCABULARY = "features", "vocabulary"
+TOKENS, FEATURES, VOCABULARY = "tokens", "features", "vocabulary"
 
-_FEWEST_CHUNKS = 8
-# Each chunk adds to the gradient of `x` in memory, so narrower ones would trade time for memory.
-_WIDEST = 8192
-# A chunk is whole tiles, whose rows TMA can address whatever the vocabulary.
-_TILE = 128
+# TMA takes rows of a multiple of 8 numbers, and is fastest on those of 64.
+_ALIGNED, _WELL_ALIGNED = 8, 64
 # Where the largest cotangent is put for float16, which would otherwise flush small probabilities to zero.
 _FLOAT16_EXPONENT = 8
+# Each addition in bfloat16 rounds, but moves half the bytes.
+_MOST_NARROW_CHUNKS = 4
+# A guess at a token's largest logit: that of so many words, plus so much. If it is further off, terms may overflow.
+_SAMPLED_WORDS, _ABOVE_THE_SAMPLE, _FURTHEST_GUESS = 128, 40.0, 45.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    logits: Contraction  # Of `x` and `w`.
+    logits: Contraction  # Of `x` and `w`, as matrices.
     softcap: float | None
     with_entropy: bool
 
@@ -40,146 +40,186 @@ class Options:
         """That of the vocabulary in `w`, from the end."""
         return self.logits.rhs.index(VOCABULARY) - 2
 
-
-class Partial(NamedTuple):
-    """Over a part of the vocabulary, with `shifted = logits - row_max`."""
-
-    row_max: jax.Array
-    row_sum: jax.Array  # Of `exp(shifted)`.
-    moment: jax.Array  # The sum of `exp(shifted) * shifted`.
-    label_logit: jax.Array  # Zero if the label is in another part.
-
-    def combined(self, maximum: Callable[[jax.Array], jax.Array], total: Callable[[Any], Any]) -> "Partial":
-        """The two functions reduce over the parts."""
-        row_max = maximum(self.row_max)
-        shift = self.row_max - row_max
-        rescale = jnp.exp(shift)
-        terms = rescale * self.row_sum, rescale * (self.moment + shift * self.row_sum), self.label_logit
-        return Partial(row_max, *total(terms))
+    def for_derivative(self, derivative: str) -> "Options":
+        return dataclasses.replace(self, logits=self.logits.for_derivative(derivative))
 
 
-class _Chunk(NamedTuple):
-    start: jax.Array
-    w: jax.Array
-    logits: jax.Array
-    is_own: jax.Array  # For each column. The last chunk overlaps the one before, or is padded.
-    is_label: jax.Array
+class _Call(NamedTuple):
+    stacks: Stacks
+    w: jax.Array  # Padded.
+    rows: Arrays  # Its labels count from this device's first word.
+    softmax: Softmax
+
+    @classmethod
+    def of(cls, options: Options, arrays: Arrays, moving: Mapping[str, Any]) -> "_Call":
+        """`moving` are tangents or the types of gradients."""
+        matrices = [own["w"] for own in (arrays, moving) if "w" in own]
+        stacks = Stacks.of(arrays["labels"].ndim, matrices, [*arrays.values(), *moving.values()])
+        rows = {**arrays, "labels": arrays["labels"] - arrays["ids"][..., 0]}
+        return cls(
+            stacks,
+            _padded(options, stacks.matrices(arrays["w"])),
+            {name: stacks.rows(x) for name, x in rows.items() if name not in ("w", "ids")},
+            Softmax(arrays["w"].shape[options.axis], options.softcap, options.with_entropy),
+        )
+
+    def by_token(self, rows: Arrays) -> dict[str, jax.Array]:
+        return {name: self.stacks.from_rows(x)[..., 0] for name, x in rows.items()}
 
 
-def forward(options: Options, arrays: Arrays) -> Partial:
-    def step(_: None, chunk: _Chunk) -> tuple[None, Partial]:
-        row_max = jnp.max(chunk.logits, -1, where=chunk.is_own, initial=-jnp.inf)
-        shifted = chunk.logits - row_max[..., None]
-        terms = jnp.exp(shifted)
-        sums = (jnp.sum(x, -1, where=chunk.is_own) for x in (terms, terms * shifted))
-        label_logit = jnp.where(chunk.is_label, chunk.logits, 0).sum(-1)
-        return None, Partial(*jnp.broadcast_arrays(row_max, *sums, label_logit))
+def finished(whole: Partial) -> dict[str, jax.Array]:
+    log_sum = jnp.log(whole.row_sum)
+    entropy = log_sum - whole.moment / whole.row_sum
+    return {"row_max": whole.row_max, "log_sum": log_sum, "label_logit": whole.label_logit, "entropy": entropy}
 
-    _, parts = _scan(options, arrays, step, None)
-    return parts.combined(lambda x: x.max(0), lambda terms: [x.sum(0) for x in terms])
+
+def forward(options: Options, arrays: Arrays) -> Arrays:
+    call = _Call.of(options, arrays, {})
+
+    def step(_: None, chunk: Arrays) -> tuple[None, Arrays]:
+        softmax = call.softmax._replace(labels=chunk["labels"])
+        return None, finished(Partial(**products.with_softmax(options.logits, chunk["x"], call.w, softmax)))
+
+    return call.by_token(tokens.scan(step, call.rows)[1])
 
 
 def tangent(options: Options, arrays: Arrays, tangents: Arrays) -> Arrays:
     """`arrays` include the forward pass's results, over the whole vocabulary."""
-    moving_w = _padded(options, tangents["w"]) if "w" in tangents else None
+    call = _Call.of(options, arrays, tangents)
+    moving_w = _padded(options, call.stacks.matrices(tangents["w"])) if "w" in tangents else None
 
-    def step(_: None, chunk: _Chunk) -> tuple[None, Arrays]:
-        factors = [(tangents["x"], chunk.w)] if "x" in tangents else []
-        if moving_w is not None:
-            factors.append(
-                (arrays["x"], jax.lax.dynamic_slice_in_dim(moving_w, chunk.start, len(chunk.is_own), options.axis))
-            )
-        moved = sum(_sums(options, *pair) for pair in factors)
-        return None, {name: (slope * moved).sum(-1) for name, slope in _slopes(options, arrays, chunk).items()}
+    def step(_: None, chunk: Arrays) -> tuple[None, Arrays]:
+        def sums(x: jax.Array, w: jax.Array) -> jax.Array:
+            return products.product(options.logits, x, w)[..., : call.softmax.size]
 
-    return {name: x.sum(0) for name, x in _scan(options, arrays, step, None)[1].items()}
+        logits, one = call.softmax.logits(sums(chunk["x"], call.w)), jnp.ones_like(chunk["log_sum"])
+        factors = (chunk.get("moving_x"), call.w), (chunk["x"], moving_w)
+        moved: Any = sum(sums(x, w) for x, w in factors if x is not None and w is not None)
+        names = ("log_sum", "entropy")[: 1 + options.with_entropy]
+        slopes = {name: _weighted(call.softmax, chunk, {name: one}).terms(logits) for name in names}
+        slopes["label_logit"] = (jnp.arange(call.softmax.size, dtype=jnp.int32) == chunk["labels"]).astype(one.dtype)
+        moved = call.softmax.through_cap(logits, moved)
+        return None, {name: (slope * moved).sum(-1, keepdims=True) for name, slope in slopes.items()}
+
+    moving_x = {"moving_x": call.stacks.rows(tangents["x"])} if "x" in tangents else {}
+    return call.by_token(tokens.scan(step, {**call.rows, **moving_x})[1])
 
 
 def backward(options: Options, arrays: Arrays, cotangents: Arrays, wanted: Types) -> Arrays:
-    """Likewise. The gradient of `w` is final chunk by chunk, and that of `x` is summed in float32."""
-    w, wide = arrays["w"], arrays["log_sum"].dtype
-    leading = [x.shape[: arrays["labels"].ndim] for x in jax.tree.leaves((arrays, cotangents, wanted))]
-    x = jnp.broadcast_to(arrays["x"], (*jnp.broadcast_shapes(*leading), arrays["x"].shape[-1]))
-    scale = _float16_scale(cotangents) if w.dtype == jnp.float16 else None
+    """Likewise."""
+    scale = _float16_scale(cotangents) if arrays["w"].dtype == jnp.float16 else 1
+    call = _Call.of(options, {**arrays, **{f"{name}_grad": x * scale for name, x in cotangents.items()}}, wanted)
+
+    def sums_grad(chunk: Arrays) -> tuple[jax.Array, None, Arrays]:
+        own = {name: chunk[f"{name}_grad"] for name in cotangents}
+        softmax = _weighted(call.softmax, chunk, own)
+        terms = products.with_softmax(options.logits, chunk["x"], call.w, softmax)["result"]
+        if "label_logit" in own:
+            terms = _with_labels(softmax, terms, chunk, own["label_logit"])
+        return terms, None, {}
+
+    return {name: x / scale for name, x in _gradients(options, call, sums_grad, wanted).items()}
+
+
+def both(options: Options, arrays: Arrays, wanted: Types) -> Arrays:
+    """The forward pass's results and the gradients of the summed loss, from one product for the logits.
+
+    It writes `exp(logits - shifts)` for a guess at each token's largest logit. The sums that normalise those terms
+    scale the rows of the other two products. That takes the range of bfloat16, and all of the vocabulary.
+    """
+    call = _Call.of(options, arrays, wanted)
+    sample = call.softmax._replace(size=min(_SAMPLED_WORDS, call.softmax.size), labels=call.rows["labels"])
+    words = jax.lax.slice_in_dim(call.w, 0, min(_SAMPLED_WORDS, call.w.shape[options.axis]), axis=options.axis)
+    guesses = products.with_softmax(options.logits, call.rows["x"], words, sample)["row_max"] + _ABOVE_THE_SAMPLE
+
+    def sums_grad(chunk: Arrays) -> tuple[jax.Array, jax.Array, Arrays]:
+        def attempt(shifts: jax.Array) -> dict[str, jax.Array]:
+            softmax = call.softmax._replace(labels=chunk["labels"], shifts=shifts)
+            return {**products.with_softmax(options.logits, chunk["x"], call.w, softmax), "shifts": shifts}
+
+        # A second attempt is the last. Unlike a `cond`, a loop that is not entered copies nothing.
+        made = jax.lax.while_loop(
+            lambda made: (jnp.abs(made["row_max"] - made["shifts"]) > _FURTHEST_GUESS).any(),
+            lambda made: attempt(made["row_max"]),
+            attempt(chunk["guesses"]),
+        )
+        rows = finished(Partial(*(made[name] for name in Partial._fields)))
+        slope = lse_slope(rows, chunk["z_loss"])
+        # The label's term is divided by it. So little is lost in its rounding.
+        slope = jnp.where(jnp.abs(slope) < 2.0**-24, 2.0**-24, slope)
+        normalisers = slope * jnp.exp((made["shifts"] - rows["row_max"]) - rows["log_sum"])
+        # At a label, 1 may cancel nearly all of the probability, which must then be as exact as the LSE.
+        softmax = _weighted(call.softmax, rows, {"log_sum": slope})
+        terms = _with_labels(softmax, made["result"], {**chunk, **rows}, -1, normalisers)
+        return terms, chunk["weights"] * normalisers, rows
+
+    call = call._replace(rows={**call.rows, "guesses": guesses})
+    return _gradients(options.for_derivative("backward"), call, sums_grad, wanted)
+
+
+def lse_slope(rows: Arrays, z_loss: jax.Array) -> jax.Array:
+    """Of a token's loss."""
+    return 1 + 2 * z_loss * (rows["row_max"] + rows["log_sum"])
+
+
+def _gradients(
+    options: Options, call: _Call, sums_grad: Callable[[Arrays], tuple[jax.Array, Any, Arrays]], wanted: Types
+) -> dict[str, jax.Array]:
+    """For a chunk, `sums_grad` gives the gradient of `x @ w`, any factors of its rows, and further results."""
     of_x, of_w = options.logits.between("result", "rhs", "lhs"), options.logits.between("lhs", "result", "rhs")
+    is_few = call.rows["x"].shape[1] <= _MOST_NARROW_CHUNKS * tokens.chunk_size(call.rows["x"])
+    dtype = call.w.dtype if is_few and call.w.dtype == jnp.bfloat16 else wide_type(call.w.dtype)
+    if is_transposed := options.axis == -2:
+        of_w = options.logits.between("result", "lhs", "rhs")
 
-    def gradient(contraction: Contraction, factors: Inputs, like: jax.ShapeDtypeStruct) -> jax.Array:
-        if scale is None:
-            return layers.product(contraction, factors, like)
-        return (layers.product(contraction, factors, like.update(dtype=wide)) / scale).astype(like.dtype)
+    def step(w_grad: jax.Array | None, chunk: Arrays) -> tuple[jax.Array | None, Arrays]:
+        (terms, factors, results), x = sums_grad(chunk), chunk["x"]
+        if "x" in wanted:
+            results = {**results, "x": products.product(of_x, terms, call.w) * (1 if factors is None else factors)}
+        if "w" in wanted:
+            x = x if factors is None else (x.astype(factors.dtype) * factors).astype(x.dtype)
+            lhs, rhs = (terms, x) if is_transposed else (x, terms)
+            w_grad = (
+                products.product(of_w, lhs, rhs, dtype) if w_grad is None else products.added(of_w, lhs, rhs, w_grad)
+            )
+        return w_grad, results
 
-    def step(grads: Arrays, chunk: _Chunk) -> tuple[Arrays, None]:
-        slopes, grads = _slopes(options, arrays, chunk), dict(grads)
-        terms: Any = sum(
-            (x if scale is None else x * scale)[..., None] * slopes[name] for name, x in cotangents.items()
-        )
-        sums_grad = spread(terms.astype(w.dtype), x[..., :1])
-        if "x" in grads:
-            grads["x"] += gradient(of_x, Inputs(sums_grad, chunk.w), jax.ShapeDtypeStruct(x.shape, wide))
-        if "w" in grads:
-            like = jax.ShapeDtypeStruct(grads["w"].shape[:-2] + chunk.w.shape[-2:], w.dtype)
-            part = gradient(of_w, Inputs(x, sums_grad), like)
-            grads["w"] = jax.lax.dynamic_update_slice_in_dim(grads["w"], part, chunk.start, options.axis)
-        return grads, None
-
-    zeros = {"x": jnp.zeros(x.shape, wide)} if "x" in wanted else {}
+    w_grad, rows = tokens.scan(step, call.rows)
+    results = call.by_token({name: x for name, x in rows.items() if name != "x"})
+    if "x" in wanted:
+        results["x"] = call.stacks.from_rows(rows["x"])
     if "w" in wanted:
-        zeros["w"] = _padded(options, jnp.zeros(wanted["w"].shape, w.dtype))
-    grads, _ = _scan(options, arrays, step, zeros)
-    if "w" in wanted:
-        grads["w"] = jax.lax.slice_in_dim(grads["w"], 0, w.shape[options.axis], axis=options.axis)
-    return grads
+        results["w"] = call.stacks.from_matrices(jax.lax.slice_in_dim(w_grad, 0, call.softmax.size, axis=options.axis))
+    return results
 
 
-def _scan(options: Options, arrays: Arrays, step: Callable[[Any, _Chunk], Any], carry: Any) -> Any:
-    """From last to first, so that a chunk overwrites what the one that overlaps it has written."""
-    size, w = arrays["w"].shape[options.axis], _padded(options, arrays["w"])
-    width, labels = _width(size), arrays["labels"][..., None] - arrays["ids"][..., :1]
-
-    # Checkpointed, or a second derivative would keep every chunk's logits.
-    @jax.checkpoint
-    def on_chunk(carry: Any, first: jax.Array) -> Any:
-        start = jnp.minimum(first, w.shape[options.axis] - width)
-        own, columns = (
-            jax.lax.dynamic_slice_in_dim(w, start, width, options.axis),
-            start + jnp.arange(width, dtype=jnp.int32),
-        )
-        logits, is_own = _sums(options, arrays["x"], own), (first <= columns) & (columns < size)
-        if options.softcap is not None:
-            logits = options.softcap * jnp.tanh(logits / options.softcap)
-        return step(carry, _Chunk(start, own, logits, is_own, is_own & (columns == labels)))
-
-    return jax.lax.scan(on_chunk, carry, jnp.arange(0, size, width, dtype=jnp.int32), reverse=True)
+def _weighted(softmax: Softmax, rows: Arrays, cotangents: Arrays) -> Softmax:
+    """Its terms are the logits' gradient, but for `label_logit`. `row_max` counts as a constant."""
+    normalisers, entropy_factors = jnp.exp(-rows["log_sum"]), None
+    factors = normalisers * cotangents.get("log_sum", 0)
+    if "entropy" in cotangents:
+        entropy_factors = -normalisers * cotangents["entropy"]
+        factors += entropy_factors * (rows["entropy"] - rows["log_sum"])
+    return softmax._replace(shifts=rows["row_max"], factors=factors, entropy_factors=entropy_factors)
 
 
-def _width(size: int) -> int:
-    chunks = max(_FEWEST_CHUNKS, -(-size // _WIDEST))
-    return -(-size // (chunks * _TILE)) * _TILE
+def _with_labels(softmax: Softmax, terms: jax.Array, rows: Arrays, cotangent: Any, divisors: Any = 1) -> jax.Array:
+    """Overwrites each label's term. Adding to it would leave the rounding of a probability near 1."""
+    labels, is_own = rows["labels"], (rows["labels"] >= 0) & (rows["labels"] < softmax.size)
+    logits = jnp.where(is_own, rows["label_logit"], rows["row_max"])
+    values = softmax.through_cap(logits, softmax.terms(logits) + cotangent) / divisors
+    places = (
+        *(jax.lax.broadcasted_iota(jnp.int32, labels.shape, axis) for axis in (0, 1)),
+        jnp.where(is_own, labels, -1),
+    )
+    options: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
+    return terms.at[places].set(values.astype(terms.dtype), **options)
 
 
 def _padded(options: Options, w: jax.Array) -> jax.Array:
-    """Only a vocabulary that is smaller than one tile needs any."""
-    widths = [(0, 0)] * w.ndim
-    widths[options.axis] = 0, max(_TILE - w.shape[options.axis], 0)
-    return jnp.pad(w, widths) if any(widths[options.axis]) else w
-
-
-def _sums(options: Options, x: jax.Array, w: jax.Array) -> jax.Array:
-    shape = (*jnp.broadcast_shapes(x.shape[:-1], w.shape[:-2]), w.shape[options.axis])
-    return layers.product(options.logits, Inputs(x, w), jax.ShapeDtypeStruct(shape, wide_type(x.dtype)))
-
-
-def _slopes(options: Options, arrays: Arrays, chunk: _Chunk) -> Arrays:
-    """The derivative of each result with respect to the sums of `x @ w`. `row_max` counts as a constant."""
-    shifted = chunk.logits - arrays["row_max"][..., None]
-    log_p = jnp.where(chunk.is_own, shifted - arrays["log_sum"][..., None], 0)
-    p = jnp.where(chunk.is_own, jnp.exp(log_p), 0)
-    slopes = {"log_sum": p, "label_logit": chunk.is_label.astype(p.dtype)}
-    if options.with_entropy:
-        slopes["entropy"] = -p * (log_p + arrays["entropy"][..., None])
-    if options.softcap is None:
-        return slopes
-    return {name: x * (1 - (chunk.logits / options.softcap) ** 2) for name, x in slopes.items()}
+    widths, size = [(0, 0)] * w.ndim, w.shape[options.axis]
+    widths[options.axis] = 0, -size % _WELL_ALIGNED
+    return jnp.pad(w, widths) if size % _ALIGNED else w
 
 
 def _float16_scale(cotangents: Arrays) -> jax.Array:

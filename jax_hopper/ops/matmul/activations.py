@@ -1,7 +1,7 @@
 """The `activation` argument, and its application by XLA where no kernel's epilogue does that."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -54,6 +54,8 @@ def applied(activation: str | Function, *sums: jax.Array) -> jax.Array:
     return value * wide[1] if len(wide) > activation.arity else value
 
 
-def after_product(activation: str | Function, dtype: Any, *sums: jax.Array) -> jax.Array:
-    """Its gradient keeps the sums alone, as a kernel's does."""
-    return jax.checkpoint(lambda *sums: applied(activation, *sums).astype(dtype))(*sums)
+def after_product(
+    activation: str | Function, dtype: Any, sums: Any, parts: Callable[[Any], Iterable[jax.Array]] = lambda x: [x]
+) -> jax.Array:
+    """Its gradient keeps the sums alone, as a kernel's does. Their `parts` are the arguments of `applied`."""
+    return jax.checkpoint(lambda sums: applied(activation, *parts(sums)).astype(dtype))(sums)

@@ -66,10 +66,9 @@ def gated_matmul(
     dtypes.check_fused([*operands.values()], dtype)
     like = result.update(dtype=dtypes.of_sums(dtype))
     if inputs.up is None:
-        sums = _both_sums(axes, inputs, like, options)
-    else:
-        sums = [evaluate(product, axes, Inputs(inputs.lhs, w), like, options) for w in (inputs.rhs, inputs.up)]
-    return activations.after_product(checked, dtype, *sums)
+        return activations.after_product(checked, dtype, _both_sums(axes, inputs, like, options), _halves)
+    sums = [evaluate(product, axes, Inputs(inputs.lhs, w), like, options) for w in (inputs.rhs, inputs.up)]
+    return activations.after_product(checked, dtype, sums, tuple)
 
 
 def _unpacked_shape(packed: tuple[int, ...], x: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
@@ -88,14 +87,19 @@ def paired(axes: Names) -> Names:
     return (*axes[:at], PAIR, *axes[at:])
 
 
-def _both_sums(axes: tuple[Names, ...], inputs: Inputs, like: jax.ShapeDtypeStruct, options: Any) -> list[jax.Array]:
-    """One product of twice the width, since the gated kernels need each weight to begin an array."""
+def _both_sums(axes: tuple[Names, ...], inputs: Inputs, like: jax.ShapeDtypeStruct, options: Any) -> jax.Array:
+    """One product of twice the width."""
     axes, (precision, out_sharding, request) = (axes[0], paired(axes[1]), paired(axes[2])), options
     letters = {"rows": "m", "k": "k", "columns": "n", PAIR: "p"}
     formula = "...{},...{}->...{}".format(*("".join(letters.get(axis, "") for axis in own) for own in axes))
     both = like.update(shape=(*like.shape[:-1], 2, like.shape[-1]))
     options = precision, _paired_sharding(out_sharding, like.ndim), request
-    return list(jnp.unstack(evaluate(functools.partial(jnp.einsum, formula), axes, inputs, both, options), axis=-2))
+    return evaluate(functools.partial(jnp.einsum, formula), axes, inputs, both, options)
+
+
+def _halves(both: jax.Array) -> list[jax.Array]:
+    """The gradient of `unstack` is a concatenation, which XLA gives a pass of its own."""
+    return [jax.lax.index_in_dim(both, at, -2, keepdims=False) for at in range(2)]
 
 
 def _paired_sharding(sharding: Any, rank: int) -> Any:

@@ -1,6 +1,6 @@
 """What the ops that are whole layers share: their dtypes, their checkpoint, and the products on each shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,13 +8,14 @@ import numpy as np
 from jax._src import source_info_util
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.ops import checks, dispatch
+from jax_hopper.ops import backends, checks, dispatch
 from jax_hopper.ops.matmul import passes
 from jax_hopper.ops.matmul.contraction import Contraction, arrange
 from jax_hopper.ops.matmul.evaluation import why_only_jax
+from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul import xla
-from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.matmul.params import Inputs, MatmulSpec
 from jax_hopper.spec.precision import Settled, is_algorithm, settled
 
 
@@ -53,8 +54,18 @@ def checkpointed[Result](function: Callable[..., Result], *arguments: Any) -> Re
 
 def product(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:
     """The operands have one dtype. Axes before the named ones are batch axes, as under `vmap`."""
-    reason = why_only_jax(inputs, result.dtype, contraction.precision, None)
-    if plain_inputs := dispatch.for_plain_jax(contraction.request, inputs, reason):
+    if plain_inputs := _for_plain_jax(contraction, inputs, result.dtype):
         spec, restore = arrange(contraction, plain_inputs, result, False)
         return restore(xla.multiply(spec)["result"])
     return passes.contract(contraction, inputs, result)
+
+
+def run(platform: Platform, contraction: Contraction, spec: MatmulSpec) -> Mapping[str, jax.Array]:
+    """For an operation of a layer's own, which has made the spec."""
+    if _for_plain_jax(contraction, spec.inputs, spec.dtype):
+        return xla.multiply(spec)
+    return dispatch.run(backends.MATMUL, contraction.request, spec, platform, spec.inputs)
+
+
+def _for_plain_jax(contraction: Contraction, inputs: Inputs, dtype: Any) -> Inputs | None:
+    return dispatch.for_plain_jax(contraction.request, inputs, why_only_jax(inputs, dtype, contraction.precision, None))

@@ -44,7 +44,7 @@ class _Passes:
         # Float16 may lack the range for the pre-activation, though it holds the result and the gradients.
         is_wide = saves and (self.result.dtype == jnp.float16 or inputs.lhs.dtype == jnp.float32)
         like = self.result.update(dtype=jnp.float32) if is_wide else self.result
-        outputs = fused.run(self.contraction, inputs, dict.fromkeys(written(inputs, saves), like))
+        outputs = fused.run(self.contraction, inputs, dict.fromkeys(written(inputs.up is not None, saves), like))
         return {**outputs, "result": outputs["result"].astype(self.result.dtype)}
 
     def saved(self, outputs: Arrays) -> Arrays:

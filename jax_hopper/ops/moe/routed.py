@@ -1,25 +1,25 @@
 """A product in which each row chooses its matrix by an id. Its derivatives are more such products.
 
 Rows come and go in the tokens' own order, and are sorted by expert only inside a device's part of the call. So a mesh
-sorts nothing across devices. Rows move by gathers alone, since a scatter would add them in no fixed order.
+sorts nothing across devices. No scatter adds rows up, since it would do so in no fixed order.
 """
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.ops.matmul import layers
-from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, Names
+from jax_hopper.ops.matmul.contraction import GROUPS, Contraction
 from jax_hopper.ops.moe.arguments import HIDDEN
+from jax_hopper.ops.moe.routing import Routing
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
-from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.broadcasting import sum_to
 from jax_hopper.spec.precision import wide_type
 
 
@@ -43,64 +43,22 @@ def product(contraction: Contraction, operands: Operands, shape: tuple[int, ...]
     return _operation(contraction, typed.vary_alike(operands), {"result": result}, _with_derivatives)["result"]
 
 
-class _Routing(NamedTuple):
-    shape: tuple[int, ...]  # Of the rows, before they are flattened and sorted.
-    order: jax.Array  # For each sorted row, its place in that shape.
-    group_sizes: jax.Array
-
-    @classmethod
-    def of(cls, experts: jax.Array, matrices: tuple[int, ...], shape: tuple[int, ...]) -> "_Routing":
-        """Matrices that `vmap` has stacked are more groups. A row with no expert goes past the last group."""
-        stacks, count = matrices[: experts.ndim], matrices[experts.ndim]
-        groups = math.prod(stacks) * count
-        ids = jnp.where((experts >= 0) & (experts < count), experts + count * _places(stacks), groups)
-        ids = jnp.broadcast_to(ids, shape).ravel()
-        sizes = jnp.sum(ids[:, None] == _places((groups,)), 0, jnp.int32)
-        return cls(shape, jnp.argsort(ids, stable=True).astype(jnp.int32), sizes)
-
-    def sorted(self, rows: jax.Array) -> jax.Array:
-        sources = jnp.broadcast_to(_places(rows.shape[: len(self.shape)]), self.shape).ravel()
-        return _take(jax.lax.collapse(rows, 0, len(self.shape)), _take(sources, self.order))
-
-    def unsorted(self, rows: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        places = jnp.zeros_like(self.order).at[self.order].set(_places(self.order.shape), unique_indices=True)
-        rows = _take(rows, places).reshape(self.shape + rows.shape[1:])
-        axes = [axis for axis, size in enumerate(self.shape) if size != like.shape[axis]]
-        return rows.sum(axes, wide_type(rows.dtype), keepdims=True).astype(like.dtype)
-
-
-def _places(shape: tuple[int, ...]) -> jax.Array:
-    return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
-
-
-def _take(rows: jax.Array, places: jax.Array) -> jax.Array:
-    return rows.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _on_device(_: Platform, contraction: Contraction, operands: Operands, results: Types) -> Arrays:
+def _on_device(platform: Platform, contraction: Contraction, operands: Operands, results: Types) -> Arrays:
     like, rank = results["result"], operands.experts.ndim
-    shapes = {"lhs": operands.lhs.shape, "rhs": operands.rhs.shape, "result": like.shape}
-    (matrices,) = (name for name in shapes if GROUPS in contraction.axes_of(name))
-    shape = jnp.broadcast_shapes(operands.experts.shape, *(own[:rank] for own in shapes.values()))
-    routing = _Routing.of(operands.experts - operands.ids[..., 0], shapes[matrices], shape)
-
-    def ragged_axes(name: str) -> Names:
-        return contraction.axes_of(name) if name == matrices else (RAGGED, *contraction.axes_of(name))
-
-    def ragged_shape(name: str) -> tuple[int, ...]:
-        own = shapes[name][rank:]
-        return (len(routing.group_sizes), *own[1:]) if name == matrices else (len(routing.order), *own)
-
-    lhs, rhs = (
-        x.reshape(ragged_shape(name)) if name == matrices else routing.sorted(x)
-        for name, x in (("lhs", operands.lhs), ("rhs", operands.rhs))
-    )
-    ragged = dataclasses.replace(
-        contraction, lhs=ragged_axes("lhs"), rhs=ragged_axes("rhs"), result=ragged_axes("result")
-    )
-    inputs = Inputs(lhs, rhs, group_sizes=routing.group_sizes)
-    sums = layers.product(ragged, inputs, like.update(shape=ragged_shape("result")))
-    return {"result": sums.reshape(like.shape) if matrices == "result" else routing.unsorted(sums, like)}
+    arrays: dict[str, Any] = {"lhs": operands.lhs, "rhs": operands.rhs, "result": like}
+    (matrices,) = (name for name in arrays if GROUPS in contraction.axes_of(name))
+    shape = jnp.broadcast_shapes(operands.experts.shape, *(x.shape[:rank] for x in arrays.values()))
+    experts = jnp.broadcast_to(operands.experts - operands.ids[..., 0], shape)
+    routing = Routing.of(platform, contraction, experts, arrays[matrices].shape[: rank + 1])
+    # The arrays of rows, with first the one that has the rows of a matrix.
+    others = (name for name in arrays if name != matrices)
+    sides = sorted(others, key=lambda name: contraction.axes_of(matrices)[1] not in contraction.axes_of(name))
+    if matrices == "result":
+        return {"result": routing.between(*(routing.sorted(arrays[name]) for name in sides)).reshape(like.shape)}
+    flat = arrays[matrices].reshape(-1, *(math.prod(arrays[name].shape[rank:]) for name in sides))
+    is_transposed = sides[0] == "result"
+    rows = routing.by_matrices(routing.sorted(arrays[sides[is_transposed]]), flat, is_transposed)["result"]
+    return {"result": sum_to(rows.reshape(shape + like.shape[rank:]).astype(wide_type(rows.dtype)), like)}
 
 
 def _axes(contraction: Contraction) -> Axes:

@@ -8,6 +8,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_hopper.spec.matmul.pullback import Pullback
+from jax_hopper.spec.matmul.softmax import Softmax
+
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
@@ -42,6 +45,14 @@ EPILOGUE_OPERANDS = ("lhs_scale", "rhs_scale", "bias")
 _RESULTS = ("result", "preactivation", "up_sums")
 
 
+class Indices(NamedTuple):
+    """For a ragged product with no batch: where each of its ragged rows lies in an array that has them in no order."""
+
+    lhs: jax.Array | None = None
+    rhs: jax.Array | None = None
+    result: jax.Array | None = None  # A permutation, for the results that are `scattered`.
+
+
 @dataclasses.dataclass(frozen=True)
 class MatmulSpec:
     """Each array is [*batch, groups, rows, columns], but for `group_sizes`, which is [*batch, groups].
@@ -60,6 +71,13 @@ class MatmulSpec:
     activation: str | None = None
     # Whether to write what the gradient needs: the pre-activation, and `lhs @ up`.
     saves_preactivation: bool = False
+    indices: Indices = dataclasses.field(default_factory=Indices)
+    # The layers ask for at most one of the rest.
+    is_packed: bool = False  # `rhs` holds `up` too, in the second half of its columns.
+    second: tuple[jax.Array, jax.Array] | None = None  # Like `lhs` and `rhs`. Their product is added.
+    addend: jax.Array | None = None  # Like the result, which may overwrite it.
+    softmax: Softmax | None = None
+    pullback: Pullback | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -67,11 +85,22 @@ class MatmulSpec:
 
     @property
     def k(self) -> int:
+        if self.lhs_transposed and self.indices.lhs is not None:
+            return len(self.indices.lhs)
         return self.inputs.lhs.shape[-2 if self.lhs_transposed else -1]
 
     @property
+    def is_gated(self) -> bool:
+        return self.inputs.up is not None or self.is_packed
+
+    @property
     def written(self) -> tuple[str, ...]:
-        return written(self.inputs, self.saves_preactivation)
+        return written(self.is_gated, self.saves_preactivation)
+
+    @property
+    def scattered(self) -> tuple[str, ...]:
+        """What is kept for the gradient, or else the result."""
+        return () if self.indices.result is None else self.written[self.saves_preactivation :]
 
     @property
     def unwritten(self) -> dict[str, Any]:
@@ -80,15 +109,15 @@ class MatmulSpec:
     @property
     def can_split_k(self) -> bool:
         """Among CTAs."""
-        return self.inputs.up is None and self.ragged is None
+        return all(x is None for x in (self.inputs.up, self.ragged, self.addend, self.softmax))
 
 
 def has_epilogue(inputs: Inputs, activation: str | None) -> bool:
     return activation is not None or any(name in EPILOGUE_OPERANDS for name in inputs.given())
 
 
-def written(inputs: Inputs, saves_preactivation: bool) -> tuple[str, ...]:
-    return _RESULTS[: 1 + saves_preactivation * (1 + (inputs.up is not None))]
+def written(is_gated: bool, saves_preactivation: bool) -> tuple[str, ...]:
+    return _RESULTS[: 1 + saves_preactivation * (1 + is_gated)]
 
 
 def finish(inputs: Inputs, activation: str | None, sums: jax.Array, up_sums: Any = None) -> dict[str, jax.Array]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, Inputs, MatmulSpec, finish, group_bounds
+from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.spec.precision import Settled, is_algorithm
 
 _RAGGED_K = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
@@ -50,6 +51,10 @@ def ragged_dot(lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, precision
 
 
 def multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
+    return unfused(spec, _multiply)
+
+
+def _multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
     def product(lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
         lhs, rhs = lhs.mT if spec.lhs_transposed else lhs, rhs.mT if spec.rhs_transposed else rhs
         if spec.inputs.group_sizes is None:

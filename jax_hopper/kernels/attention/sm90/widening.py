@@ -32,10 +32,7 @@ def pass_on(narrow: Pipeline, wide: Pipeline, index: gl.tensor, metadata: gl.tup
         bits |= runs[run][0]
     # Always true, but the release then waits for the loads.
     narrow.consumer_release(index, not ptx.any_in_warp(bits & ptx.opaque_zero(index) != 0))
-    if ptx.any_in_warp(ptx.warp_in_group() == 0) if len(metadata) > 0 else False:
-        wide.producer_acquire(index, metadata)
-    else:
-        wide.producer_acquire(index)
+    wide.producers_acquire(index, metadata)
     for part in gl.static_range(len(sources)):
         for start in gl.static_range(0, gl.constexpr(sources[part].numel), _STRIDE):
             _store(sources[part], targets[part], start, runs[(part * sources[0].numel + start) // _STRIDE])

@@ -1,6 +1,7 @@
 """The portable back end, and how its kernel is launched."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -13,6 +14,7 @@ from jax_hopper.kernels.common.strided import strided
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
 from jax_hopper.kernels.matmul.portable.kernel import Matrix, portable_matmul
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, MatmulSpec
+from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
@@ -49,7 +51,8 @@ def _run(spec: MatmulSpec, target: Target, config: PortableConfig) -> dict[str, 
         widened = jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype in FLOAT8_TYPES else x, spec.inputs)
         spec = dataclasses.replace(spec, inputs=widened)
     compiled = dataclasses.replace(config, split_k=1)  # One kernel serves any number.
-    return epilogue.with_split_k(spec, config.split_k, lambda spec: _launch(target, spec, compiled))
+    run = functools.partial(_launch, target, config=compiled)
+    return unfused(spec, lambda bare: epilogue.with_split_k(bare, config.split_k, run))
 
 
 def _launch(target: Target, spec: MatmulSpec, config: PortableConfig) -> dict[str, jax.Array]:

@@ -1,6 +1,7 @@
 """The Hopper back end, and how its kernel is launched."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ from triton import cdiv
 
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics, stream_k
+from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics, indexed, pullback, softmax, stream_k
 from jax_hopper.kernels.matmul.sm90.kernel import hopper_matmul
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
 from jax_hopper.toolchain.architectures import Feature
@@ -18,6 +19,7 @@ from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
 _ROW_ALIGNMENT = 16
+_SCATTERED = "scattered_"
 
 
 def _why_not(spec: MatmulSpec, _: Target) -> str | None:
@@ -57,43 +59,86 @@ def _fewest_for_as_many_waves(tiles: int, ctas: int) -> int:
 
 
 def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
-    (lhs, rhs, up), batch = spec.inputs[:3], spec.batch
-    columns, step = config.block_n >> (up is not None), descriptors.BOX_ROW_BYTES.value // lhs.dtype.itemsize
-    schedule = tile_scheduler.make_schedule(spec, config.block_m, columns, step)
-    result, most = jax.ShapeDtypeStruct(spec.shape, spec.dtype), target.multiprocessors // config.cluster
+    columns = config.block_n >> spec.is_gated
+    step = descriptors.BOX_ROW_BYTES.value // spec.inputs.lhs.dtype.itemsize
+    schedule, most = (
+        tile_scheduler.make_schedule(spec, config.block_m, columns, step),
+        target.multiprocessors // config.cluster,
+    )
     if config.cluster_k > 1:
         clusters = schedule.tiles
     elif spec.ragged or config.stream_k:
         clusters = min(schedule.tiles, most)
     else:
         clusters = _fewest_for_as_many_waves(schedule.tiles, most)
-    shares = stream_k.make_shares(schedule.tiles, clusters, cdiv(spec.k, step)) if config.stream_k else None
-    workspace = stream_k.workspace(clusters, config.block_m, config.block_n)
-    unused: dict[str, Any] = spec.unwritten | dict.fromkeys(() if config.stream_k else workspace)
-    # A tile is stored in halves, which may be narrower than a full box.
-    half_bytes = min(columns // 2 * spec.dtype.itemsize, descriptors.BOX_ROW_BYTES.value)
-    stored = descriptors.descriptor(result, spec.ragged == "rows", box_row_bytes=half_bytes)
+    reads, outputs = _writes(spec, config, columns)
+    reads |= _operands(spec, config)
+    if config.stream_k:
+        reads["shares"] = stream_k.make_shares(schedule.tiles, clusters, cdiv(spec.k, step))
+        outputs = stream_k.workspace(clusters, config.block_m, config.block_n) | outputs
+    if spec.ragged:
+        # Ragged tiles differ in length or are idle, so each goes to whichever CTA is free.
+        reads["counter"] = jnp.zeros(1, jnp.int32)
+    reads |= {"schedule": schedule, "TRANSPOSED": (spec.lhs_transposed, spec.rhs_transposed), "CONFIG": config}
+    unused: dict[str, Any] = {name: None for name in hopper_matmul.arg_names if name not in outputs}
     written = launch(
         hopper_matmul,
         target,
         ctas=clusters,
         cluster=config.ctas,
-        rhs=descriptors.descriptor(rhs, spec.ragged == "k"),
-        up=None if up is None else descriptors.descriptor(up),
-        lhs=descriptors.descriptor(lhs, spec.ragged == "k", config.lhs_rows),
-        stacks=tuple(descriptors.stack(x, batch) for x in (lhs, rhs, result)),
-        schedule=schedule,
-        shares=shares,
-        # Ragged tiles differ in length or are idle, so each goes to whichever CTA is free.
-        counter=jnp.zeros(1, jnp.int32) if spec.ragged else None,
-        epilogue_params=epilogue.make_epilogue(spec),
-        **unused,
-        outputs=(workspace if config.stream_k else {}) | dict.fromkeys(spec.written, stored),
-        updates=("counter",) if spec.ragged else (),
-        TRANSPOSED=(spec.lhs_transposed, spec.rhs_transposed),
-        CONFIG=config,
+        **unused | reads,
+        outputs=outputs,
+        updates=[name for name in ("counter", "addend") if name in reads],
     )
-    return {name: written[name] for name in spec.written}
+    results = {name.removeprefix(_SCATTERED): x for name, x in written.items()}
+    if spec.addend is not None:
+        results["result"] = written["addend"]
+    if spec.softmax is not None and spec.softmax.labels is not None:
+        results |= softmax.combined(written["partials"])
+    if spec.pullback is not None:
+        results["weights_grad"] = written["partials"].sum(0)
+    return {
+        name: x for name, x in results.items() if name not in ("counter", "addend", "heads", "semaphores", "partials")
+    }
+
+
+def _operands(spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, Any]:
+    (lhs, rhs, up), result = spec.inputs[:3], jax.ShapeDtypeStruct(spec.shape, spec.dtype)
+    described = functools.partial(descriptors.descriptor, ragged=spec.ragged == "k")
+
+    def gather(array: jax.Array, indices: jax.Array | None) -> indexed.Gather | None:
+        return None if indices is None else indexed.Gather(array, indexed.rows_of(indices, array.shape[-1]))
+
+    return {
+        "rhs": described(rhs),
+        "up": described(rhs if up is None else up) if spec.is_gated else None,
+        "up_start": spec.shape[-1] if spec.is_packed else None,
+        "lhs": described(lhs, box_rows=config.lhs_rows),
+        "second": (None, None) if spec.second is None else tuple(map(described, spec.second)),
+        "stacks": tuple(descriptors.stack(x, spec.batch) for x in (lhs, rhs, result)),
+        "gathers": (gather(lhs, spec.indices.lhs), gather(rhs, spec.indices.rhs)),
+    }
+
+
+def _writes(spec: MatmulSpec, config: heuristics.Sm90Config, columns: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments of the epilogue, and its outputs."""
+    result = jax.ShapeDtypeStruct(spec.shape, spec.dtype)
+    reads: dict[str, Any] = {"epilogue_params": epilogue.make_epilogue(spec)}
+    # A tile is stored in halves, which may be narrower than a full box.
+    half_bytes = min(columns // 2 * spec.dtype.itemsize, descriptors.BOX_ROW_BYTES.value)
+    stored = functools.partial(descriptors.descriptor, ragged=spec.ragged == "rows", box_row_bytes=half_bytes)
+    outputs: dict[str, Any] = {_SCATTERED + name: result for name in spec.scattered}
+    outputs |= {name: stored(result) for name in spec.written if name not in spec.scattered}
+    if spec.indices.result is not None:
+        reads["order"] = indexed.rows_of(spec.indices.result, spec.shape[-1])
+    if spec.addend is not None:
+        reads["addend"], outputs = stored(jnp.broadcast_to(spec.addend, spec.shape)), {}
+    if spec.pullback is not None:
+        reads["pullback"], outputs = pullback.arguments(spec, config.block_n)
+    if spec.softmax is not None:
+        reads["softmax"], partials = softmax.arguments(spec, config.block_n)
+        outputs = partials if spec.softmax.shifts is None else partials | outputs
+    return reads, outputs
 
 
 MATMUL = Backend("hopper", Feature.WGMMA, _why_not, heuristics.choose, _run)

@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
+from jax_hopper.kernels.matmul.sm90.pullback import PullbackStores
 from jax_hopper.kernels.matmul.sm90.stages import OutputTile, Stages
 from jax_hopper.kernels.matmul.sm90.stores import Stores
-from jax_hopper.kernels.sm90 import cluster, fragments
+from jax_hopper.kernels.sm90 import cluster, fragments, ptx
 
 # For each warpgroup, the step at which it writes the rest of the last tile. By then the first half has left.
 _PAUSES = gl.constexpr((3, 9))
@@ -20,6 +21,8 @@ def consumer(stages: Stages, stores: Stores, exchanges: gl.tuple, CONSUMER: gl.c
         cluster.join()
     if stages.pipeline.buffers[0].dtype.is_fp8():
         _sum_in_registers(stages, stores, exchanges, CONSUMER, CONFIG)
+    elif isinstance(stores, PullbackStores):
+        _sum_beside_pieces(stages, stores, CONSUMER)
     else:
         _sum_in_tensor_cores(stages, stores, exchanges, CONSUMER, CONFIG)
     tma.store_wait(0)
@@ -70,12 +73,36 @@ def _sum_in_tensor_cores(
 
 
 @gluon.jit
+def _sum_beside_pieces(stages: Stages, stores: PullbackStores, CONSUMER: gl.constexpr) -> None:
+    """Spreads a tile's epilogue evenly over the next tile. After the last, that is one of no steps."""
+    PIECES: gl.constexpr = 2 * stores.staging.shape[0]
+    DTYPE: gl.constexpr = stores.staging.dtype
+    step, is_last = gl.to_tensor(0), gl.to_tensor(False)
+    finished = OutputTile(step, step, step, step, (step, step), is_last, is_last)
+    late, acc = fragments.pack(fragments.zeros(stores.columns), DTYPE), fragments.zeros(2 * stores.columns)
+    while not is_last:
+        out = stages.receive_tile(step, CONSUMER)
+        is_last, done, running, loaded = out.steps == 0, step, warpgroup_mma_init(acc), stores.nothing_loaded()
+        for piece in range(-2, PIECES):
+            stop = step + gl.cdiv(out.steps * (piece + 3), PIECES + 2)
+            running, done = _multiply(stages, CONSUMER, step, False, (done, stop), running), stop
+            if piece == PIECES // 2:
+                stores.stage(fragments.unpack(late | ptx.opaque_zero(piece), DTYPE))
+            loaded = stores.take_turn(finished, piece, loaded)
+        acc = warpgroup_mma_wait(0, deps=[running])
+        stages.pipeline.consumer_release(done - 1, not is_last)
+        early, second = fragments.halves(acc)
+        stores.stage(early.to(DTYPE))
+        finished, late, step = out, fragments.pack(second, DTYPE), done
+
+
+@gluon.jit
 def _multiply(
     stages: Stages, CONSUMER: gl.constexpr, first: gl.tensor, resumes: gl.tensor, span: gl.tuple, acc: gl.tensor
 ) -> gl.tensor:
     """Some steps of the tile that begins at `first`. Leaves the last one's product running, and its stage held."""
     for step in range(span[0], span[1]):
-        stages.pipeline.consumer_wait(step)
+        stages.wait(step)
         rhs = stages.rhs(step, 0, acc.type.tensor_type.shape[1])
         acc = warpgroup_mma(stages.lhs(step, CONSUMER), rhs, acc, use_acc=(step > first) | resumes, is_async=True)
         warpgroup_mma_wait(1, deps=[acc])

@@ -69,3 +69,15 @@ def coordinates(source: tma.tensor_descriptor, origin: gl.tuple, row: gl.tensor,
         return _FAR, origin[0], origin[1] + row, column
     else:
         return origin[0], row, column
+
+
+@gluon.jit
+def without_descriptor(stop: gl.tensor) -> gl.tuple:
+    """An origin that serves `row_stop` alone."""
+    return stop, _FAR - stop
+
+
+@gluon.jit
+def row_stop(origin: gl.tuple) -> gl.tensor:
+    """Of ragged rows."""
+    return _FAR - origin[1]

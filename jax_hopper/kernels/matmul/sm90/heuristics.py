@@ -81,7 +81,7 @@ def _steps(spec: MatmulSpec) -> int:
 
 def _tiles(spec: MatmulSpec, config: Sm90Config) -> int:
     (results, rows, columns), partial_tiles = spec.shape[-3:], spec.inputs.rhs.shape[-3] // 2
-    column_tiles = cdiv(columns, config.block_n >> (spec.inputs.up is not None))
+    column_tiles = cdiv(columns, config.block_n >> spec.is_gated)
     return (
         config.split_k * math.prod(spec.batch) * results * (cdiv(rows, config.block_m) + partial_tiles) * column_tiles
     )
@@ -98,7 +98,7 @@ def _stages(config: Sm90Config, target: Target) -> int:
 
 
 def _shapes(spec: MatmulSpec) -> list[Sm90Config]:
-    is_gated, is_dense = spec.inputs.up is not None, spec.ragged is None
+    is_gated, is_dense = spec.is_gated, spec.ragged is None
     widths = (256,) if is_gated else (128, 64) if is_dense else (128,)
     if _has_few_rows(spec):
         # TMA takes several times as long to fill a row with zeros as to load one.
@@ -140,7 +140,7 @@ def _cycles(spec: MatmulSpec, target: Target, config: Sm90Config) -> float:
     tile = cdiv(_steps(spec), config.split_k * config.cluster_k) * _step_cycles(spec, config)
     cycles = waves * tile
     if _has_few_rows(spec):
-        weights = math.prod(spec.inputs.rhs.shape) * spec.inputs.rhs.dtype.itemsize << (spec.inputs.up is not None)
+        weights = math.prod(spec.inputs.rhs.shape) * spec.inputs.rhs.dtype.itemsize << spec.is_gated
         cycles = max(cycles, weights / _MEMORY_BYTES_PER_CYCLE)
     cycles += waves * _TILE_OVERHEAD
     cycles += (config.cluster_k - 1) * (_CLUSTER_PART_OVERHEAD + _part_bytes(config) / _CLUSTER_BYTES_PER_CYCLE)

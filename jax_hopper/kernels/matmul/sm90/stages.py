@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROWS
 from jax_hopper.kernels.sm90.aggregate import aggregate
@@ -30,10 +31,11 @@ class Stages:
     lhs_transposed: gl.constexpr
     rhs_transposed: gl.constexpr
     cuts_tiles: gl.constexpr
+    producer_warps: gl.constexpr
 
     @gluon.jit
     def allocate(
-        TYPES: gl.constexpr, TRANSPOSED: gl.constexpr, BLOCK_K: gl.constexpr, CONFIG: gl.constexpr
+        TYPES: gl.constexpr, TRANSPOSED: gl.constexpr, BLOCK_K: gl.constexpr, WARPS: gl.constexpr, CONFIG: gl.constexpr
     ) -> "Stages":
         if TRANSPOSED[1]:
             buffers: gl.tuple = (allocate_tiles(TYPES[1], CONFIG.stages, CONFIG.block_n, BLOCK_K),)
@@ -42,17 +44,32 @@ class Stages:
         for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
             buffers += (allocate_tiles(TYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
         return Stages(
-            Pipeline.over(buffers, 4 * CONFIG.consumers, 1, CONFIG.ctas, CONFIG.cluster > 1),
+            Pipeline.over(buffers, 4 * CONFIG.consumers, WARPS, CONFIG.ctas, CONFIG.cluster > 1),
             TRANSPOSED[0],
             TRANSPOSED[1],
             CONFIG.stream_k or CONFIG.cluster_k > 1,
+            WARPS,
         )
 
     @gluon.jit
     def send_tile(self, step: gl.tensor, tile: OutputTile) -> None:
         """On the tile's first step."""
         words = (tile.steps, tile.batch, tile.row, tile.column) + tile.origin
-        self.pipeline.producer_acquire(step, words + (tile.resumes, tile.is_sent) if self.cuts_tiles else words)
+        self.send_words(step, words + (tile.resumes, tile.is_sent) if self.cuts_tiles else words)
+
+    @gluon.jit
+    def send_words(self, step: gl.tensor, words: gl.tuple) -> None:
+        if self.producer_warps == 1:
+            self.pipeline.producer_acquire(step, words)
+        else:
+            self.pipeline.producers_acquire(step, words)
+
+    @gluon.jit
+    def wait(self, step: gl.tensor) -> None:
+        self.pipeline.consumer_wait(step)
+        if self.producer_warps > 1:
+            # Unlike TMA, `cp.async` does not write through the proxy by which `wgmma` reads.
+            fence_async_shared()
 
     @gluon.jit
     def receive_tile(self, step: gl.tensor, CONSUMER: gl.constexpr) -> OutputTile:

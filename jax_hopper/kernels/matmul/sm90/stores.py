@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from jax_hopper.kernels.matmul import epilogue
-from jax_hopper.kernels.matmul.sm90 import descriptors
+from jax_hopper.kernels.matmul.sm90 import descriptors, indexed
 from jax_hopper.kernels.matmul.sm90.stages import OutputTile
 from jax_hopper.kernels.sm90 import fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
@@ -13,32 +13,37 @@ from jax_hopper.kernels.sm90.aggregate import aggregate
 
 @aggregate
 class Stores:
-    targets: gl.tuple  # Of the result, and of whatever is kept for the gradient.
-    staging: gl.shared_memory_descriptor
+    # For the result, and then whatever is kept for the gradient: descriptors, and after them pointers for a scatter.
+    targets: gl.tuple
+    scattered: gl.tuple
+    order: gl.tuple  # Of a scatter, if there is one.
+    staging: gl.tuple  # A buffer, if there are descriptors.
     epilogue_params: gl.tuple
     columns: gl.constexpr  # Of sums in a half.
     is_gated: gl.constexpr
+    adds: gl.constexpr  # To what the target holds.
 
     @gluon.jit
-    def allocate(
-        targets: gl.tuple, epilogue_params: gl.tuple, IS_GATED: gl.constexpr, CONFIG: gl.constexpr
-    ) -> "Stores":
-        BOX: gl.constexpr = targets[0].layout
-        SHAPE: gl.constexpr = [descriptors.BOX_ROWS, descriptors.STAGED_BOXES * targets[0].block_shape[-1]]
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(BOX.swizzle_byte_width, BOX.element_bitwidth)
-        staging = gl.allocate_shared_memory(targets[0].dtype, SHAPE, LAYOUT)
-        return Stores(targets, staging, epilogue_params, CONFIG.block_n // 2, IS_GATED)
+    def allocate_staging(targets: gl.tuple) -> gl.tuple:
+        if len(targets) == 0:
+            return ()
+        else:
+            BOX: gl.constexpr = targets[0].layout
+            SHAPE: gl.constexpr = [descriptors.BOX_ROWS, descriptors.STAGED_BOXES * targets[0].block_shape[-1]]
+            LAYOUT: gl.constexpr = gl.NVMMASharedLayout(BOX.swizzle_byte_width, BOX.element_bitwidth)
+            return (gl.allocate_shared_memory(targets[0].dtype, SHAPE, LAYOUT),)
 
     @gluon.jit
     def prefetch(self) -> None:
         """Brings the result's descriptor into TMA's cache, by a store that lies past the last matrix."""
-        tma.async_store(self.targets[0], (2**30, 0, 0), self.staging.slice(0, self.targets[0].block_shape[-1], 1))
+        tma.async_store(self.targets[0], (2**30, 0, 0), self.staging[0].slice(0, self.targets[0].block_shape[-1], 1))
 
     @gluon.jit
     def load_operands(self, out: OutputTile, HALF: gl.constexpr) -> gl.tuple:
         """Each thread loads one column's, since all of its own would not fit in registers while it waits."""
         columns = out.column + HALF * self.columns + gl.arange(0, self.columns, gl.BlockedLayout([1], [32], [4], [0]))
-        return epilogue.load_operands(self.epilogue_params, out.batch, out.row + fragments.rows(), columns)
+        operands = epilogue.load_operands(self.epilogue_params, out.batch, out.row + fragments.rows(), columns)
+        return (operands, [indexed.places(order, out) for order in self.order])
 
     @gluon.jit
     def write(self, out: OutputTile, HALF: gl.constexpr, sums: gl.tensor, operands: gl.tuple) -> None:
@@ -46,10 +51,13 @@ class Stores:
             preactivation, up_sums = fragments.halves(sums)
             tiles: gl.tuple = (epilogue.activate(self.epilogue_params, preactivation) * up_sums, preactivation, up_sums)
         else:
-            preactivation = epilogue.scale_and_add(self.epilogue_params, sums, self._spread(operands, sums))
+            preactivation = epilogue.scale_and_add(self.epilogue_params, sums, self._spread(operands[0], sums))
             tiles = (epilogue.activate(self.epilogue_params, preactivation), preactivation)
         for index in gl.static_range(len(self.targets)):
             self._store(self.targets[index], out, HALF * preactivation.shape[1], tiles[index])
+        for index in gl.static_range(len(self.scattered)):
+            column, tile = out.column + HALF * preactivation.shape[1], tiles[len(self.targets) + index]
+            indexed.scatter(self.scattered[index], self.order[0], operands[1][0], column, tile)
 
     @gluon.jit
     def _spread(self, operands: gl.tuple, sums: gl.tensor) -> gl.tuple:
@@ -66,16 +74,19 @@ class Stores:
 
     @gluon.jit
     def _store(self, target: tma.tensor_descriptor, out: OutputTile, COLUMN: gl.constexpr, tile: gl.tensor) -> None:
-        if tile.shape[1] > self.staging.shape[1]:
+        if tile.shape[1] > self.staging[0].shape[1]:
             left, right = fragments.halves(tile)
             self._store(target, out, COLUMN, left)
             self._store(target, out, COLUMN + left.shape[1], right)
         else:
             BOX: gl.constexpr = target.block_shape[-1]
-            staging, rounded = self.staging.slice(0, tile.shape[1], 1), tile.to(self.staging.dtype)
+            staging, rounded = self.staging[0].slice(0, tile.shape[1], 1), tile.to(self.staging[0].dtype)
             tma.store_wait(0)
             staging.store(rounded)
             fence_async_shared()
             for box in gl.static_range(0, tile.shape[1], BOX):
                 at = descriptors.coordinates(target, out.origin, out.row, out.column + COLUMN + box)
-                tma.async_store(target, at, staging.slice(box, BOX, 1))
+                if self.adds:
+                    tma.async_atomic_add(target, at, staging.slice(box, BOX, 1))
+                else:
+                    tma.async_store(target, at, staging.slice(box, BOX, 1))

@@ -1,0 +1,75 @@
+"""One device's rows in the order of their experts, and the ragged products that read and write them by index."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_hopper.ops.matmul import layers
+from jax_hopper.ops.matmul.contraction import Contraction
+from jax_hopper.ops.transforms.platform import Platform
+from jax_hopper.spec.matmul.params import Indices, Inputs, MatmulSpec
+from jax_hopper.spec.matmul.unfused import take
+
+
+class Rows(NamedTuple):
+    """They are sorted, or `indices` sort them."""
+
+    array: jax.Array  # [rows, columns].
+    indices: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    platform: Platform
+    contraction: Contraction  # For its precision and its request.
+    shape: tuple[int, ...]  # Of the rows, before they are flattened and sorted.
+    order: jax.Array  # For each sorted row, its place in that shape.
+    group_sizes: jax.Array
+
+    @classmethod
+    def of(cls, platform: Platform, contraction: Contraction, experts: jax.Array, groups: tuple[int, ...]) -> "Routing":
+        """`groups` has an entry for each axis of `experts`, and then counts those.
+
+        Matrices that `vmap` has stacked are more groups. A row with no expert goes past the last group.
+        """
+        count, total = groups[-1], math.prod(groups)
+        ids = jnp.where((experts >= 0) & (experts < count), experts + count * _places(groups[:-1]), total)
+        sizes = jnp.sum(ids.reshape(-1, 1) == _places((total,)), 0, jnp.int32)
+        return cls(platform, contraction, ids.shape, jnp.argsort(ids.ravel(), stable=True).astype(jnp.int32), sizes)
+
+    def sorted(self, array: jax.Array) -> Rows:
+        leading, own = array.shape[: len(self.shape)], array.shape[len(self.shape) :]
+        sources = jnp.broadcast_to(_places(leading), self.shape).ravel()
+        indices = self.order if leading == self.shape else take(sources, self.order, 0)
+        return Rows(array.reshape(math.prod(leading), math.prod(own)), indices)
+
+    def by_matrices(
+        self, rows: Rows, matrices: jax.Array, transposed: bool, up: jax.Array | None = None, **fields: Any
+    ) -> Mapping[str, jax.Array]:
+        """`matrices` is [groups, K, N]. `fields` are those of the spec, and say which results are scattered."""
+        columns = matrices.shape[1 if transposed else 2] >> fields.get("is_packed", False)
+        inputs = Inputs(rows.array[None], matrices, up, group_sizes=self.group_sizes)
+        # An activated result is only ever multiplied again, and so stays sorted.
+        is_scattered = "activation" not in fields or fields.get("saves_preactivation") or "pullback" in fields
+        indices = Indices(rows.indices, None, self.order if is_scattered else None)
+        shape = 1, len(self.order), columns
+        return self._run(inputs, shape, rhs_transposed=transposed, ragged="rows", indices=indices, **fields)
+
+    def between(self, lhs: Rows, rhs: Rows) -> jax.Array:
+        """For each group, the sum of the outer products of its rows."""
+        inputs = Inputs(lhs.array[None], rhs.array[None], group_sizes=self.group_sizes)
+        shape = len(self.group_sizes), lhs.array.shape[1], rhs.array.shape[1]
+        indices = Indices(lhs.indices, rhs.indices)
+        return self._run(inputs, shape, lhs_transposed=True, ragged="k", indices=indices)["result"]
+
+    def _run(self, inputs: Inputs, shape: tuple[int, ...], **fields: Any) -> Mapping[str, jax.Array]:
+        spec = MatmulSpec(inputs, shape, inputs.lhs.dtype, self.contraction.precision, **fields)
+        return layers.run(self.platform, self.contraction, spec)
+
+
+def _places(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
