@@ -9,6 +9,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+import jax_hopper
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -24,6 +26,24 @@ class Config:
     dot_general: Callable[..., jax.Array] = jax.lax.dot_general
     # With a policy, the layers are one `scan` of a checkpointed block, and their parameters are stacked.
     checkpoint_policy: Callable[..., bool] | None = None
+    experts: int = 0  # If there are any, they replace each MLP, and a token goes to two of them.
+    implementation: str | None = None  # Of the experts and the loss.
+
+
+class Experts(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        config, init = self.config, nn.initializers.lecun_normal(batch_axis=0)
+        logits, experts = jax.lax.top_k(nn.Dense(config.experts, use_bias=False, name="router")(x), 2)
+        w_gate, w_up = (
+            self.param(name, init, (config.experts, config.width, 2 * config.width)) for name in ("gate", "up")
+        )
+        w_down = self.param("down", init, (config.experts, 2 * config.width, config.width))
+        return jax_hopper.moe(
+            x, w_gate, w_up, w_down, experts, nn.softmax(logits), implementation=config.implementation
+        )
 
 
 class Block(nn.Module):
@@ -45,7 +65,10 @@ class Block(nn.Module):
             name="attention",
         )
         x += attention(norm(name="attention_norm")(x), mask=mask)
-        hidden = dense(4 * config.width, name="up")(norm(name="mlp_norm")(x))
+        normed = norm(name="mlp_norm")(x)
+        if config.experts:
+            return x + Experts(config, name="experts")(normed)
+        hidden = dense(4 * config.width, name="up")(normed)
         return x + dense(config.width, name="down")(nn.gelu(hidden))
 
 
@@ -54,7 +77,10 @@ class GPT(nn.Module):
     decode: bool = False
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, first_position: jax.Array | int = 0) -> jax.Array:
+    def __call__(
+        self, tokens: jax.Array, first_position: jax.Array | int = 0, labels: jax.Array | None = None
+    ) -> jax.Array:
+        """The logits or, given `labels`, the mean loss."""
         config = self.config
         embed = nn.Embed(config.vocabulary, config.width, dtype=config.dtype, name="tokens")
         places = nn.Embed(config.context, config.width, dtype=config.dtype, name="positions")
@@ -71,6 +97,10 @@ class GPT(nn.Module):
                 x = Block(config, self.decode, name=f"block{layer}")(x, mask)
         x = nn.LayerNorm(epsilon=1e-5, dtype=config.dtype, name="norm")(x)
         table = embed.embedding.astype(config.dtype)
+        if labels is not None:
+            return jax_hopper.linear_cross_entropy(
+                x, table, labels, transpose_w=True, reduction="mean", implementation=config.implementation
+            )
         return jnp.einsum("btd,vd->btv", x, table, _dot_general=config.dot_general).astype(jnp.float32)
 
 

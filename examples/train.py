@@ -30,12 +30,13 @@ def implementation_in(program: str, kernel: str) -> str:
     return next((name for name in ("hopper", "portable") if f"{name}_{kernel}" in program), "xla")
 
 
-def configure(implementation: str | None, products: bool) -> gpt.Config:
+def configure(implementation: str | None, products: bool, experts: int = 0) -> gpt.Config:
     on_gpu = jax.default_backend() == "gpu"
     context, width, layers = (256, 256, 4) if on_gpu else (128, 128, 2)
     attention_fn = jax_hopper.flax.attention_fn(is_causal=True, implementation=implementation)
     dtype = jnp.bfloat16 if on_gpu else jnp.float32
     config = gpt.Config(128, context, width, width // 64, layers, attention_fn, dtype, passes_mask=False)
+    config = dataclasses.replace(config, experts=experts, implementation=implementation)
     dot_general = functools.partial(jax_hopper.dot_general, implementation=implementation)
     return dataclasses.replace(config, dot_general=dot_general) if products else config
 
@@ -51,8 +52,7 @@ def fit(config: gpt.Config, params: Any, steps: int, report: Callable[[str], Non
     optimiser = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps, 3e-4), b2=0.99)
 
     def loss_of(params: Any, windows: jax.Array) -> jax.Array:
-        logits = gpt.GPT(config).apply({"params": params}, windows[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+        return gpt.GPT(config).apply({"params": params}, windows[:, :-1], labels=windows[:, 1:])
 
     def update(state: Any, windows: jax.Array) -> tuple[Any, jax.Array]:
         params, moments = state
@@ -88,9 +88,14 @@ def fit(config: gpt.Config, params: Any, steps: int, report: Callable[[str], Non
 
 
 def train(
-    steps: int, implementation: str | None = None, report: Callable[[str], None] = print, *, products: bool = False
+    steps: int,
+    implementation: str | None = None,
+    report: Callable[[str], None] = print,
+    *,
+    products: bool = False,
+    experts: int = 0,
 ) -> Run:
-    config = configure(implementation, products)
+    config = configure(implementation, products, experts)
     run = fit(config, initial_params(config), steps, report)
     prompt = np.frombuffer(_PROMPT.encode(), np.uint8).astype(np.int32)
     sample = gpt.sample(config, run.params, prompt, config.context, 0.6, jax.random.key(1))
@@ -102,11 +107,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=900)
     parser.add_argument("--implementation", choices=["triton", "hopper", "portable", "xla"])
-    parser.add_argument("--products", action="store_true", help="also run every matrix product through jax_hopper")
+    parser.add_argument("--products", action="store_true", help="also run the dense layers through jax_hopper")
+    parser.add_argument("--experts", type=int, default=0, metavar="N", help="replace each MLP with N experts, top-2")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, got {arguments.steps}")
-    train(arguments.steps, arguments.implementation, lambda line: print(line, flush=True), products=arguments.products)
+    if arguments.experts and arguments.experts < 2:
+        parser.error(f"--experts must be at least 2, or 0 for a dense model, got {arguments.experts}")
+    report = functools.partial(print, flush=True)
+    train(arguments.steps, arguments.implementation, report, products=arguments.products, experts=arguments.experts)
 
 
 if __name__ == "__main__":

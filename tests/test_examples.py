@@ -23,6 +23,22 @@ def test_demo_learns_and_names_its_implementation():
     assert lines[-1].startswith("Sample: The value of ") and len(lines[-1]) > 100
 
 
+def test_demo_learns_with_experts_and_samples_from_them():
+    lines = []
+    run = train.train(30, None, lines.append, experts=4)
+    assert np.mean(run.losses[-5:]) < 0.7 * run.losses[0]
+    assert len(run.params["block0"]["experts"]["down"]) == 4 and "down" not in run.params["block0"]
+    assert lines[-1].startswith("Sample: The value of ") and len(lines[-1]) > 100
+
+
+@pytest.mark.parametrize("count", ["1", "-2"])
+def test_demo_refuses_too_few_experts(count, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train", "--experts", count])
+    with pytest.raises(SystemExit):
+        train.main()
+    assert "--experts must be at least 2" in capsys.readouterr().err
+
+
 @pytest.mark.thorough
 def test_scanned_model_trains_on_a_mesh_as_on_one_device_and_gathers_nothing():
     with jax.default_device(jax.devices("cpu")[0]):
@@ -50,6 +66,10 @@ def test_demo_trains_on_the_kernels_as_it_does_on_xla():
     np.testing.assert_allclose(ours.losses[:20], theirs.losses[:20], rtol=5e-3)
     # Later the runs drift apart step by step, as any two roundings do, but fall together.
     np.testing.assert_allclose(*(np.reshape(run.losses, (-1, 50)).mean(1) for run in (ours, theirs)), rtol=5e-2)
+    # One layer and no sample, to compile little. A named implementation raises an error rather than fall back.
+    config = dataclasses.replace(train.configure("hopper", products=False, experts=4), layers=1)
+    losses = train.fit(config, train.initial_params(config), 40, print).losses
+    assert np.mean(losses[-5:]) < 0.7 * losses[0]
 
 
 def downloaded(example, *arguments):
