@@ -35,7 +35,7 @@ def load() -> None:
             importlib.import_module(f"jax.experimental.pallas.ops.gpu.{module}")
 
 
-def _output(tiles: Tiles, lhs: jax.Array, rhs: jax.Array, _: jax.Array, sizes: jax.Array) -> jax.Array:
+def _output(tiles: Tiles, lhs: jax.Array, rhs: jax.Array, _: jax.Array | None, sizes: jax.Array) -> jax.Array:
     from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 
     return ragged_dot(lhs, rhs, group_sizes=sizes, **tiles._asdict())
@@ -53,16 +53,39 @@ def _rhs_grad(tiles: Tiles, lhs: jax.Array, _: jax.Array, cotangent: jax.Array, 
     return transposed_ragged_dot(lhs, cotangent, group_sizes=sizes, **tiles._asdict())
 
 
+def _fitted(choices: tuple[Tiles, ...], width: int) -> list[Tiles]:
+    whole = (x for x in choices if width % x.block_n == 0)
+    return [x._replace(grid_block_n=math.gcd(x.grid_block_n, width // x.block_n)) for x in whole]
+
+
 def candidates(k: int, n: int) -> tuple[Candidates, ...]:
     """For the output and both gradients. Each program takes `lhs`, `rhs`, the cotangent and the group sizes."""
 
-    def fitting(product: Callable[..., jax.Array], choices: tuple[Tiles, ...], width: int) -> Candidates:
-        whole = (x for x in choices if width % x.block_n == 0)
-        fitted = (x._replace(grid_block_n=math.gcd(x.grid_block_n, width // x.block_n)) for x in whole)
-        return {f"{product.__name__[1:]} in {x}": functools.partial(product, x) for x in fitted}
+    def fitting(result: Callable[..., jax.Array], choices: tuple[Tiles, ...], width: int) -> Candidates:
+        return {f"{result.__name__[1:]} in {x}": functools.partial(result, x) for x in _fitted(choices, width)}
 
     return (
         fitting(_output, _RAGGED_M_TILES, n),
         fitting(_lhs_grad, _RAGGED_M_TILES, k),
         fitting(_rhs_grad, _RAGGED_K_TILES, n),
     )
+
+
+def best_tiles(k: int, n: int) -> tuple[Tiles, Tiles, Tiles]:
+    """For the output and both gradients, by a rule that gives every winner in the published `matmul` suite."""
+    return _fitted(_RAGGED_M_TILES, n)[-1], _fitted(_RAGGED_M_TILES, k)[-1], _fitted(_RAGGED_K_TILES, n)[0]
+
+
+@jax.custom_vjp
+def product(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+    """As `jax.lax.ragged_dot`, with its gradients, in the best tiles."""
+    return _output(best_tiles(*rhs.shape[1:])[0], lhs, rhs, None, sizes)
+
+
+def _pullback(arguments: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    lhs, rhs, sizes = arguments
+    _, for_lhs, for_rhs = best_tiles(*rhs.shape[1:])
+    return _lhs_grad(for_lhs, lhs, rhs, cotangent, sizes), _rhs_grad(for_rhs, lhs, rhs, cotangent, sizes), None
+
+
+product.defvjp(lambda *arguments: (product(*arguments), arguments), _pullback)

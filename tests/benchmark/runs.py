@@ -20,7 +20,7 @@ from benchmarks.flex import FLEX
 from benchmarks.llama import Shape
 from benchmarks.record import OURS, Record
 
-TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32)
+TINY = training.Workload("tiny", Shape(2, 32, 4, 2, 8, 64, 50), 32, {}, training.CUDNN)
 
 
 def _timed(workload, baselines, **more):
@@ -40,8 +40,6 @@ def made_up(seed=0):
         (x, "forward and backward") for x in GRID + LAYERS
     ]
     times = {OURS: 10, "cuDNN": 11, "Float8": 6, **{f"Pages of {size}": 11 for size in decode_workloads.PAGE_SIZES}}
-    seconds = {OURS: 0.2, training.OUR_ATTENTION: 0.2, training.CUDNN: 0.22}
-    step = {"tokens": 8192, "seconds": seconds, "peak_bytes": dict.fromkeys(seconds, 4e10), "out_of_memory": ["Flax"]}
     rows = {
         "attention": [
             {"workload": x.name, "pass": y, **rates, "tflops": dict(rates["tflops"]), "peers": ["cuDNN", "FA3"]}
@@ -67,7 +65,13 @@ def made_up(seed=0):
             for x in scaling.WORKLOADS
             for y in ("forward", "backward")
         ],
-        "training": [{"workload": training.WORKLOADS[0].name, **step}],
+        "training": [
+            {"workload": x.name, "tokens": x.length, "seconds": seconds, "out_of_memory": too_large}
+            | {"peak_bytes": dict.fromkeys(seconds, 4e10) | {OURS: 3e10}}
+            for x in training.WORKLOADS
+            for too_large in [[name for name in x.implementations if name == training.FLAX]]
+            for seconds in [{name: 0.2 for name in x.implementations if name not in too_large} | {x.baseline: 0.22}]
+        ],
         "corners": list(
             {x.name: _timed(x, corner.baselines) for corner in corners.CORNERS for x in corner.workloads}.values()
         ),

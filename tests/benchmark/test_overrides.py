@@ -12,7 +12,6 @@ from benchmarks import (
     machine,
     overrides,
     suites,
-    training,
 )
 from benchmarks.__main__ import main
 from benchmarks.llama import Ops
@@ -42,7 +41,7 @@ def test_a_config_reaches_compile_threads_and_does_not_outlast_its_run():
         ("matmul", "Product: 4096"),
         ("decode", "B=1 S=2048"),
         ("scaling", "vmap: attention"),
-        ("training", ""),
+        ("training", "Llama"),
     ],
 )
 def test_every_suite_traces_our_calls_under_the_config(suite, pattern, monkeypatch):
@@ -68,12 +67,11 @@ def test_every_suite_traces_our_calls_under_the_config(suite, pattern, monkeypat
     elif suite == "scaling":
         workload = dataclasses.replace(workload, ours=dataclasses.replace(workload.ours, function=call))
     elif suite == "training":
-        workload = TINY
+        workload = dataclasses.replace(TINY, implementations={OURS: Ops(call)})
     monkeypatch.setitem(suites.SUITES, suite, suites.SUITES[suite]._replace(workloads=[workload]))
     monkeypatch.setattr(jax_hopper, "attention", call)
     monkeypatch.setattr(f"benchmarks.{suite}.jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
     monkeypatch.setattr("benchmarks.attention.baselines", lambda _: ())
-    monkeypatch.setattr(training, "implementations", lambda: {OURS: Ops(call)})
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Restored afterwards, since training sets it.
     with pytest.raises(RuntimeError, match="traced"):
         list(suites.measure(suite, "", {KEY: 2}))

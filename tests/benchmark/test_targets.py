@@ -63,7 +63,7 @@ def test_other_suites_tables_and_targets():
     text = report.text(run)
     assert "T=512 | 10.0 | 11.0 | 5.0 |  | **0.500** | 2000 | 50% |" in text
     assert "T=512 | +10.0% | +10.0% | +10.0% | 1.833 |" in text
-    assert "| jax_hopper | 40,960 | 200.0 | 40.0 | 1.100 | 1.000 | yes |" in text
+    assert "| jax_hopper | 40,960 | 200.0 | 30.0 | 1.100 | 1.200 | **no** |" in text
 
 
 def test_few_queries_are_held_to_the_default_of_fa3_and_to_its_best():
@@ -115,7 +115,9 @@ def test_part_of_a_grid_gives_no_mean():
 @pytest.mark.parametrize("factor", [0.1, 1, 10])
 def test_each_target_is_judged_once_beside_its_figure(factor):
     run = suites.load(publish.ROOT / publish.RECORD)
-    run.suites = made_up().suites | run.suites
+    whole = made_up().suites
+    run.suites = whole | run.suites
+    run.suites["training"] += whole["training"][len(run.suites["training"]) :]
     for row in (row for rows in run.suites.values() for row in rows):
         for rates in (row[key] for key in ("tflops", "microseconds", "seconds") if key in row):
             rates["ours" if "ours" in rates else OURS] *= factor

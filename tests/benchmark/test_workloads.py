@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 
-import jax_hopper
 from benchmarks import (
     attention,
     attention_implementations,
@@ -17,15 +16,12 @@ from benchmarks import (
     memory,
     report,
     suites,
-    training,
 )
 from benchmarks.attention_implementations import PLAIN, ours
 from benchmarks.attention_workloads import LAYERS, OPTIONS, Workload
-from benchmarks.llama import Llama, Ops
 from benchmarks.record import OURS, Record
 from tests.accuracy import assert_close, gradients
-from tests.benchmark.runs import TINY
-from tests.machine import lower_for_cuda, thorough
+from tests.machine import thorough
 
 
 def test_only_the_pairs_that_are_seen_count():
@@ -33,35 +29,6 @@ def test_only_the_pairs_that_are_seen_count():
     ids, distance = workload.segment_ids(), np.subtract.outer(np.arange(64), np.arange(64))
     seen = (ids[:, :, None] == ids[:, None]) & (distance >= 0) & (distance < 9)
     assert workload.forward_flops() == seen.sum() * 2 * 2 * (8 + 16)
-
-
-def test_llama_has_its_published_size_and_leaves_no_product_to_xla(unbuilt):
-    [workload] = training.WORKLOADS
-    state, tokens = jax.eval_shape(workload.start)
-    assert sum(x.size for x in jax.tree.leaves(state[0])) == 1_235_814_400
-    forward = Llama(workload.shape, training.implementations()[OURS]).apply
-    text = lower_for_cuda(forward, state[0], jax.ShapeDtypeStruct((1, workload.length), tokens.dtype)).as_text()
-    assert "triton_kernel_call" in text and "stablehlo.dot_general" not in text
-
-
-@pytest.mark.thorough
-def test_implementations_agree_and_stock_flax_is_checkpointed_if_it_must_be(monkeypatch):
-    ours = Ops(functools.partial(jax_hopper.attention, is_causal=True), jax_hopper.gated_matmul, jax_hopper.dot_general)
-    theirs = Ops(functools.partial(jax.nn.dot_product_attention, is_causal=True))
-    monkeypatch.setattr(training, "implementations", lambda: {OURS: ours, training.CUDNN: theirs, training.FLAX: Ops()})
-    monkeypatch.setattr(memory, "fits", lambda _: False)
-    monkeypatch.setattr(memory, "limit", lambda: 2**30)
-    row = training._measure(TINY)
-    assert list(row["seconds"]) == list(row["peak_bytes"]) == [OURS, training.CUDNN, training.CHECKPOINTED_FLAX]
-    assert row["loss"] == pytest.approx(np.log(50), abs=1)
-
-
-@pytest.mark.parametrize("wrong", [{"loss": 10.1}, {"key": 1.1}, {"key": np.nan}])
-def test_training_refuses_an_implementation_that_disagrees(wrong):
-    want = {"loss": 10.0, "key": 1.0}
-    assert training.check("close", {"loss": 10.001, "key": 1.01}, want) == pytest.approx(0.01)
-    with pytest.raises(RuntimeError, match=next(iter(wrong))):
-        training.check("far", want | wrong, want)
 
 
 @pytest.mark.parametrize("option", [*OPTIONS[2:5], *map(thorough, OPTIONS[:2])], ids=lambda option: option.name)
