@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 import jax_hopper
+from benchmarks.experts import by_hand
 from benchmarks.record import OURS
 
-XLA, SCATTER, GATHER = "XLA", "ragged_dot, scatter", "ragged_dot, gather"
+XLA, PLAIN, TUNED = "XLA", "ragged_dot", "ragged_dot, with custom gradients"
 _DTYPE = jnp.bfloat16
 
 
@@ -32,16 +33,10 @@ def _normals(key: jax.Array, *arrays: tuple[tuple[int, ...], int]) -> list[jax.A
     return [jax.random.normal(own, x, _DTYPE) * fan_in**-0.5 for own, (x, fan_in) in zip(keys, arrays, strict=True)]
 
 
-def _by_hand(
-    combine: str, implementation: str | None, x: Any, w_gate: Any, w_up: Any, w_down: Any, weights: Any, experts: Any
-) -> Any:
+def _plain_moe(ragged_dot: Any, x: Any, w_gate: Any, w_up: Any, w_down: Any, weights: Any, experts: Any) -> Any:
     order = jnp.argsort(experts.ravel())
-    tokens, sizes = order // experts.shape[1], jnp.bincount(experts.ravel(), length=len(w_down))
-    product = functools.partial(jax_hopper.ragged_dot, group_sizes=sizes, implementation=implementation)
-    rows = x[tokens]
-    outputs = product(jax.nn.silu(product(rows, w_gate)) * product(rows, w_up), w_down)
-    if combine == SCATTER:
-        return jnp.zeros_like(x).at[tokens].add(outputs * weights.ravel()[order, None].astype(x.dtype))
+    rows, sizes = x[order // experts.shape[1]], jnp.bincount(experts.ravel(), length=len(w_down))
+    outputs = ragged_dot(jax.nn.silu(ragged_dot(rows, w_gate, sizes)) * ragged_dot(rows, w_up, sizes), w_down, sizes)
     own = outputs.at[jnp.argsort(order)].get(unique_indices=True).reshape(*experts.shape, -1)
     return (own * weights[..., None]).sum(1).astype(x.dtype)
 
@@ -58,7 +53,11 @@ def experts(
     def ours(x: Any, w_gate: Any, w_up: Any, w_down: Any, weights: Any, experts: Any) -> Any:
         return jax_hopper.moe(x, w_gate, w_up, w_down, experts, weights, implementation=implementation)
 
-    programs = {OURS: ours, **{name: functools.partial(_by_hand, name, implementation) for name in (SCATTER, GATHER)}}
+    def tuned(x: Any, w_gate: Any, w_up: Any, w_down: Any, weights: Any, experts: Any) -> Any:
+        return by_hand(ragged_dot, x, (w_gate, w_up), w_down, experts, weights, keeps_rows=True)
+
+    ragged_dot = functools.partial(jax_hopper.ragged_dot, implementation=implementation)
+    programs = {OURS: ours, PLAIN: functools.partial(_plain_moe, ragged_dot), TUNED: tuned}
     return Workload(f"moe: {tokens} tokens, {width}→{hidden}, {top_k} of {count}", draw, programs, *targets)
 
 

@@ -96,6 +96,13 @@ def test_z_loss_may_cancel_the_slope_of_the_log_sum_exp():
     np.testing.assert_array_equal(jax.jit(jax.grad(loss))(x, w).astype(np.float32), 0.25)
 
 
+@pytest.mark.parametrize(("weight", "want"), [(0.125, 100), (0, 0)])
+def test_float16_hidden_values_are_weighted_before_they_are_rounded(weight, want):
+    x, up, down = (jnp.full(*given, jnp.float16) for given in (((2, 8), 4), ((2, 8, 8), 10), ((2, 8, 8), 2**-10)))
+    output = jax.jit(jax_hopper.moe)(x, up, up, down, np.zeros((2, 1), np.int32), np.full((2, 1), weight, np.float32))
+    np.testing.assert_array_equal(output, want)
+
+
 @pytest.mark.parametrize("implementation", machine.ROUTES)
 def test_id_outside_the_experts_adds_nothing_even_of_nan(implementation):
     call = cases.moe((9,), 2, 3, 8, 16, biases=["down"])

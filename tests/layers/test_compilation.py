@@ -47,6 +47,11 @@ def test_neither_experts_nor_rows_are_copied_and_nothing_is_added_by_a_scatter(l
     assert all(line.endswith("xi32>") for line in lines if '"stablehlo.gather"' in line)
 
 
+def test_no_choices_launch_nothing(unbuilt):
+    lowered = machine.lower_for_cuda(moe_gradients, like(T, D), LAYOUTS["plain"][0], like(T, 0), like(T, 0, dtype=I32))
+    assert "triton" not in lowered.as_text()
+
+
 def test_backward_passes_keep_little():
     def kept(call):
         found = saved_residuals(lambda arrays: call(None, arrays), call.arrays)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.ad_checkpoint import saved_residuals
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
@@ -72,6 +73,21 @@ def test_vmap_of_a_gradient_is_as_a_loop(call, mapped, implementation):
     loop = [call.reference(*both(own), cotangents) for own in examples]
     for name, x in jax.jit(jax.vmap(gradients))(examples).items():
         assert_close(x, np.stack([found[name] for found in loop]).astype(x.dtype))
+
+
+@pytest.mark.parametrize(("call", "mapped"), [(MOE, "x"), (MOE, "w_up"), (MEAN, "w")])
+def test_gradients_under_a_vmap_of_nothing(call, mapped):
+    def total(own):
+        return sum(x.sum() for x in call(None, {mapped: own}).values())
+
+    none = call.arrays[mapped][None][:0]
+    for gradient in jax.vmap(jax.grad(total)), jax.grad(lambda x: jax.vmap(total)(x).sum()):
+        assert jax.jit(gradient)(none).shape == none.shape
+
+
+def test_no_policy_of_ours_keeps_the_gradient_of_w():
+    loss = jax.checkpoint(lambda x: MEAN(None, x), policy=jax_hopper.checkpoint_policies.kernels_saveable)
+    assert all("argument" in why for x, why in saved_residuals(loss, MEAN.arrays) if x.size >= MEAN.arrays["w"].size)
 
 
 @pytest.mark.parametrize(("call", "products"), [(LOSS, 1), (MOE, 2)])

@@ -41,7 +41,7 @@ def with_split_k(
     """With K in several splits, or an epilogue operand as large as the result, XLA applies the epilogue."""
     inputs = spec.inputs
     if splits > 1 and not spec.can_split_k:
-        raise ValueError(f"The K of a gated or ragged product cannot be split, got split_k={splits}.")
+        raise ValueError(f"The K of a gated or ragged product, or of a loss's, cannot be split, got split_k={splits}.")
     if splits == 1 and all(1 in x.shape[-2:] for name, x in inputs.given().items() if name in EPILOGUE_OPERANDS):
         return launch(spec)
     bare = dataclasses.replace(

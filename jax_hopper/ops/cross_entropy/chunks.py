@@ -1,4 +1,4 @@
-"""One device's passes. Each makes the logits anew, for a chunk of the tokens at a time.
+"""One device's passes. Each makes the logits for a chunk of the tokens at a time.
 
 A token's LSE is kept as `row_max + log_sum`, since their sum would round away the probabilities of large logits.
 """

@@ -11,9 +11,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_hopper import checkpoint_policies
 from jax_hopper.ops.cross_entropy import chunks, passes
 from jax_hopper.ops.cross_entropy.chunks import VOCABULARY, Options
+from jax_hopper.ops.matmul import layers
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.meshes.shard import Shard
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Compute, Operation, Types, add_up_shards
@@ -80,15 +80,15 @@ def _axes(options: Options) -> Axes:
 _operation = Operation("jax_hopper_total_cross_entropy", _axes, _on_device, _on_shard)
 
 
-def _by_token(options: Options, like: jax.ShapeDtypeStruct, arrays: Arrays) -> Arrays:
-    return {"total": _summed(passes.reduce_rows(options, arrays), arrays, like)}
+def _by_token(options: Options, like: jax.ShapeDtypeStruct, arrays: Arrays) -> jax.Array:
+    return _summed(passes.reduce_rows(options, arrays), arrays, like)
 
 
 def _with_derivatives(options: Options, arrays: Arrays, results: Types) -> Arrays:
     like, (*leading, features) = results["total"], arrays["x"].shape
     # Under `vmap`, each sum would keep a gradient of `w`. For few tokens, that is larger than the logits themselves.
-    if like.size > 1 or math.prod(leading) < features or arrays["x"].dtype == jnp.float16:
-        return _by_token(options, like, arrays)
+    if like.size != 1 or math.prod(leading) < features or arrays["x"].dtype == jnp.float16:
+        return {"total": _by_token(options, like, arrays)}
     return derivatives.differentiable(_Passes(options, like), arrays, ("total",))
 
 
@@ -97,7 +97,7 @@ class _Passes:
     options: Options
     like: jax.ShapeDtypeStruct
 
-    checkpoint = checkpoint_policies.MATMUL
+    checkpoint = layers.GRADIENTS
     statistics = tuple(_GRADS.values())
 
     def forward(self, inputs: Arrays, saves: bool) -> Arrays:
@@ -108,13 +108,13 @@ class _Passes:
         return {name: outputs[name] for name in self.statistics}
 
     def tangent(self, inputs: Arrays, saved: Arrays, tangents: Arrays) -> Arrays:
-        return derivatives.tangent_of(functools.partial(_by_token, self.options, self.like), inputs, tangents)
+        return {
+            "total": derivatives.tangent_of(functools.partial(_by_token, self.options, self.like), inputs, tangents)
+        }
 
     def backward(self, inputs: Arrays, saved: Arrays, cotangents: Arrays, names: tuple[str, ...]) -> Arrays:
-        def by_token(arrays: Arrays) -> Arrays:
-            moving = {name: arrays[name] for name in names}
-            pullback = jax.vjp(lambda moved: _by_token(self.options, self.like, {**arrays, **moved}), moving)[1]
-            return pullback({"total": arrays["total"]})[0]
+        plain = functools.partial(_by_token, self.options, self.like)
+        by_token = functools.partial(derivatives.gradient_of, plain, names, "total")
 
         def scaled(arrays: Arrays) -> Arrays:
             grads = {name: arrays[_GRADS[name]].astype(self.like.dtype) * arrays["total"].reshape(()) for name in names}

@@ -18,6 +18,10 @@ from jax_hopper.spec.matmul import xla
 from jax_hopper.spec.matmul.params import Inputs, MatmulSpec
 from jax_hopper.spec.precision import Settled, is_algorithm, settled
 
+# Those that a forward pass makes. No public policy saves them, since a scan would keep a weight's for each step.
+GRADIENTS = "jax_hopper_gradients"
+_POLICY = jax.checkpoint_policies.save_only_these_names(checkpoint_policies.MATMUL, GRADIENTS)
+
 
 def operand(name: str, given: Any) -> jax.Array:
     array = checks.floats(name, given)
@@ -49,7 +53,7 @@ def checkpointed[Result](function: Callable[..., Result], *arguments: Any) -> Re
         with source_info_util.user_context(caller), jax.numpy_rank_promotion("allow"):
             return function(*arguments)
 
-    return jax.checkpoint(call, policy=checkpoint_policies.kernels_saveable)(*arguments)
+    return jax.checkpoint(call, policy=_POLICY)(*arguments)
 
 
 def product(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:
@@ -62,7 +66,8 @@ def product(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStru
 
 def run(platform: Platform, contraction: Contraction, spec: MatmulSpec) -> Mapping[str, jax.Array]:
     """For an operation of a layer's own, which has made the spec."""
-    if _for_plain_jax(contraction, spec.inputs, spec.dtype):
+    # Operands that are read by index may have rows though the product has none.
+    if 0 in (*spec.shape, spec.k) or _for_plain_jax(contraction, spec.inputs, spec.dtype):
         return xla.multiply(spec)
     return dispatch.run(backends.MATMUL, contraction.request, spec, platform, spec.inputs)
 

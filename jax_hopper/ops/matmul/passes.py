@@ -16,11 +16,9 @@ from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Types
-from jax_hopper.spec.matmul.params import Inputs, activate, written
+from jax_hopper.spec.matmul.params import SUMS, Inputs, activate, written
 
 _SCALES = ("lhs_scale", "rhs_scale")
-# What the activation is given.
-_SUMS = ("preactivation", "up_sums")
 
 
 def contract(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:
@@ -48,7 +46,7 @@ class _Passes:
         return {**outputs, "result": outputs["result"].astype(self.result.dtype)}
 
     def saved(self, outputs: Arrays) -> Arrays:
-        return {name: x for name, x in outputs.items() if name in _SUMS}
+        return {name: x for name, x in outputs.items() if name in SUMS}
 
     def tangent(self, arrays: Arrays, saved: Arrays, tangents: Arrays) -> Arrays:
         """The pre-activation is linear in each input, and so is the product with `up`."""
@@ -88,7 +86,7 @@ class _Passes:
         elif self.contraction.activation == "relu" and len(saved) == 1 and self.result.dtype == jnp.float16:
             # Exact, since the slope is 0 or 1. It keeps the gradients' products in float16.
             return [grads["preactivation"].astype(jnp.float16)]
-        return [grads[name] for name in _SUMS if name in grads]
+        return [grads[name] for name in SUMS if name in grads]
 
     def _activated(self, sums: Arrays) -> jax.Array:
         return activate(self.contraction.activation, **sums)

@@ -24,11 +24,11 @@ from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec.broadcasting import sum_to
+from jax_hopper.spec.matmul.params import SUMS
 from jax_hopper.spec.matmul.pullback import Pullback
 from jax_hopper.spec.matmul.unfused import scattered
 
 _CHOICES = "choices"
-_SUMS = ("preactivation", "up_sums")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Options:
 
     @property
     def sums(self) -> tuple[str, ...]:
-        return _SUMS[: len(self.first) + self.is_packed]
+        return SUMS[: len(self.first) + self.is_packed]
 
 
 def run(options: Options, arrays: Arrays) -> jax.Array:
@@ -84,7 +84,8 @@ class _Call:
 
         def flat(name: str) -> jax.Array:
             sizes = arrays[name].shape[rank:]
-            sides = (sizes[1], -1) if contractions[name].rhs[1] == FEATURES else (-1, sizes[-1])
+            middle = 2 if contractions[name].rhs[1] == FEATURES else -1
+            sides = math.prod(sizes[1:middle]), math.prod(sizes[middle:])
             return jnp.broadcast_to(arrays[name], stacks + sizes).reshape(len(routing.group_sizes), *sides)
 
         return cls(routing, stacks, {name: flat(name) for name in contractions})
@@ -98,7 +99,8 @@ class _Call:
     def flat(self, array: jax.Array) -> jax.Array:
         """From an array that has an entry for each choice."""
         shape = self.routing.shape
-        return jnp.broadcast_to(array, shape + array.shape[len(shape) :]).reshape(math.prod(shape), -1)
+        own = array.shape[len(shape) :]
+        return jnp.broadcast_to(array, shape + own).reshape(math.prod(shape), *own)
 
 
 def _run_forward(platform: Platform, options: Options, arrays: Arrays, results: Types) -> Arrays:
@@ -113,14 +115,14 @@ def _run_forward(platform: Platform, options: Options, arrays: Arrays, results: 
     outputs = call.routing.by_matrices(Rows(made["result"][0]), call.matrices["down"], transposed)["result"]
     weights = arrays["weights"][..., None]
     output = (call.by_choice(outputs).astype(weights.dtype) * weights).sum(-2).astype(outputs.dtype)
-    return {"output": output} | {name: call.by_choice(made[name]) for name in results if name in _SUMS}
+    return {"output": output} | {name: call.by_choice(made[name]) for name in results if name in SUMS}
 
 
 def _run_backward(platform: Platform, options: Options, arrays: Arrays, results: Types) -> Arrays:
     call, transposed = _Call.of(platform, options, arrays, results), options.is_transposed
     routing, x, output_grad = call.routing, call.by_token(arrays["x"]), call.by_token(arrays["output"])
     sums = tuple(call.flat(arrays[name]) for name in options.sums)
-    pullback = Pullback(sums, call.flat(arrays["weights"])[:, 0], options.is_packed)
+    pullback = Pullback(sums, call.flat(arrays["weights"]), options.is_packed)
     fields: Any = {"activation": options.activation, "pullback": pullback}
     made = routing.by_matrices(output_grad, call.matrices["down"], not transposed, **fields)
     sums_grads = {name: made[own] for name, own in zip(options.first, pullback.grad_names, strict=True)}
@@ -144,7 +146,7 @@ def _axes(options: Options) -> Axes:
         **{name: contraction.rhs for name, contraction in options.contractions},
         **dict.fromkeys(("x", "output"), (FEATURES,)),
         **dict.fromkeys(("experts", "weights"), (_CHOICES,)),
-        **dict.fromkeys(_SUMS, (_CHOICES, HIDDEN)),
+        **dict.fromkeys(SUMS, (_CHOICES, HIDDEN)),
         "ids": (GROUPS,),
     }
     return Axes(names, (GROUPS, HIDDEN))
@@ -164,7 +166,7 @@ class _Passes:
     like: jax.ShapeDtypeStruct
 
     checkpoint = checkpoint_policies.MATMUL
-    statistics = _SUMS
+    statistics = SUMS
 
     def forward(self, inputs: Arrays, saves: bool) -> Arrays:
         down = dict(self.options.contractions)["down"].rhs
@@ -181,11 +183,8 @@ class _Passes:
         return {"output": derivatives.tangent_of(functools.partial(self.options.plain, self.options), inputs, tangents)}
 
     def backward(self, inputs: Arrays, saved: Arrays, cotangents: Arrays, names: tuple[str, ...]) -> Arrays:
-        def by_products(arrays: Arrays) -> Arrays:
-            moving = {name: arrays[name] for name in names}
-            return jax.vjp(lambda moved: self.options.plain(self.options, {**arrays, **moved}), moving)[1](
-                arrays["output"]
-            )[0]
+        plain = functools.partial(self.options.plain, self.options)
+        by_products = functools.partial(derivatives.gradient_of, plain, names, "output")
 
         def by_epilogue(arrays: Arrays) -> Arrays:
             contractions = tuple((name, x.for_derivative("backward")) for name, x in self.options.contractions)

@@ -40,7 +40,8 @@ def run(contractions: Mapping[str, Contraction], activation: str | activations.F
     arrays = {"x": x, "experts": experts, "weights": weights}
     arrays |= {name: layers.shared(array, x.ndim - 1) for name, array in shared.items()}
     added = {name: chosen_rows(name, is_chosen.astype(x.dtype)) for name in ("gate", "up") if name in biases}
-    if isinstance(activation, str) and not added and all(array.size for array in arrays.values()):
+    # Float16 may lack the range for hidden values that are not yet weighted.
+    if isinstance(activation, str) and not added and x.dtype != jnp.float16:
         output = fused.run(fused.Options(tuple(contractions.items()), activation, _without_biases), arrays)
     else:
         output = _by_products(contractions, activation, arrays, added)

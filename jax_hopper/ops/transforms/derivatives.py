@@ -68,6 +68,13 @@ def tangent_of[Tree](function: Callable[[Arrays], Tree], arrays: Arrays, tangent
     return jvp_of(lambda *given: function(dict(zip(arrays, given, strict=True))), [*arrays.values()], by_position)[1]
 
 
+def gradient_of(function: Callable[[Arrays], jax.Array], names: Sequence[str], result: str, arrays: Arrays) -> Arrays:
+    """By the named arrays. The cotangent is among them, as `result`."""
+    moving = {name: arrays[name] for name in names}
+    grads: Arrays = jax.vjp(lambda moved: function({**arrays, **moved}), moving)[1](arrays[result])[0]
+    return grads
+
+
 def differentiated_as(plain: Callable[[Arrays], Arrays], fast: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
     """`fast(arrays)`, with the derivatives of `plain`, which computes the same."""
     function = jax.custom_jvp(fast)

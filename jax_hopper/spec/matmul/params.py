@@ -42,7 +42,9 @@ class Inputs(NamedTuple):
 
 # The inputs that meet the sums element by element.
 EPILOGUE_OPERANDS = ("lhs_scale", "rhs_scale", "bias")
-_RESULTS = ("result", "preactivation", "up_sums")
+# What the activation is given.
+SUMS = ("preactivation", "up_sums")
+_RESULTS = ("result", *SUMS)
 
 
 class Indices(NamedTuple):
