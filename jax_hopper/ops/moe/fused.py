@@ -132,9 +132,8 @@ def _run_backward(platform: Platform, options: Options, arrays: Arrays, results:
         second = next(((grad[None], w) for grad, w in others), None)
         shares = routing.by_matrices(Rows(lhs), rhs, not transposed, second=second)["result"]
         grads["x"] = call.by_choice(shares).sum(-2, arrays["weights"].dtype)
-    factors = {name: (x, Rows(grad)) for name, grad in sums_grads.items()} | {
-        "down": (Rows(made["hidden"]), output_grad)
-    }
+    factors = {name: (x, Rows(grad)) for name, grad in sums_grads.items()}
+    factors["down"] = Rows(made["hidden"]), output_grad
     for name in filter(results.__contains__, factors):
         grad = routing.between(*factors[name][:: -1 if transposed else 1])
         grads[name] = grad.reshape(call.stacks + results[name].shape[len(call.stacks) :])

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 
 class Pullback(NamedTuple):
-    """Of `weights * activation(*sums)`. Its arrays are in the order of scattered rows.
+    """Of `weights * activation(*sums)`. The product's `indices.result` say where each of its rows lies in these arrays.
 
-    The results are not. They are that value as "hidden", "weights_grad", and the sums' gradients by `grad_names`.
+    The results are that value as "hidden", "weights_grad", and the sums' gradients by `grad_names`. None is scattered.
     """
 
     sums: tuple[jax.Array, ...]  # The pre-activation, and any product with `up`: [rows, columns].

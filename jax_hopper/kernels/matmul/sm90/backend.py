@@ -61,10 +61,8 @@ def _fewest_for_as_many_waves(tiles: int, ctas: int) -> int:
 def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
     columns = config.block_n >> spec.is_gated
     step = descriptors.BOX_ROW_BYTES.value // spec.inputs.lhs.dtype.itemsize
-    schedule, most = (
-        tile_scheduler.make_schedule(spec, config.block_m, columns, step),
-        target.multiprocessors // config.cluster,
-    )
+    schedule = tile_scheduler.make_schedule(spec, config.block_m, columns, step)
+    most = target.multiprocessors // config.cluster
     if config.cluster_k > 1:
         clusters = schedule.tiles
     elif spec.ragged or config.stream_k:
@@ -90,16 +88,17 @@ def _launch(target: Target, spec: MatmulSpec, config: heuristics.Sm90Config) -> 
         outputs=outputs,
         updates=[name for name in ("counter", "addend") if name in reads],
     )
-    results = {name.removeprefix(_SCATTERED): x for name, x in written.items()}
+    return _results(spec, written)
+
+
+def _results(spec: MatmulSpec, written: dict[str, jax.Array]) -> dict[str, jax.Array]:
     if spec.addend is not None:
-        results["result"] = written["addend"]
-    if spec.softmax is not None and spec.softmax.labels is not None:
-        results |= softmax.combined(written["partials"])
+        return {"result": written["addend"]}
     if spec.pullback is not None:
-        results["weights_grad"] = written["partials"].sum(0)
-    return {
-        name: x for name, x in results.items() if name not in ("counter", "addend", "heads", "semaphores", "partials")
-    }
+        tiles = {name: written[name] for name in ("hidden", *spec.pullback.grad_names)}
+        return tiles | {"weights_grad": written["partials"].sum(0)}
+    results = {name: written[own] for name in spec.written for own in (name, _SCATTERED + name) if own in written}
+    return results | (softmax.combined(written["partials"]) if "partials" in written else {})
 
 
 def _operands(spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, Any]:

@@ -87,6 +87,7 @@ def _sum_beside_pieces(stages: Stages, stores: PullbackStores, CONSUMER: gl.cons
             stop = step + gl.cdiv(out.steps * (piece + 3), PIECES + 2)
             running, done = _multiply(stages, CONSUMER, step, False, (done, stop), running), stop
             if piece == PIECES // 2:
+                # The zero keeps it packed until now.
                 stores.stage(fragments.unpack(late | ptx.opaque_zero(piece), DTYPE))
             loaded = stores.take_turn(finished, piece, loaded)
         acc = warpgroup_mma_wait(0, deps=[running])

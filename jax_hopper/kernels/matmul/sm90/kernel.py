@@ -105,6 +105,7 @@ def hopper_matmul(
             stores += (PullbackStores(pullback, order, epilogue_params, hidden, grads, partials, staging, HALF),)
         else:
             stores += (plain,)
+    # Gathering along K takes two steps' indices.
     REGISTERS: gl.constexpr = [224, 56] if WARPS > 1 and TRANSPOSED[0] else [232, 40]
     # In a cluster, Triton would pad the producer's warpgroup with three warps that never join.
     if CONFIG.consumers == 1 and CONFIG.ctas == 1:

@@ -76,9 +76,8 @@ class Producer:
     def _look_up(self, tile: WorkTile, along: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
         """The gathered rows of `rhs`, and of `lhs` for each consumer. Along a ragged K, each step has its own."""
         if self.stages.lhs_transposed:
-            return indexed.look_up(self.gathers[1], along, tile.stop), indexed.look_up(
-                self.gathers[0], along, tile.stop
-            )
+            of_rhs = indexed.look_up(self.gathers[1], along, tile.stop)
+            return of_rhs, indexed.look_up(self.gathers[0], along, tile.stop)
         else:
             indices: gl.tuple = ((),)
             for group in gl.static_range(gl.constexpr(CONFIG.consumers)):
