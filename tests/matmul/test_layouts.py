@@ -91,7 +91,7 @@ def test_activation_is_given_scalars_and_may_close_over_what_is_learnt():
 def test_gradient_of_a_function_keeps_the_two_products_alone():
     function = functools.partial(jax_hopper.gated_matmul, activation=swiglu)
     kept = saved_residuals(function, normal((40, 64)), normal((64, 2, 72)))
-    assert [x.str_short() for x, source in kept if "argument" not in source] == ["bfloat16[40,72]"] * 2
+    assert [x.str_short() for x, source in kept if "argument" not in source] == ["bfloat16[40,2,72]"]
 
 
 def test_jaxs_own_function_for_a_named_activation_takes_the_gated_kernel(unbuilt):
