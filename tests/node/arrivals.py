@@ -1,10 +1,13 @@
-"""Builds the Hopper kernels with every lane arriving at each barrier, which is all that racecheck can follow.
+"""Builds the Hopper kernels with arrivals at barriers that compute-sanitizer can follow.
 
-As shipped, a warp synchronises and then one lane arrives for it. The tool does not carry the order from the first step
-to the second, so it reports the other lanes' use of a stage's metadata. Here they arrive too.
+Racecheck needs every lane to arrive. As shipped, a warp synchronises and then one lane arrives for it. The tool does
+not carry the order from the first step to the second, so it reports the other lanes' use of a stage's metadata.
 
 The tool also hangs if a warp waits for others between its arrival at the cluster's barrier and its wait there, so here
 the matmul's producer does both at once.
+
+Synccheck takes `cp.async.mbarrier.arrive` for a plain arrival, though that first raises the count that it lowers. So
+for that tool, a producer that gathers waits for its own copies.
 """
 
 import types
@@ -13,7 +16,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from jax_hopper.kernels.matmul.sm90 import producer
+from jax_hopper.kernels.matmul.sm90 import indexed, producer
 from jax_hopper.kernels.sm90 import cluster, pipeline, ptx
 
 
@@ -63,14 +66,26 @@ def _nothing():
     pass
 
 
+@gluon.jit
+def _wait_for_copies(barrier):
+    gl.inline_asm("cp.async.wait_all;")
+
+
 def _with(module, **replacements):
     changed = types.ModuleType(module.__name__)
     vars(changed).update(vars(module), **replacements)
     return changed
 
 
-def install():
+def with_every_lane():
     pipeline.mbarrier = _with(mbarrier, init=init, expect=expect)
     pipeline.ptx = _with(ptx, arrive_as_warp=arrive_as_warp, expect_as_warp=expect_as_warp)
     pipeline.cluster = _with(cluster, arrive_in_all=arrive_in_all)
     producer.cluster = _with(cluster, arrive=cluster.join, wait=_nothing)
+
+
+def with_waits_for_copies():
+    producer.indexed = _with(indexed, await_loads=_wait_for_copies)
+
+
+FLAGS = {"--every-lane": with_every_lane, "--wait-for-copies": with_waits_for_copies}

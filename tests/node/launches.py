@@ -1,7 +1,7 @@
 """Small calls of every kernel, for compute-sanitizer to watch: `python -m tests.node.launches FAMILY_OR_CALL...`.
 
 Each is just large enough to wrap its pipelines, overhang its arrays and give a CTA several tiles. Racecheck
-needs `--every-lane`, for the reason in `arrivals.py`.
+needs `--every-lane` and synccheck `--wait-for-copies`, for the reasons in `arrivals.py`.
 """
 
 import dataclasses
@@ -149,8 +149,8 @@ def main(names):
     from jax_hopper.toolchain import compiler
     from tests.node import arrivals
 
-    if names[:1] == ["--every-lane"]:
-        arrivals.install()
+    if names and names[0] in arrivals.FLAGS:
+        arrivals.FLAGS[names[0]]()
         names = names[1:]
     if not names or not set(names) <= {*FAMILIES, *CALLS}:
         sys.exit(f"Name families among {', '.join(FAMILIES)}, or calls among {', '.join(CALLS)}.")

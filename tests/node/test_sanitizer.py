@@ -10,6 +10,7 @@ from tests import machine
 from tests.node import launches, sanitizer
 
 pytestmark = pytest.mark.thorough
+FLAGS = {"racecheck": ["--every-lane"], "synccheck": ["--wait-for-copies"]}
 
 
 def unwatched(kernels):
@@ -21,7 +22,7 @@ def unwatched(kernels):
 @pytest.mark.parametrize("family", launches.FAMILIES)
 @pytest.mark.parametrize("tool", sanitizer.TOOLS)
 def test_tool_finds_nothing(tool, family, tmp_path):
-    report = sanitizer.run(tool, "tests.node.launches", family, tmp_path, ["--every-lane"] * (tool == "racecheck"))
+    report = sanitizer.run(tool, "tests.node.launches", family, tmp_path, FLAGS.get(tool, ()))
     if not report.is_clean:
         pytest.fail(str(report), pytrace=False)
     launched = re.findall(r"^kernel (\w+)$", report.text, re.MULTILINE)
