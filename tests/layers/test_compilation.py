@@ -112,6 +112,6 @@ def test_on_an_h100_the_loss_has_the_memory_that_the_docs_give_and_gathers_nothi
     whole = jax.NamedSharding(h100.mesh(devices), jax.P())
     x, labels = (jax.ShapeDtypeStruct(*x, sharding=whole) for x in (((8192, 2048), jnp.bfloat16), ((8192,), np.int32)))
     compiled = h100.compiled(functools.partial(loss_gradients, implementation="hopper"), x, w, labels)
-    assert compiled.memory_analysis().temp_size_in_bytes < 0.7e9
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.65e9
     assert "jax_hopper_triton_call" in compiled.as_text()
     assert "all-gather" not in compiled.as_text()
