@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -69,6 +70,21 @@ def prng_key(name: str, given: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be one PRNG key: {error}") from None
     return given
+
+
+def jaxpr(name: str, function: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
+    """Of a user's function, traced afresh, with the types of its results."""
+    try:
+        with jax.checking_leaks():
+            return jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
+    except Exception as error:
+        # JAX gives a leak no type of its own.
+        if not str(error).startswith("Leaked trace"):
+            raise
+        raise RuntimeError(
+            f"{name} stores a value that it makes, as a Flax module does with its parameters when it is first called. "
+            "That value would be a leaked tracer. Create it first, for example by calling the module once outside."
+        ) from error
 
 
 def near(position: int) -> int:

@@ -248,6 +248,10 @@ VARIANTS = {
     "moe": moe(),
     "moe, packed": moe(is_packed=True, activation="gelu"),
     "moe, ungated": moe(w_gate=None, activation="relu"),
+    "moe, biases and a function": moe(
+        activation=lambda gate, up: gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7, 7) + 1),
+        biases=(like(8, 768), like(8, 768), None),
+    ),
     "moe, exact GELU": moe(activation="gelu_exact"),
     "loss, mean": loss(reduction="mean"),
     "loss, few tokens": loss(T=16, softcap=30.0, return_entropy=True),

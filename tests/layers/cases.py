@@ -11,6 +11,7 @@ import numpy as np
 import jax_hopper
 from tests import accuracy
 from tests.layers import reference
+from tests.matmul.cases import MISH, OF_BOTH
 from tests.matmul.judge import normal
 
 
@@ -101,7 +102,7 @@ CASES = {
     "loss_of_few_words_float16": partial(cross_entropy, (70,), 24, 7, np.float16, learnt=True),
     "loss_mean": partial(cross_entropy, (3, 100), 40, 301, reduction="mean", softcap=5.0, z_loss=0.01),
     "moe": partial(moe, (2, 70), 2, 4, biases=("down",)),
-    "moe_biases": partial(moe, (2, 70), 2, 4, biases=BIASES),
+    "moe_biases": partial(moe, (2, 70), 2, 4, biases=BIASES, activation=OF_BOTH),
     "moe_packed_transposed_float16": partial(moe, (65,), 3, 3, dtype=np.float16, packed=True, transpose_w=True),
 }
 # Each differs from one above in an option alone.
@@ -117,6 +118,8 @@ VARIANTS = {
     "moe_packed": partial(moe, (130,), 2, 3, packed=True, activation="gelu", biases=("up",)),
     "moe_transposed": partial(moe, (130,), 1, 5, transpose_w=True),
     "moe_ungated": partial(moe, (130,), 2, 3, gated=False, activation="gelu_exact", biases=BIASES),
+    "moe_ungated_function": partial(moe, (130,), 2, 3, gated=False, activation=MISH),
+    "moe_float16_biases": partial(moe, (130,), 2, 3, dtype=np.float16, biases=BIASES),
     "moe_one_token": partial(moe, (1,), 4, 8),
     "moe_one_expert_takes_all": partial(moe, (300,), 1, 3, experts=np.full((300, 1), 2), biases=BIASES),
 }
@@ -133,7 +136,8 @@ HUGE = {
     "loss_four_chunks": partial(cross_entropy, (4000,), 136, 3000, reduction="mean", transpose_w=True),
     "loss_transposed": partial(cross_entropy, (1100,), 264, 50257, transpose_w=True),
     "moe": partial(moe, (4100,), 4, 16, 520, 264),
-    "moe_biases": partial(moe, (4100,), 4, 16, 520, 264, biases=BIASES),
+    "moe_biases": partial(moe, (4100,), 4, 16, 520, 264, biases=BIASES, activation=OF_BOTH),
+    "moe_wide": partial(moe, (600,), 2, 3, 72, 8200),
     "moe_packed_transposed": partial(moe, (4100,), 2, 8, 264, 520, packed=True, transpose_w=True),
     "moe_decoding": partial(moe, (64,), 8, 128, 264, 136),
 }

@@ -5,7 +5,7 @@ With `dtype`, every step is rounded to it, as a naive program would.
 
 import numpy as np
 
-from tests.matmul.reference import activation
+from tests.matmul.reference import activated
 
 
 def _rounding(dtype):
@@ -64,16 +64,12 @@ def moe(arrays, options, cotangents, dtype=None):
     for expert in range(len(wide["w_down"])):
         slots = np.nonzero(options["experts"] == expert)
         x, weights, grad = wide["x"][slots[:-1]], wide["weights"][slots][:, None], cotangent[slots[:-1]]
-        first = "gate" if "w_gate" in wide else "up"
-        activated, slope = map(rounded, activation(name, linear(first, expert, x)))
-        up = linear("up", expert, x) if first == "gate" else 1
-        hidden = rounded(activated * up)
+        first = [which for which in ("gate", "up") if f"w_{which}" in wide]
+        hidden, slopes = activated(name, [linear(which, expert, x) for which in first], rounded)
         output = linear("down", expert, hidden)
         np.add.at(found["output"], slots[:-1], rounded(weights * output))
         found["weights"][slots] = (grad * output).sum(-1)
         grad = pull_back("down", expert, hidden, rounded(grad * weights))
-        x_grad = pull_back(first, expert, x, rounded(rounded(grad * up) * slope))
-        if first == "gate":
-            x_grad = rounded(x_grad + pull_back("up", expert, x, rounded(grad * activated)))
-        np.add.at(found["x"], slots[:-1], x_grad)
+        shares = (pull_back(which, expert, x, rounded(grad * own)) for which, own in zip(first, slopes, strict=True))
+        np.add.at(found["x"], slots[:-1], rounded(sum(shares)))
     return {name: rounded(x) for name, x in found.items()}

@@ -31,7 +31,12 @@ GOOD = {loss: for_loss(), moe: for_moe()}
         (loss, {"x": 1.0}, ValueError, r"x must be \[..., D\], got a scalar"),
         (loss, {"x": ones(2, 5, 8, dtype=int)}, TypeError, "x must be an array of floats"),
         (loss, {"w": ones(8, 3, dtype=jnp.float8_e5m2)}, TypeError, "w must be an array of floats of 16 bits or more"),
-        (loss, {"w": ones(3, 8)}, ValueError, r"w must be \[D, V\] with D = 8, as x is \(2, 5, 8\), got \(3, 8\)"),
+        (
+            loss,
+            {"w": ones(3, 8)},
+            ValueError,
+            r"w must be \[D, V\] with D = 8, as x is \(2, 5, 8\) and transpose_w is False, got \(3, 8\)",
+        ),
         (loss, {"transpose_w": True}, ValueError, r"w must be \[V, D\] with D = 8"),
         (loss, {"w": ones(8, 0)}, ValueError, "at least one word"),
         (loss, {"labels": ones(2, 5)}, TypeError, "labels must be an array of integers"),
@@ -43,7 +48,12 @@ GOOD = {loss: for_loss(), moe: for_moe()}
         (loss, {"return_entropy": "yes"}, TypeError, "return_entropy must be True or False"),
         (loss, {"implementation": "cublas"}, ValueError, "implementation must be one of"),
         (moe, {"x": 1.0}, ValueError, r"x must be \[..., D\], got a scalar"),
-        (moe, {"w_gate": ones(3, 7, 6)}, ValueError, r"w_gate must be \[E, D, F\] with D = 8, got \(3, 7, 6\)"),
+        (
+            moe,
+            {"w_gate": ones(3, 7, 6)},
+            ValueError,
+            r"w_gate must be \[E, D, F\] with D = 8, since transpose_w is False, got \(3, 7, 6\)",
+        ),
         (moe, {"w_up": ones(2, 8, 6)}, ValueError, r"w_up must be \[E, D, F\] with E = 3, D = 8, F = 6"),
         (moe, {"w_down": ones(3, 8, 6)}, ValueError, r"w_down must be \[E, F, D\] with E = 3, F = 6, D = 8"),
         (moe, {"w_down": None}, TypeError, "w_down must be an array of floats"),
@@ -109,3 +119,9 @@ def test_float32_experts_beside_a_16_bit_token_are_multiplied_in_16_bits(unbuilt
         ((3, 8, 8), np.float32),
     ]
     assert {record.kernel for record in jax_hopper.explain(both, ones(3, 8, 8))} == {"hopper"}
+
+
+def test_weights_may_be_a_mask():
+    x, w, labels, mask = ones(4, 8), jnp.eye(8, dtype=jnp.bfloat16), jnp.arange(4), jnp.arange(4) < 3
+    got, want = (jax_hopper.linear_cross_entropy(x, w, labels, weights=own, implementation="xla") for own in (mask, 1))
+    assert (got == jnp.where(mask, want, 0)).all() and want.all()

@@ -19,6 +19,7 @@ from tests.scaling.cases import Case, collectives
 LOSS = cases.cross_entropy((4, 6), 8, 272, return_entropy=True)
 MEAN = cases.cross_entropy((4, 6), 8, 272, reduction="mean", z_loss=0.01)
 MOE = cases.moe((4, 6), 2, 4, 8, 16)
+BIASED = cases.moe((4, 6), 2, 4, 8, 16, biases=("up",), activation=cases.OF_BOTH)
 
 
 @pytest.mark.parametrize("implementation", machine.ROUTES)
@@ -28,6 +29,7 @@ MOE = cases.moe((4, 6), 2, 4, 8, 16)
         (MOE, ["w_up", "experts"]),
         *(thorough(LOSS, names) for names in (["x"], ["w"], ["labels"], ["x", "w", "labels"])),
         thorough(MEAN, ["x", "labels"]),
+        (BIASED, ["b_up"]),
         *(thorough(MOE, names) for names in (["x"], ["w_down"], ["weights"], ["experts"])),
     ],
 )
@@ -106,7 +108,7 @@ def _sharded(call, tokens, **specs):
         return jnp.zeros_like(given["labels"], np.float32) if "labels" in given else 0
 
     arrays = call.arrays | {name: x.astype(np.int32) for name, x in call.options.items() if isinstance(x, np.ndarray)}
-    specs = {name: specs.get(name, P() if name == "w" or name.startswith("w_") else tokens) for name in arrays}
+    specs = {name: specs.get(name, P() if name == "w" or name.startswith(("w_", "b_")) else tokens) for name in arrays}
     return Case(
         lambda **given: sum(call.function(**call.options | given).values(), zeros(given)),
         (2, 2),
@@ -128,6 +130,8 @@ SHARDED = {
     "mean, vocabulary": (_sharded(MEAN, P("data"), w=P(None, "model")), SUM),
     "moe, tokens": (_sharded(MOE, BOTH), set()),
     "moe, hidden": (_sharded(MOE, P("data"), **_experts(None, None, "model")), SUM),
+    "biased, experts": (_sharded(BIASED, P("data"), b_up=P("model"), **_experts("model", None, None)), SUM),
+    "biased, hidden": (_sharded(BIASED, P("data"), b_up=P(None, "model"), **_experts(None, None, "model")), SUM),
     "moe, experts": (_sharded(MOE, P("data"), **_experts("model", None, None)), SUM),
 }
 _QUICK = [
@@ -137,6 +141,7 @@ _QUICK = [
     ("mean, vocabulary", "Explicit"),
     ("moe, tokens", "Auto"),
     ("moe, experts", "Explicit"),
+    ("biased, experts", "Auto"),
 ]
 _PAIRS = [
     (name, style) for name in SHARDED for style in ("Auto", "Explicit", "shard_map")[: 2 + (not SHARDED[name][1])]
@@ -145,7 +150,10 @@ _PAIRS = [
 
 @pytest.mark.parametrize(("name", "style"), [pair if pair in _QUICK else thorough(*pair) for pair in _PAIRS])
 def test_meshes_give_the_references_results_and_gather_nothing(name, style):
-    (case, expected), call = SHARDED[name], {"loss": LOSS, "mean": MEAN, "moe": MOE}[name.split(",")[0]]
+    (case, expected), call = (
+        SHARDED[name],
+        {"loss": LOSS, "mean": MEAN, "moe": MOE, "biased": BIASED}[name.split(",")[0]],
+    )
     with case.sharded(style) as (forward, both, arguments):
         compiled = both.lower(*arguments).compile()
         output, grads = jax.device_get(compiled(*arguments))

@@ -2,12 +2,21 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tests.matmul.judge import Call, normal
+from tests.matmul.reference import Function
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+# Its softplus has a derivative rule of its own.
+MISH = Function(jax.nn.mish, lambda x, up=1: x * np.tanh(np.logaddexp(x, 0)) * up)
+# That of gpt-oss, with a smooth clip. It is not zero at zero.
+OF_BOTH = Function(
+    lambda gate, up: (jnp.tanh(up) + 1) * (gate + 0.1) * jax.nn.sigmoid(1.702 * gate),
+    lambda gate, up: (np.tanh(up) + 1) * (gate + 0.1) / (1 + np.exp(-1.702 * gate)),
+)
 
 
 def _operands(left, right, depth, dtype, right_dtype=None):
@@ -70,6 +79,8 @@ CASES = {
         name: partial(matmul, (130, 72), (72, 264), bias=(264,), activation=name)
         for name in ("relu", "gelu", "gelu_exact", "silu")
     },
+    "function": partial(matmul, (130, 72), (72, 264), bias=(264,), activation=MISH),
+    "function_few_rows_deep": partial(matmul, (16, 4104), (4104, 72), np.float16, activation=MISH),
     "scalar_scales": partial(matmul, (70, 72), (72, 40), a_scale=(), b_scale=(), bias=()),
     "row_and_column_scales": partial(
         matmul, (130, 72), (72, 264), np.float16, a_scale=(130, 1), b_scale=(264,), bias=(264,), activation="gelu"
@@ -89,6 +100,11 @@ CASES = {
     "gated_few_rows_float16": partial(gated, (5, 200), (200, 72), np.float16, activation="gelu"),
     "gated_experts": partial(gated, (3, 40, 16), (3, 16, 24), activation="gelu_exact"),
     "gated_transposed": lambda: transposed(gated((2, 65, 72), (72, 200))),
+    "gated_packed": partial(gated, (2, 65, 72), (72, 200), packed=True, activation=OF_BOTH),
+    "gated_packed_transposed": lambda: transposed(gated((3, 40, 16), (3, 16, 24), np.float16, packed=True)),
+    "gated_packed_vector": partial(gated, (72,), (72, 136), packed=True, activation=MISH),
+    "gated_packed_odd": partial(gated, (33, 7), (7, 9), packed=True, suits_hopper=False),
+    "gated_packed_float8": partial(gated, (70, 48), (48, 72), E4M3, packed=True),
     "gated_float8": partial(gated, (70, 48), (48, 72), E4M3, activation="relu"),
     "gated_float32": partial(gated, (33, 7), (7, 9), np.float32, precision="highest"),
     "ragged_empty_and_unaligned": partial(ragged, 260, [0, 1, 129, 0, 70]),
@@ -129,11 +145,14 @@ HUGE = {
     "waves_gated": partial(gated, (4200, 328), (328, 2056)),
     "waves_gated_transposed": lambda: transposed(gated((4200, 328), (328, 2056))),
     "waves_gated_transposed_few_rows": lambda: transposed(gated((40, 200), (200, 20008))),
+    "waves_gated_packed": partial(gated, (4200, 328), (328, 2056), packed=True, activation=OF_BOTH),
+    "waves_gated_packed_transposed": lambda: transposed(gated((4200, 328), (328, 2056), packed=True)),
     "waves_gated_float16": partial(gated, (4200, 72), (72, 2056), np.float16),
     "waves_gated_few_rows": partial(gated, (40, 200), (200, 20008)),
     "stream_k": partial(matmul, (2176, 4104), (4104, 2048), bias=(2048,)),
     "cluster_k_batched": partial(matmul, (3, 30, 1544), (3, 1544, 200), preferred_element_type=np.float32),
     "cluster_k_gated": partial(gated, (16, 2056), (2056, 520)),
+    "cluster_k_gated_packed": partial(gated, (16, 2056), (2056, 520), packed=True),
     "cluster_k_float8": partial(matmul, (5, 4112), (1544, 4112), E4M3, transpose_b=True, a_scale=(5, 1)),
     "cluster_k_all_warps": partial(matmul, (60, 4104), (4104, 3080), np.float16, bias=(3080,), activation="relu"),
     "waves_ragged": partial(ragged, 9000, [3000, 0, 1, 129, 4100, 0, 64, 900], 1032, 1288),

@@ -29,6 +29,9 @@ class Call:
 
     def __call__(self, implementation, **changes):
         arguments = {**self.arrays, **self.options, **changes}
+        if arguments.pop("packed", False):
+            pair = arguments["w_gate"], arguments.pop("w_up")
+            arguments["w_gate"] = jnp.stack(pair, -3 if arguments.get("transpose_w") else -2)
         return getattr(jax_hopper, self.function)(**arguments, implementation=implementation)
 
 

@@ -70,7 +70,29 @@ def _general(dimension_numbers, left_rank, right_rank):
     )
 
 
-def activation(name, x):
+class Function(NamedTuple):
+    """An activation that is passed as a function."""
+
+    in_jax: Callable
+    in_numpy: Callable  # Of all the sums.
+
+    def __call__(self, *scalars):
+        return self.in_jax(*scalars)
+
+
+def activated(given, sums, rounded):
+    """The value, and its slope by each of the sums."""
+    if isinstance(given, Function):
+        moved = (
+            [given.in_numpy(*sums[:at], x + step, *sums[at + 1 :]) for step in (1e-6, -1e-6)]
+            for at, x in enumerate(sums)
+        )
+        return rounded(given.in_numpy(*sums)), [rounded((above - below) / 2e-6) for above, below in moved]
+    value, slope = map(rounded, _named(given, sums[0]))
+    return (value, [slope]) if len(sums) == 1 else (rounded(value * sums[1]), [rounded(slope * sums[1]), value])
+
+
+def _named(name, x):
     """Its value and its slope. Each is `x` times a gate."""
     if name is None:
         return x, np.ones_like(x)
@@ -104,12 +126,12 @@ def results(function, arrays, options, cotangent, dtype=None):
 
     sums = rounded(form.product(left, right))
     argument = rounded(rounded(rounded(a_scale * sums) * b_scale) + bias)
-    activated, slope = map(rounded, activation(options.get("activation", "silu" if "w_up" in wide else None), argument))
-    up_sums = rounded(form.product(left, wide["w_up"])) if "w_up" in wide else 1.0
-    argument_grad = rounded(rounded(cotangent * up_sums) * slope)
+    up_sums = [rounded(form.product(left, wide["w_up"]))] if "w_up" in wide else []
+    output, slopes = activated(options.get("activation", "silu" if up_sums else None), [argument, *up_sums], rounded)
+    argument_grad = rounded(cotangent * slopes[0])
     sums_grad = rounded(rounded(argument_grad * b_scale) * a_scale)
     found = {
-        "output": activated * up_sums,
+        "output": output,
         left_name: rounded(form.left_grad(sums_grad, left, right)),
         right_name: form.right_grad(sums_grad, left, right),
         "bias": _summed_to(argument_grad, bias),
@@ -117,7 +139,7 @@ def results(function, arrays, options, cotangent, dtype=None):
         "b_scale": _summed_to(rounded(argument_grad * a_scale * sums), b_scale),
     }
     if "w_up" in wide:
-        up_grad = rounded(cotangent * activated)
+        up_grad = rounded(cotangent * slopes[1])
         found[left_name] += rounded(form.left_grad(up_grad, left, wide["w_up"]))
         found["w_up"] = form.right_grad(up_grad, left, wide["w_up"])
     return {name: rounded(np.asarray(found[name])) for name in ("output", *arrays)}

@@ -35,7 +35,7 @@ INTEGERS = {"a": ones(5, 8, dtype=np.int8), "b": ones(8, 3, dtype=np.int8)}
             matmul,
             {"b": ones(7, 3)},
             ValueError,
-            r"b must be \[..., K, N\] with K = 8, as a is \(2, 5, 8\), got \(7, 3\)",
+            r"b must be \[..., K, N\] with K = 8, as a is \(2, 5, 8\) and transpose_b is False, got \(7, 3\)",
         ),
         (matmul, {"b": ones(1, 3)}, ValueError, "K = 8"),
         (matmul, {"transpose_b": True}, ValueError, r"b must be \[..., N, K\] with K = 8"),

@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,17 +25,17 @@ LAYOUTS = {
 
 
 def swiglu(gate, up):
-    return jax.nn.silu(gate) * up
+    """It reads an array, which leaves it to XLA."""
+    return jax.nn.silu(gate) * up * jnp.ones(2)[(gate > 0).astype(int)]
 
 
 @pytest.mark.parametrize("implementation", [machine.thorough("xla"), None, *machine.KERNELS])
 @pytest.mark.parametrize(
     ("layout", "activation", "left", "right", "dtype"),
     [
-        ("[K, 2, N]", "silu", (2, 65, 72), (72, 200), jnp.bfloat16),
+        ("[K, 2, N]", swiglu, (2, 65, 72), (72, 200), jnp.bfloat16),
         ("[2, N, K]", swiglu, (3, 40, 16), (3, 16, 24), np.float16),
-        ("[2, N, K]", "silu", (72,), (72, 136), jnp.bfloat16),
-        ("[N, K]", lambda x: x * jax.nn.sigmoid(x), (33, 72), (72, 40), jnp.bfloat16),
+        ("[N, K]", lambda x: swiglu(x, 1), (33, 72), (72, 40), jnp.bfloat16),
     ],
 )
 def test_activation_after_the_products_meets_the_accuracy_rule(layout, activation, left, right, dtype, implementation):
@@ -94,8 +95,67 @@ def test_gradient_of_a_function_keeps_the_two_products_alone():
     assert [x.str_short() for x, source in kept if "argument" not in source] == ["bfloat16[40,2,72]"]
 
 
-def test_jaxs_own_function_for_a_named_activation_takes_the_gated_kernel(unbuilt):
-    (record,) = jax_hopper.explain(
-        lambda x, w: jax_hopper.gated_matmul(x, w, w, activation=jax.nn.relu), *normal((2, 8, 8))
+@pytest.mark.parametrize("weights", [[(8, 8), (8, 8)], [(8, 2, 8)]])
+@pytest.mark.parametrize("activation", [jax.nn.relu, cases.MISH, cases.OF_BOTH])
+def test_function_runs_in_the_kernels_epilogue(activation, weights, unbuilt):
+    function = functools.partial(jax_hopper.gated_matmul, activation=activation)
+    lowered = machine.lower_for_cuda(function, normal((24, 8)), *map(normal, weights))
+    assert programs.makers(lowered, [24 * 8, 24 * 2 * 8]) == {"custom_call"}
+
+
+@pytest.mark.parametrize("implementation", machine.IMPLEMENTATIONS)
+def test_function_need_not_read_its_arguments(implementation):
+    x, w = normal((8, 8)), normal((8, 2, 8))
+    function = functools.partial(jax_hopper.gated_matmul, implementation=implementation)
+    output, pullback = jax.vjp(functools.partial(function, activation=lambda gate, up: jnp.float32(3)), x, w)
+    assert (output == 3).all() and not any(grad.any() for grad in pullback(output))
+
+
+def test_derivatives_are_those_of_the_function_as_it_was_when_called():
+    def layers(multiply, x):
+        for slope in (2.0, 3.0):
+            x = multiply(x, jnp.eye(2), activation=lambda value: slope * jax.nn.softplus(value))  # noqa: B023
+        return x[0, 0]
+
+    # At zero, only the rule of `softplus` gives its higher derivatives.
+    ours, theirs = (
+        lambda x, multiply=multiply: layers(multiply, jnp.full((2, 2), x))
+        for multiply in (jax_hopper.matmul, lambda x, w, activation: activation(x @ w))
     )
-    assert "up" in record.shapes
+    with jax.default_device(jax.devices("cpu")[0]):
+        for _ in range(3):
+            ours, theirs = jax.grad(ours), jax.grad(theirs)
+            assert_close(jax.jit(ours)(0.0), jax.jit(theirs)(0.0))
+
+
+def test_functions_that_differ_in_their_rule_alone_are_told_apart():
+    straight_through = jax.custom_jvp(jnp.floor)
+    straight_through.defjvps(lambda tangent, *_: tangent)
+    ones = jnp.ones((8, 8), jnp.bfloat16)
+    for activation, want in ((jnp.floor, 0), (straight_through, 8)):
+        assert (jax.grad(lambda x, f=activation: jax_hopper.matmul(x, ones, activation=f).sum())(ones) == want).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda module, x: jax_hopper.gated_matmul(x, x, x, activation=module),
+        lambda module, x: jax_hopper.attention(*[x[:, None]] * 3, score_mod=lambda score, *_: module(score)),
+    ],
+)
+def test_parameters_that_a_function_would_create_do_not_leak(call):
+    class Model(nn.Module):
+        is_made_first: bool
+
+        @nn.compact
+        def __call__(self, x):
+            module = nn.PReLU()
+            if self.is_made_first:
+                module(jnp.zeros(()))
+            return call(module, x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        with pytest.raises(RuntimeError, match=r"stores a value that it makes.*calling the module once outside"):
+            Model(False).init(jax.random.key(0), jnp.ones((8, 8)))
+        (slope,) = jax.tree.leaves(Model(True).init(jax.random.key(0), jnp.ones((8, 8))))
+    assert slope == np.float32(0.01)

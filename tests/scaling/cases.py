@@ -252,6 +252,13 @@ CASES = {
         ((2, 16, 16), (16, 64)),
         *(SUM, SUM, P("data")),
     ),
+    "depth of packed weights before a function": Case(
+        functools.partial(jax_hopper.gated_matmul, activation=lambda gate, up: jax.nn.softplus(gate) * (up + 1)),
+        (2, 2),
+        {"x": (normal(4, 16, 32), HEADS), "w_gate": (normal(32, 2, 64, spread=0.2), P("model"))},
+        ((2, 16, 16), (16, 2, 64)),
+        *(SUM, SUM, P("data")),
+    ),
     "columns of packed weights": Case(
         functools.partial(jax_hopper.gated_matmul, transpose_w=True),
         (2, 2),

@@ -5,6 +5,8 @@ import math
 import triton
 import triton.language as tl
 
+from jax_hopper.kernels.common import intrinsics
+
 LOG2E = tl.constexpr(math.log2(math.e))
 _ROOT_OF_PI = tl.constexpr(math.sqrt(math.pi))
 
@@ -16,6 +18,18 @@ def tanh(x: tl.tensor) -> tl.tensor:
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     result = tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp2(tl.minimum(x, 20.0) * (2 * LOG2E)) + 1.0))
     return tl.where(x == x, result, x)
+
+
+@triton.jit
+def over_one_plus_exp2(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """For the logistic function. Unlike a form with `tanh`, it keeps its relative accuracy where it is small."""
+    divisor = 1.0 + tl.exp2(exponent)
+    if intrinsics.IS_AVAILABLE and divisor.dtype == tl.float32:
+        # One instruction, where a division takes five.
+        x *= tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, pack=1)
+    else:
+        x /= divisor
+    return x
 
 
 @triton.jit

@@ -167,6 +167,8 @@ def _on_floats(OP: tl.constexpr, x: tl.tensor, y: tl.tensor) -> tl.tensor:
         result = elementary.log1p(x)
     elif OP == "tanh":
         result = elementary.tanh(x)
+    elif OP == "logistic":
+        result = elementary.over_one_plus_exp2(1.0, x * -elementary.LOG2E)
     else:
         tl.static_assert(OP == "pow")
         result = elementary.power(x, y)

@@ -15,7 +15,7 @@ import numpy as np
 from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 
-from jax_hopper.ops import dispatch
+from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.attention import window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.transforms.meshes import typed
@@ -100,9 +100,8 @@ class _Traced:
 
     def _jaxpr(self) -> Any:
         """Inside `shard_map`, the arguments vary along every axis that a captured array does."""
-        closed = jax.make_jaxpr(self._checked)(
-            *self._examples([jnp.int32] * 4 + [self.dtype] * (self.name == "score_mod"))
-        )
+        examples = self._examples([jnp.int32] * 4 + [self.dtype] * (self.name == "score_mod"))
+        closed, _ = checks.jaxpr(self.name, self._checked, *examples)
         if typed.varying(closed.consts) <= typed.varying(self.indices):
             return closed
         self.indices = typed.vary_alike((self.indices, closed.consts))[0]

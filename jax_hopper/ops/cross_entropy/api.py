@@ -64,7 +64,10 @@ def linear_cross_entropy(
     x, w = layers.operand("x", x), layers.operand("w", w)
     size, dtype = _vocabulary_size(x.shape, w.shape, transposed), dtypes.as_in_numpy({"x": x, "w": w})
     labels = checks.shaped("labels", checks.positions("labels", labels), x.shape[:-1], "x.shape[:-1]")
-    weights = checks.reals("weights", 1.0 if weights is None else weights)
+    weights = 1.0 if weights is None else weights
+    weights = checks.reals(
+        "weights", jnp.asarray(weights, float) if getattr(weights, "dtype", None) == jnp.bool_ else weights
+    )
     weights = checks.broadcastable("weights", weights, labels.shape, "the shape of labels")
     z_loss = checks.single("z_loss", checks.reals("z_loss", z_loss))
     if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
@@ -96,7 +99,10 @@ def _vocabulary_size(x: tuple[int, ...], w: tuple[int, ...], transposed: bool) -
     if not x:
         raise ValueError("x must be [..., D], got a scalar.")
     if len(w) != 2 or w[transposed] != x[-1]:
-        raise ValueError(f"w must be {'[V, D]' if transposed else '[D, V]'} with D = {x[-1]}, as x is {x}, got {w}.")
+        raise ValueError(
+            f"w must be {'[V, D]' if transposed else '[D, V]'} with D = {x[-1]}, as x is {x} "
+            f"and transpose_w is {transposed}, got {w}."
+        )
     if not w[not transposed]:
         raise ValueError(f"w must have a vocabulary of at least one word, got {w}.")
     return w[not transposed]

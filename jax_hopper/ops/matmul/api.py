@@ -13,7 +13,7 @@ from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, matmul_axes
 from jax_hopper.ops.matmul.evaluation import evaluate
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul import xla
-from jax_hopper.spec.matmul.params import Inputs, finish, has_epilogue
+from jax_hopper.spec.matmul.params import Activation, Inputs, finish, has_epilogue
 
 
 def matmul(
@@ -36,8 +36,7 @@ def matmul(
         a: `[..., M, K]` or `[K]`. Shapes broadcast and dtypes are promoted as in `jnp.matmul`.
         b: `[..., K, N]` or `[K]`. A float8 operand cannot be differentiated.
         bias: `[N]`, or anything else that broadcasts to the result.
-        activation: `"relu"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"silu"` or None. A scalar function is
-            applied by XLA, after the product has been rounded.
+        activation: `"relu"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"silu"`, a scalar function, or None.
         a_scale: A scalar, or `[..., M, 1]`.
         b_scale: A scalar, `[N]`, or `[..., 1, N]`.
         transpose_b: `b` is `[..., N, K]`, which is the faster order for float8.
@@ -64,9 +63,9 @@ def matmul(
         "bias": ("bias", bias, batch + rows + columns, "[..., M, N]"),
     }
     inputs = Inputs(a, b, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None})
-    checked = None if activation is None else activations.checked(activation, is_gated=False)
+    checked = None if activation is None else activations.checked(activation, dtype, is_gated=False)
     options = {"precision": precision, "out_sharding": out_sharding, "implementation": implementation}
-    if isinstance(checked, activations.Function):
+    if isinstance(checked, activations.Unfused):
         dtypes.check_fused([a, b], dtype)
         given: Any = {"a_scale": a_scale, "b_scale": b_scale, "transpose_b": transposed, **options}
         sums = matmul(a, weights, bias, preferred_element_type=dtypes.of_sums(dtype), **given)
@@ -160,7 +159,7 @@ def dot_general(
     )
 
 
-def _unfused(inputs: Inputs, transposed: bool, activation: str | None, dtype: Any, options: Any) -> jax.Array:
+def _unfused(inputs: Inputs, transposed: bool, activation: Activation | None, dtype: Any, options: Any) -> jax.Array:
     """`matmul` as a `dot_general` and then an epilogue, since what Qwix adds must come before the activation."""
     if inputs.rhs.ndim != 2:
         raise ValueError(

@@ -40,7 +40,10 @@ def product_shape(names: tuple[str, str, str], lhs: tuple[int, ...], rhs: tuple[
     k, *columns = rhs[-2:][:: -1 if transposed else 1]
     if k != lhs[-1]:
         form = "[..., N, K]" if transposed else "[..., K, N]"
-        raise ValueError(f"{names[1]} must be {form} with K = {lhs[-1]}, as {names[0]} is {lhs}, got {rhs}.")
+        raise ValueError(
+            f"{names[1]} must be {form} with K = {lhs[-1]}, as {names[0]} is {lhs} "
+            f"and {names[2]} is {transposed}, got {rhs}."
+        )
     try:
         return jnp.broadcast_shapes(lhs[:-2], rhs[:-2]), lhs[-2:-1], tuple(columns)
     except ValueError:
@@ -56,7 +59,10 @@ def group_sizes(given: Any, lhs: jax.Array, rhs: jax.Array, transposed: bool) ->
         raise ValueError(f"lhs must be [M, K], got {lhs.shape}.")
     if rhs.ndim != 3 or rhs.shape[2 if transposed else 1] != lhs.shape[1]:
         form = "[G, N, K]" if transposed else "[G, K, N]"
-        raise ValueError(f"rhs must be {form} with K = {lhs.shape[1]}, as lhs is {lhs.shape}, got {rhs.shape}.")
+        raise ValueError(
+            f"rhs must be {form} with K = {lhs.shape[1]}, as lhs is {lhs.shape} "
+            f"and transpose_rhs is {transposed}, got {rhs.shape}."
+        )
     if not rhs.shape[0]:
         raise ValueError(f"rhs must have at least one group, got {rhs.shape}.")
     sizes = checks.shaped("group_sizes", checks.integers("group_sizes", given), rhs.shape[:1], "[G]")

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, Inputs, MatmulSpec
+from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, Activation, Inputs, MatmulSpec
 from jax_hopper.spec.request import Request
 
 type Names = tuple[str, ...]
 
 # The axes of a ragged product. `GROUPS` divide `RAGGED`.
 GROUPS, RAGGED = "groups", "ragged"
+# The axis along which one array holds the gate and then `up`.
+PAIR = "pair"
 
 # A run of axes this long fills a tile.
 _LONG_ENOUGH = 128
@@ -34,7 +36,17 @@ class Contraction:
     result: Names
     precision: Any
     request: Request
-    activation: str | None = None
+    activation: Activation | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether `rhs` holds `up` too, and the activation takes both sums."""
+        return self.activation is not None and PAIR in self.rhs
+
+    @property
+    def of_sums(self) -> "Contraction":
+        """With no epilogue. Packed weights give both sums in one array."""
+        return dataclasses.replace(self, result=paired(self.result) if self.is_packed else self.result, activation=None)
 
     def axes_of(self, array: str) -> Names:
         return {"lhs": self.lhs, "rhs": self.rhs, "up": self.rhs, "group_sizes": (GROUPS,)}.get(array, self.result)
@@ -64,6 +76,27 @@ def matmul_axes(lhs_rank: int, rhs_rank: int, transposed: bool) -> tuple[Names, 
     return lhs[-lhs_rank:], rhs[-rhs_rank:], batch + rows + columns
 
 
+def paired(axes: Names) -> Names:
+    """The pair stands just before the columns in each layout, so that the two merge into one axis of a matrix."""
+    at = axes.index("columns")
+    return (*axes[:at], PAIR, *axes[at:])
+
+
+def paired_like(result: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return result.update(shape=(*result.shape[:-1], 2, result.shape[-1]))
+
+
+def halves(both: jax.Array) -> list[jax.Array]:
+    """Of paired sums. The gradient of `unstack` is a concatenation, which XLA gives a pass of its own."""
+    return [jax.lax.index_in_dim(both, at, -2, keepdims=False) for at in range(2)]
+
+
+def from_halves(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """As the gradient of `halves` does it, and for the same reason."""
+    before = [(0, 0)] * (gate.ndim - 1)
+    return jnp.pad(gate[..., None, :], [*before, (0, 1), (0, 0)]) + jnp.pad(up[..., None, :], [*before, (1, 0), (0, 0)])
+
+
 def arrange(
     contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct, saves_preactivation: bool
 ) -> tuple[MatmulSpec, Callable[[jax.Array], jax.Array]]:
@@ -75,13 +108,14 @@ def arrange(
         name: {axis: size for axis, size in zip(mapped + contraction.axes_of(name), x.shape, strict=True) if size != 1}
         for name, x in arrays.items()
     }
+    packing = (PAIR,) * contraction.is_packed
     if inputs.group_sizes is not None:
         roles = _ragged_roles(contraction)
         # As in some second derivatives.
         swaps = roles.rows[0] not in contraction.lhs
     else:
-        roles = _dense_roles(sizes)
-        if swaps := inputs.up is None and _ends_in(sizes["result"], roles.rows, roles.columns):
+        roles = _dense_roles(sizes, packing)
+        if swaps := inputs.up is None and not packing and _ends_in(sizes["result"], roles.rows, roles.columns):
             roles = roles._replace(rows=roles.columns, columns=roles.rows)
     if swaps:
         inputs = inputs._replace(lhs=inputs.rhs, rhs=inputs.lhs)
@@ -91,7 +125,7 @@ def arrange(
     is_ragged = inputs.group_sizes is not None
     lhs_transposed = RAGGED in roles.k if is_ragged else _ends_in(sizes["lhs"], roles.rows, roles.k)
     rhs_transposed = _ends_in(sizes["rhs"], roles.k, roles.columns) and RAGGED not in roles.k
-    right_matrix = (roles.columns, roles.k) if rhs_transposed else (roles.k, roles.columns)
+    right_matrix = (roles.k, packing + roles.columns)[:: -1 if rhs_transposed else 1]
     matrices: dict[str, tuple[Names, ...]] = {
         "lhs": (roles.rows, roles.k)[:: -1 if lhs_transposed else 1],
         "rhs": right_matrix,
@@ -110,6 +144,7 @@ def arrange(
         None if not is_ragged else "k" if RAGGED in roles.k else "rows",
         contraction.activation,
         saves_preactivation,
+        is_packed=contraction.is_packed,
     )
     return spec, lambda x: _unmerge(x, sizes["result"], runs["result"]).reshape(result.shape)
 
@@ -128,7 +163,7 @@ def _ragged_roles(contraction: Contraction) -> _Roles:
     return _Roles(rows, free[len(rows) :], k, (GROUPS,))
 
 
-def _dense_roles(sizes: Mapping[str, Mapping[str, int]]) -> _Roles:
+def _dense_roles(sizes: Mapping[str, Mapping[str, int]], packing: Names) -> _Roles:
     lhs, rhs, result = sizes["lhs"], sizes["rhs"], sizes["result"]
 
     def merges(first: str, second: str) -> bool:
@@ -144,7 +179,8 @@ def _dense_roles(sizes: Mapping[str, Mapping[str, int]]) -> _Roles:
         return max(candidates, key=lambda run: min(math.prod(result[axis] for axis in run), _LONG_ENOUGH), default=())
 
     larger = max(lhs, rhs, key=lambda x: math.prod(x.values()))
-    return _Roles(best_run(lhs, rhs), best_run(rhs, lhs), tuple(axis for axis in larger if axis not in result))
+    k = tuple(axis for axis in larger if axis not in (*result, *packing))
+    return _Roles(best_run(lhs, rhs), best_run(rhs, lhs), k)
 
 
 def _shape(sizes: Mapping[str, int], runs: tuple[Names, ...]) -> tuple[int, ...]:

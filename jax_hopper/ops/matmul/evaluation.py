@@ -12,22 +12,22 @@ from jax_hopper.ops.matmul import dtypes, passes
 from jax_hopper.ops.matmul.contraction import GROUPS, Contraction, Names
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul import xla
-from jax_hopper.spec.matmul.params import FLOAT8_TYPES, WRITTEN_TYPES, Inputs, has_epilogue
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES, WRITTEN_TYPES, Activation, Inputs, has_epilogue
 from jax_hopper.spec.precision import Settled, is_algorithm, settled
 from jax_hopper.spec.request import Request
 
 
 @interception.suspended()
 def evaluate(
-    product: Callable[..., jax.Array],
+    product: Callable[..., Any],
     axes: tuple[Names, ...],
     inputs: Inputs,
     result: jax.ShapeDtypeStruct,
     options: tuple[Any, Any, Request],
-    activation: str | None = None,
+    activation: Activation | None = None,
     reduction_order: Any = None,
 ) -> jax.Array:
-    """`product` is JAX's own, and `axes` name those of `lhs`, `rhs` and the result."""
+    """`product` is as in `xla.compute`, and `axes` name those of `lhs`, `rhs` and the result."""
     precision, out_sharding, request = options
     is_fused, operands = has_epilogue(inputs, activation), inputs.operands()
     if is_fused:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jax_hopper.ops import backends, dispatch
-from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange
+from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, Contraction, arrange, halves, paired_like
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.meshes.shard import Shard
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Compute, Operation, Types, add_up_shards
@@ -29,11 +29,12 @@ def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, inputs: 
     if not shard.is_partial("result") or (contraction.activation is None and inputs.bias is None):
         return add_up_shards(compute, shard, contraction, inputs, results)
     # A bias or an activation must wait for all of K.
-    bare, like = contraction.between("lhs", "rhs", "result"), results["result"]
-    wide = {"result": like.update(dtype=jnp.float32)}
+    bare, like, is_packed = contraction.of_sums, results["result"], contraction.is_packed
+    wide = {"result": (paired_like(like) if is_packed else like).update(dtype=jnp.float32)}
     rhs_arrays = (rhs for rhs in (inputs.rhs, inputs.up) if rhs is not None)
-    sums = (add_up_shards(compute, shard, bare, Inputs(inputs.lhs, x), wide)["result"] for x in rhs_arrays)
-    finished = finish(inputs, contraction.activation, *sums)
+    sums = [compute(bare, Inputs(inputs.lhs, x), wide)["result"] for x in rhs_arrays]
+    whole = (shard.completed("result", x) for x in (halves(*sums) if is_packed else sums))
+    finished = finish(inputs, contraction.activation, *whole)
     return {name: finished[name].astype(like.dtype) for name in results}
 
 

@@ -10,13 +10,10 @@ from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.matmul import activations, arguments, dtypes
-from jax_hopper.ops.matmul.contraction import Names, matmul_axes
+from jax_hopper.ops.matmul.contraction import PAIR, Names, halves, matmul_axes, paired, paired_like
 from jax_hopper.ops.matmul.evaluation import evaluate
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul.params import Inputs
-
-# The axis along which one array holds the gate and then `up`.
-PAIR = "pair"
 
 
 def gated_matmul(
@@ -32,8 +29,7 @@ def gated_matmul(
 ) -> jax.Array:
     """`activation(x @ w_gate) * (x @ w_up)`, with the weights read in place.
 
-    With two weights and a named activation this is one kernel, which writes only the result unless it is
-    differentiated. Otherwise the kernels write both products, and XLA applies the activation.
+    This is one kernel, which writes only the result unless it is differentiated.
 
     Args:
         x: `[..., M, K]`.
@@ -50,7 +46,7 @@ def gated_matmul(
     )
     operands = arguments.operands(x=x, w_gate=w_gate, **({} if w_up is None else {"w_up": w_up}))
     inputs, dtype = Inputs(*operands.values()), dtypes.as_in_numpy(operands)
-    transposed, checked = checks.flag("transpose_w", transpose_w), activations.checked(activation, is_gated=True)
+    transposed, checked = checks.flag("transpose_w", transpose_w), activations.checked(activation, dtype, is_gated=True)
     one = _unpacked_shape(inputs.rhs.shape, inputs.lhs.shape, transposed) if inputs.up is None else inputs.rhs.shape
     batch, rows, columns = arguments.product_shape(("x", "w_gate", "transpose_w"), inputs.lhs.shape, one, transposed)
     if inputs.up is not None:
@@ -61,12 +57,12 @@ def gated_matmul(
     def product(lhs: jax.Array, rhs: jax.Array, **options: Any) -> jax.Array:
         return jnp.matmul(lhs, rhs.mT if transposed else rhs, **options)
 
-    if inputs.up is not None and isinstance(checked, str):
-        return evaluate(product, axes, inputs, result, options, checked)
     dtypes.check_fused([*operands.values()], dtype)
-    like = result.update(dtype=dtypes.of_sums(dtype))
     if inputs.up is None:
-        return activations.after_product(checked, dtype, _both_sums(axes, inputs, like, options), _halves)
+        return _packed(axes, inputs, result, options, checked)
+    if not isinstance(checked, activations.Unfused):
+        return evaluate(product, axes, inputs, result, options, checked)
+    like = result.update(dtype=dtypes.of_sums(dtype))
     sums = [evaluate(product, axes, Inputs(inputs.lhs, w), like, options) for w in (inputs.rhs, inputs.up)]
     return activations.after_product(checked, dtype, sums, tuple)
 
@@ -77,29 +73,29 @@ def _unpacked_shape(packed: tuple[int, ...], x: tuple[int, ...], transposed: boo
     if len(packed) < 3 or packed[at] != 2:
         raise ValueError(f"With no w_up, w_gate must hold both weights as {form}, got {packed}.")
     if x and packed[k_at] != x[-1]:
-        raise ValueError(f"w_gate must be {form} with K = {x[-1]}, as x is {x}, got {packed}.")
+        raise ValueError(
+            f"w_gate must be {form} with K = {x[-1]}, as x is {x} and transpose_w is {transposed}, got {packed}."
+        )
     return packed[:at] + packed[at + 1 :]
 
 
-def paired(axes: Names) -> Names:
-    """The pair stands just before the columns in each layout, so that the two merge into one axis of a matrix."""
-    at = axes.index("columns")
-    return (*axes[:at], PAIR, *axes[at:])
-
-
-def _both_sums(axes: tuple[Names, ...], inputs: Inputs, like: jax.ShapeDtypeStruct, options: Any) -> jax.Array:
-    """One product of twice the width."""
-    axes, (precision, out_sharding, request) = (axes[0], paired(axes[1]), paired(axes[2])), options
+def _packed(
+    axes: tuple[Names, ...], inputs: Inputs, result: jax.ShapeDtypeStruct, options: Any, activation: Any
+) -> jax.Array:
+    """In plain JAX, it is one product of twice the width."""
+    both, (precision, out_sharding, request) = (axes[0], paired(axes[1]), paired(axes[2])), options
     letters = {"rows": "m", "k": "k", "columns": "n", PAIR: "p"}
-    formula = "...{},...{}->...{}".format(*("".join(letters.get(axis, "") for axis in own) for own in axes))
-    both = like.update(shape=(*like.shape[:-1], 2, like.shape[-1]))
-    options = precision, _paired_sharding(out_sharding, like.ndim), request
-    return evaluate(functools.partial(jnp.einsum, formula), axes, inputs, both, options)
+    formula = "...{},...{}->...{}".format(*("".join(letters.get(axis, "") for axis in own) for own in both))
+    sharding = _paired_sharding(out_sharding, result.ndim)
+    if isinstance(activation, activations.Unfused):
+        like = paired_like(result).update(dtype=dtypes.of_sums(result.dtype))
+        sums = evaluate(functools.partial(jnp.einsum, formula), both, inputs, like, (precision, sharding, request))
+        return activations.after_product(activation, result.dtype, sums, halves)
 
+    def product(*operands: jax.Array, **options: Any) -> list[jax.Array]:
+        return halves(jnp.einsum(formula, *operands, **options | {"out_sharding": sharding}))
 
-def _halves(both: jax.Array) -> list[jax.Array]:
-    """The gradient of `unstack` is a concatenation, which XLA gives a pass of its own."""
-    return [jax.lax.index_in_dim(both, at, -2, keepdims=False) for at in range(2)]
+    return evaluate(product, (*both[:2], axes[2]), inputs, result, options, activation)
 
 
 def _paired_sharding(sharding: Any, rank: int) -> Any:

@@ -28,7 +28,7 @@ def operand(name: str, given: Any) -> jax.Array:
     if array.dtype.itemsize < 2:
         raise TypeError(f"{name} must be an array of floats of 16 bits or more, got dtype {array.dtype}.")
     if reason := dispatch.why_types_suit_no_kernel(array):
-        raise ValueError(f"{name} cannot be split among devices or into tiles: {reason}")
+        raise ValueError(f"{name} does not suit this layer, which has no form in plain JAX: {reason}")
     return array
 
 
@@ -44,7 +44,7 @@ def default_precision(dtype: np.dtype) -> Settled:
 
 
 @interception.suspended()
-def checkpointed[Result](function: Callable[..., Result], *arguments: Any) -> Result:
+def checkpointed[Result](function: Callable[..., Result], *arguments: Any, prevent_cse: Any = True) -> Result:
     """Calls it so that its gradient keeps only the arguments, and those results of operations that it needs."""
     caller = source_info_util.current().traceback
 
@@ -53,7 +53,7 @@ def checkpointed[Result](function: Callable[..., Result], *arguments: Any) -> Re
         with source_info_util.user_context(caller), jax.numpy_rank_promotion("allow"):
             return function(*arguments)
 
-    return jax.checkpoint(call, policy=_POLICY)(*arguments)
+    return jax.checkpoint(call, prevent_cse=prevent_cse, policy=_POLICY)(*arguments)
 
 
 def product(contraction: Contraction, inputs: Inputs, result: jax.ShapeDtypeStruct) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jax_hopper import checkpoint_policies
 from jax_hopper.ops.matmul import fused
-from jax_hopper.ops.matmul.contraction import Contraction
+from jax_hopper.ops.matmul.contraction import Contraction, from_halves, halves, paired_like
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Types
@@ -42,7 +42,8 @@ class _Passes:
         # Float16 may lack the range for the pre-activation, though it holds the result and the gradients.
         is_wide = saves and (self.result.dtype == jnp.float16 or inputs.lhs.dtype == jnp.float32)
         like = self.result.update(dtype=jnp.float32) if is_wide else self.result
-        outputs = fused.run(self.contraction, inputs, dict.fromkeys(written(inputs.up is not None, saves), like))
+        names = written(inputs.up is not None or self.contraction.is_packed, saves)
+        outputs = fused.run(self.contraction, inputs, dict.fromkeys(names, like))
         return {**outputs, "result": outputs["result"].astype(self.result.dtype)}
 
     def saved(self, outputs: Arrays) -> Arrays:
@@ -50,9 +51,10 @@ class _Passes:
 
     def tangent(self, arrays: Arrays, saved: Arrays, tangents: Arrays) -> Arrays:
         """The pre-activation is linear in each input, and so is the product with `up`."""
-        inputs, bare = Inputs(**arrays), self.contraction.for_derivative("tangent").between("lhs", "rhs", "result")
+        inputs, bare = Inputs(**arrays), self.contraction.for_derivative("tangent").of_sums
         # Only a term that is the whole tangent may be rounded.
         like = self.result if len(tangents) == 1 and not saved else self.result.update(dtype=jnp.float32)
+        like = paired_like(like) if self.contraction.is_packed else like
 
         def terms(factors: Inputs, **moving: Any) -> list[jax.Array]:
             return [contract(bare, factors._replace(**{name: x}), like) for name, x in moving.items() if x is not None]
@@ -66,13 +68,17 @@ class _Passes:
         sums = {name: functools.reduce(operator.add, own) for name, own in parts.items() if own}
         if not saved:
             return {"result": sums["preactivation"]}
+        if self.contraction.is_packed:
+            sums = dict(zip(SUMS, halves(sums["preactivation"]), strict=True))
         given = jax.tree.map(_widened, saved)
         moved = {name: derivatives.conformed(x, jax.typeof(given[name])) for name, x in sums.items()}
         return {**sums, "result": derivatives.tangent_of(self._activated, given, moved)}
 
     def backward(self, arrays: Arrays, saved: Arrays, cotangents: Arrays, names: tuple[str, ...]) -> Arrays:
-        contraction, inputs = self.contraction.for_derivative("backward"), Inputs(**arrays)
+        contraction, inputs = self.contraction.for_derivative("backward").of_sums, Inputs(**arrays)
         sums_grads = self._sums_grads(saved, cotangents) if saved else [cotangents["result"]]
+        if self.contraction.is_packed:
+            sums_grads = [from_halves(*sums_grads)]
         grads = _epilogue_grads(contraction, self.result, inputs, names, sums_grads[0])
         sums_grads[0] = _scaled(sums_grads[0], arrays, _SCALES)
         return grads | _operand_grads(contraction, inputs, names, sums_grads)
@@ -104,8 +110,7 @@ def _epilogue_grads(
         spread["bias"] = _widened(preactivation_grad)
     if scales := [name for name in _SCALES if name in wanted]:
         # Scales are seldom learnt, so the sums are made again rather than kept.
-        bare, wide = contraction.between("lhs", "rhs", "result"), result.update(dtype=jnp.float32)
-        sums = contract(bare, Inputs(primals.lhs, primals.rhs), wide)
+        sums = contract(contraction, Inputs(primals.lhs, primals.rhs), result.update(dtype=jnp.float32))
         product = _widened(preactivation_grad) * typed.shard_like(sums, jax.typeof(preactivation_grad).sharding.spec)
         spread |= {name: _scaled(product, inputs, tuple({*_SCALES} - {name})) for name in scales}
     return {

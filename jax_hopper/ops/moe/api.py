@@ -62,8 +62,10 @@ def moe(
     inputs = layer.Inputs(
         x, matrices, arguments.biases(biases, sizes, is_gated), *arguments.routes(experts, weights, x.shape[:-1])
     )
-    checked = activations.checked(activation, is_gated=is_gated)
+    checked = activations.checked(activation, x.dtype, is_gated=is_gated)
     run = functools.partial(layer.run, {name: contraction(name) for name in matrices}, checked)
     # The gradient keeps the products with the gate and `up`. Sorted rows and hidden values are cheap to make again.
-    output = layers.checkpointed(run, inputs)
+    # XLA may keep what follows from the ids alone, so that both passes share one sort.
+    prevent_cse = layer.Inputs._make(name != "experts" for name in inputs._fields)
+    output = layers.checkpointed(run, inputs, prevent_cse=(prevent_cse,))
     return typed.shard_like(output, jax.typeof(x).sharding.spec)

@@ -6,8 +6,7 @@ import jax
 
 from jax_hopper.ops import checks
 from jax_hopper.ops.matmul import layers
-from jax_hopper.ops.matmul.contraction import GROUPS, Names
-from jax_hopper.ops.matmul.gated import PAIR, paired
+from jax_hopper.ops.matmul.contraction import GROUPS, PAIR, Names, paired
 
 # The axes of `x` and of an expert's hidden values.
 FEATURES, HIDDEN = "features", "columns"
@@ -29,7 +28,7 @@ def matrices(given: dict[str, Any], features: int, transposed: bool) -> tuple[di
         axes = axes_of(name, "up" not in arrays, transposed)
         if x.ndim != len(axes) or any(sizes.get(axis, size) != size for axis, size in zip(axes, x.shape, strict=True)):
             known = ", ".join(f"{_LETTERS[axis]} = {sizes[axis]}" for axis in axes if axis in sizes and axis != PAIR)
-            why = ", since w_up is None" if PAIR in axes else ""
+            why = f", since {'w_up is None and ' * (PAIR in axes)}transpose_w is {transposed}"
             raise ValueError(f"w_{name} must be {_form(axes)} with {known}{why}, got {x.shape}.")
         sizes |= dict(zip(axes, x.shape, strict=True))
     if not sizes[GROUPS]:

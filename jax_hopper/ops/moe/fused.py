@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper import checkpoint_policies
-from jax_hopper.ops.matmul.contraction import GROUPS, Contraction
-from jax_hopper.ops.matmul.gated import PAIR
+from jax_hopper.ops.matmul.contraction import GROUPS, PAIR, Contraction
 from jax_hopper.ops.moe.arguments import FEATURES, HIDDEN
 from jax_hopper.ops.moe.routing import Routing, Rows
 from jax_hopper.ops.transforms import derivatives
@@ -24,17 +23,19 @@ from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec.broadcasting import sum_to
-from jax_hopper.spec.matmul.params import SUMS
+from jax_hopper.spec.matmul.params import SUMS, Activation
 from jax_hopper.spec.matmul.pullback import Pullback
 from jax_hopper.spec.matmul.unfused import scattered
 
 _CHOICES = "choices"
+# The arrays that are added to the products with the gate and with `up`.
+BIASES = {"gate": "gate_bias", "up": "up_bias"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     contractions: tuple[tuple[str, Contraction], ...]  # By the names of the matrices, of which "down" is the last.
-    activation: str
+    activation: Activation
     # From these options and the arrays, the same output by operations that have every derivative.
     plain: Callable[["Options", Arrays], jax.Array]
 
@@ -55,9 +56,17 @@ class Options:
     def sums(self) -> tuple[str, ...]:
         return SUMS[: len(self.first) + self.is_packed]
 
+    @property
+    def biases(self) -> tuple[str, ...]:
+        """One for each of the sums, whether it is given or not."""
+        return tuple(BIASES.values())[-len(self.sums) :]
+
 
 def run(options: Options, arrays: Arrays) -> jax.Array:
-    """The arrays are "x", "experts", "weights", "ids" and the matrices. They begin with the tokens' axes, or with 1."""
+    """The arrays are "x", "experts", "weights", "ids", the matrices and any `BIASES`.
+
+    They begin with the tokens' axes, or with 1.
+    """
     like = jax.ShapeDtypeStruct(arrays["x"].shape, arrays["x"].dtype)
     return _forward(options, _ordered(arrays), {"output": like}, _with_derivatives)["output"]
 
@@ -77,10 +86,10 @@ class _Call:
     def of(cls, platform: Platform, options: Options, arrays: Arrays, results: Types) -> "_Call":
         rank, contractions = arrays["x"].ndim - 1, dict(options.contractions)
         shapes = [(name, x.shape[:rank]) for own in (arrays, results) for name, x in own.items()]
-        stacks = jnp.broadcast_shapes(*(x for name, x in shapes if name in contractions))
-        experts = arrays["experts"] - arrays["ids"][..., :1]
-        experts = jnp.broadcast_to(experts, (*jnp.broadcast_shapes(*(x for _, x in shapes)), experts.shape[-1]))
-        routing = Routing.of(platform, contractions["down"], experts, (*stacks, 1, arrays["ids"].shape[-1]))
+        stacks = jnp.broadcast_shapes(*(x for name, x in shapes if name in (*contractions, *options.biases)))
+        experts, own = arrays["experts"], arrays["ids"][..., None, :]
+        shape = *jnp.broadcast_shapes(*(x for _, x in shapes)), experts.shape[-1]
+        routing = Routing.of(platform, contractions["down"], experts, own, shape, (*stacks, 1))
 
         def flat(name: str) -> jax.Array:
             sizes = arrays[name].shape[rank:]
@@ -89,6 +98,14 @@ class _Call:
             return jnp.broadcast_to(arrays[name], stacks + sizes).reshape(len(routing.group_sizes), *sides)
 
         return cls(routing, stacks, {name: flat(name) for name in contractions})
+
+    def bias(self, options: Options, arrays: Arrays) -> jax.Array | None:
+        """As the spec takes it."""
+        if not (given := [arrays[name] for name in options.biases if name in arrays]):
+            return None
+        like = jnp.zeros(self.stacks + given[0].shape[-2:], given[0].dtype)
+        both = jnp.concatenate([like + arrays.get(name, 0) for name in options.biases], -1)
+        return both.reshape(len(self.routing.group_sizes), 1, both.shape[-1])
 
     def by_token(self, array: jax.Array) -> Rows:
         return self.routing.sorted(array[..., None, :])
@@ -105,13 +122,12 @@ class _Call:
 
 def _run_forward(platform: Platform, options: Options, arrays: Arrays, results: Types) -> Arrays:
     call, transposed = _Call.of(platform, options, arrays, results), options.is_transposed
-    first, *up = (call.matrices[name] for name in options.first)
-    fields: Any = {
-        "activation": options.activation,
-        "saves_preactivation": len(results) > 1,
-        "is_packed": options.is_packed,
-    }
-    made = call.routing.by_matrices(call.by_token(arrays["x"]), first, transposed, *up, **fields)
+    first, *others = (call.matrices[name] for name in options.first)
+    saves = len(results) > 1
+    # The activated result is only ever multiplied again, and so stays sorted.
+    fields: Any = {"activation": options.activation, "saves_preactivation": saves, "scatters": saves}
+    fields |= {"up": next(iter(others), None), "bias": call.bias(options, arrays), "is_packed": options.is_packed}
+    made = call.routing.by_matrices(call.by_token(arrays["x"]), first, transposed, **fields)
     outputs = call.routing.by_matrices(Rows(made["result"][0]), call.matrices["down"], transposed)["result"]
     weights = arrays["weights"][..., None]
     output = (call.by_choice(outputs).astype(weights.dtype) * weights).sum(-2).astype(outputs.dtype)
@@ -134,9 +150,12 @@ def _run_backward(platform: Platform, options: Options, arrays: Arrays, results:
         grads["x"] = call.by_choice(shares).sum(-2, arrays["weights"].dtype)
     factors = {name: (x, Rows(grad)) for name, grad in sums_grads.items()}
     factors["down"] = Rows(made["hidden"]), output_grad
-    for name in filter(results.__contains__, factors):
-        grad = routing.between(*factors[name][:: -1 if transposed else 1])
-        grads[name] = grad.reshape(call.stacks + results[name].shape[len(call.stacks) :])
+    by_group = {name: routing.between(*x[:: -1 if transposed else 1]) for name, x in factors.items() if name in results}
+    if results.keys() & options.biases:
+        totals = jnp.concatenate([routing.totals(grad) for grad in sums_grads.values()], 1)
+        by_group |= zip(options.biases, jnp.split(totals, len(options.biases), 1), strict=True)
+    for name in filter(results.__contains__, by_group):
+        grads[name] = by_group[name].reshape(call.stacks + results[name].shape[len(call.stacks) :])
     return {name: sum_to(grads[name], like) for name, like in results.items()}
 
 
@@ -146,6 +165,7 @@ def _axes(options: Options) -> Axes:
         **dict.fromkeys(("x", "output"), (FEATURES,)),
         **dict.fromkeys(("experts", "weights"), (_CHOICES,)),
         **dict.fromkeys(SUMS, (_CHOICES, HIDDEN)),
+        **dict.fromkeys(BIASES.values(), (GROUPS, HIDDEN)),
         "ids": (GROUPS,),
     }
     return Axes(names, (GROUPS, HIDDEN))

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.ops.matmul import activations, layers
+from jax_hopper.ops.matmul.activations import Unfused
 from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.moe import fused, routed
 from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.matmul import params, xla
+from jax_hopper.spec.matmul.params import Activation
 from jax_hopper.spec.precision import wide_type
 
 
@@ -24,41 +26,40 @@ class Inputs(NamedTuple):
     weights: jax.Array
 
 
-def run(contractions: Mapping[str, Contraction], activation: str | activations.Function, inputs: Inputs) -> jax.Array:
+def run(contractions: Mapping[str, Contraction], activation: Activation | Unfused, inputs: Inputs) -> jax.Array:
     x, matrices, biases, experts, weights = inputs
     wide, ids = wide_type(x.dtype), jnp.arange(len(matrices["down"]), dtype=jnp.int32)
-
-    def chosen_rows(name: str, shares: jax.Array) -> jax.Array:
-        """Of a bias. It is a product, since the gradient of a gather is a scatter, which adds in no fixed order."""
-        factors = params.Inputs(shares, biases[name].astype(x.dtype).astype(shares.dtype))
-        rows = xla.compute(jnp.dot, factors, None, shares.dtype, jax.lax.Precision.HIGHEST, 1 in factors.rhs.shape)
-        return rows["result"].astype(wide)
-
-    is_chosen = experts[..., None] == ids
     weights = jnp.where((experts >= 0) & (experts < len(ids)), weights.astype(wide), 0)
-    shared = {**{name: w.astype(x.dtype) for name, w in matrices.items()}, "ids": _sharded_with(matrices["down"], ids)}
+    parameters = {**matrices, **{own: biases[name] for name, own in fused.BIASES.items() if name in biases}}
+    shared = {name: w.astype(x.dtype) for name, w in parameters.items()} | {"ids": _sharded_with(matrices["down"], ids)}
     arrays = {"x": x, "experts": experts, "weights": weights}
     arrays |= {name: layers.shared(array, x.ndim - 1) for name, array in shared.items()}
-    added = {name: chosen_rows(name, is_chosen.astype(x.dtype)) for name in ("gate", "up") if name in biases}
     # Float16 may lack the range for hidden values that are not yet weighted.
-    if isinstance(activation, str) and not added and x.dtype != jnp.float16:
-        output = fused.run(fused.Options(tuple(contractions.items()), activation, _without_biases), arrays)
+    if isinstance(activation, Unfused) or x.dtype == jnp.float16:
+        output = _by_products(contractions, activation, arrays)
     else:
-        output = _by_products(contractions, activation, arrays, added)
+        output = fused.run(fused.Options(tuple(contractions.items()), activation, _plain), arrays)
     if "down" not in biases:
         return output
-    shares = jnp.where(is_chosen, weights[..., None], 0).sum(-2)
-    return (output.astype(wide) + chosen_rows("down", shares)).astype(x.dtype)
+    shares = jnp.where(experts[..., None] == ids, weights[..., None], 0).sum(-2)
+    return (output.astype(wide) + _chosen_rows(shares, biases["down"].astype(x.dtype))).astype(x.dtype)
 
 
-def _without_biases(options: fused.Options, arrays: Arrays) -> jax.Array:
-    return _by_products(dict(options.contractions), options.activation, arrays, {})
+def _chosen_rows(shares: jax.Array, bias: jax.Array) -> jax.Array:
+    """It is a product, since the gradient of a gather is a scatter, which adds in no fixed order."""
+    factors, has_vector = params.Inputs(shares, bias.astype(shares.dtype)), 1 in bias.shape[-2:]
+    rows = xla.compute(jnp.matmul, factors, None, shares.dtype, jax.lax.Precision.HIGHEST, has_vector)["result"]
+    return rows.astype(wide_type(rows.dtype))
+
+
+def _plain(options: fused.Options, arrays: Arrays) -> jax.Array:
+    return _by_products(dict(options.contractions), options.activation, arrays)
 
 
 def _by_products(
-    contractions: Mapping[str, Contraction], activation: str | activations.Function, arrays: Arrays, biases: Arrays
+    contractions: Mapping[str, Contraction], activation: Activation | Unfused, arrays: Arrays
 ) -> jax.Array:
-    """`arrays` are as in `fused.run`, and the biases have a row for each choice."""
+    """`arrays` are as in `fused.run`."""
     x, experts, rank = arrays["x"], arrays["experts"], arrays["x"].ndim - 1
     tokens = jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
 
@@ -72,7 +73,10 @@ def _by_products(
     sums = {name: product(name, x[..., None, :], experts.shape[-1]) for name in ("gate", "up") if name in contractions}
     if "up" not in sums:
         sums["gate"], sums["up"] = jnp.unstack(sums["gate"], axis=-2)
-    sums |= {name: sums[name].astype(bias.dtype) + bias for name, bias in biases.items()}
+    is_chosen = experts[..., None] == jnp.arange(arrays["ids"].shape[-1], dtype=jnp.int32)
+    for name, own in fused.BIASES.items():
+        if own in arrays:
+            sums[name] = sums[name].astype(wide_type(x.dtype)) + _chosen_rows(is_chosen.astype(x.dtype), arrays[own])
     # Weighted before the last product, so that the gradient of `weights` needs no expert's output.
     hidden = activations.applied(activation, *sums.values()) * arrays["weights"][..., None]
     return product("down", hidden.astype(x.dtype), 1).squeeze(-2)

@@ -48,8 +48,7 @@ def _on_device(platform: Platform, contraction: Contraction, operands: Operands,
     arrays: dict[str, Any] = {"lhs": operands.lhs, "rhs": operands.rhs, "result": like}
     (matrices,) = (name for name in arrays if GROUPS in contraction.axes_of(name))
     shape = jnp.broadcast_shapes(operands.experts.shape, *(x.shape[:rank] for x in arrays.values()))
-    experts = jnp.broadcast_to(operands.experts - operands.ids[..., 0], shape)
-    routing = Routing.of(platform, contraction, experts, arrays[matrices].shape[: rank + 1])
+    routing = Routing.of(platform, contraction, operands.experts, operands.ids, shape, arrays[matrices].shape[:rank])
     # The arrays of rows, with first the one that has the rows of a matrix.
     others = (name for name in arrays if name != matrices)
     sides = sorted(others, key=lambda name: contraction.axes_of(matrices)[1] not in contraction.axes_of(name))

@@ -14,6 +14,9 @@ from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec.matmul.params import Indices, Inputs, MatmulSpec
 from jax_hopper.spec.matmul.unfused import take
 
+# The fewest columns that the Hopper kernel takes.
+_NARROWEST = 8
+
 
 class Rows(NamedTuple):
     """They are sorted, or `indices` sort them."""
@@ -31,13 +34,22 @@ class Routing:
     group_sizes: jax.Array
 
     @classmethod
-    def of(cls, platform: Platform, contraction: Contraction, experts: jax.Array, groups: tuple[int, ...]) -> "Routing":
-        """`groups` has an entry for each axis of `experts`, and then counts those.
+    def of(
+        cls,
+        platform: Platform,
+        contraction: Contraction,
+        experts: jax.Array,
+        own: jax.Array,
+        shape: tuple[int, ...],
+        stacks: tuple[int, ...],
+    ) -> "Routing":
+        """`experts` broadcast to `shape`, and so do the `own` ids of this device, but for their last axis.
 
-        Matrices that `vmap` has stacked are more groups. A row with no expert goes past the last group.
+        Matrices that `vmap` has put in `stacks` are more groups. A row with no expert goes past the last group.
         """
-        count, total = groups[-1], math.prod(groups)
-        ids = jnp.where((experts >= 0) & (experts < count), experts + count * _places(groups[:-1]), total)
+        count, experts = own.shape[-1], jnp.broadcast_to(experts - own[..., 0], shape)
+        total = count * math.prod(stacks)
+        ids = jnp.where((experts >= 0) & (experts < count), experts + count * _places(stacks), total)
         sizes = jnp.sum(ids.reshape(-1, 1) == _places((total,)), 0, jnp.int32)
         return cls(platform, contraction, ids.shape, jnp.argsort(ids.ravel(), stable=True).astype(jnp.int32), sizes)
 
@@ -48,14 +60,19 @@ class Routing:
         return Rows(array.reshape(math.prod(leading), math.prod(own)), indices)
 
     def by_matrices(
-        self, rows: Rows, matrices: jax.Array, transposed: bool, up: jax.Array | None = None, **fields: Any
+        self,
+        rows: Rows,
+        matrices: jax.Array,
+        transposed: bool,
+        up: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        scatters: bool = True,
+        **fields: Any,
     ) -> Mapping[str, jax.Array]:
-        """`matrices` is [groups, K, N]. `fields` are those of the spec, and say which results are scattered."""
+        """`matrices` is [groups, K, N], and `fields` are those of the spec."""
         columns = matrices.shape[1 if transposed else 2] >> fields.get("is_packed", False)
-        inputs = Inputs(rows.array[None], matrices, up, group_sizes=self.group_sizes)
-        # An activated result is only ever multiplied again, and so stays sorted.
-        is_scattered = "activation" not in fields or fields.get("saves_preactivation") or "pullback" in fields
-        indices = Indices(rows.indices, None, self.order if is_scattered else None)
+        inputs = Inputs(rows.array[None], matrices, up, bias=bias, group_sizes=self.group_sizes)
+        indices = Indices(rows.indices, None, self.order if scatters else None)
         shape = 1, len(self.order), columns
         return self._run(inputs, shape, rhs_transposed=transposed, ragged="rows", indices=indices, **fields)
 
@@ -65,6 +82,10 @@ class Routing:
         shape = len(self.group_sizes), lhs.array.shape[1], rhs.array.shape[1]
         indices = Indices(lhs.indices, rhs.indices)
         return self._run(inputs, shape, lhs_transposed=True, ragged="k", indices=indices)["result"]
+
+    def totals(self, rows: jax.Array) -> jax.Array:
+        """For each group, the sum of its sorted rows. It is a product, whose order of sums is fixed."""
+        return self.between(Rows(jnp.ones((len(rows), _NARROWEST), rows.dtype)), Rows(rows))[:, 0]
 
     def _run(self, inputs: Inputs, shape: tuple[int, ...], **fields: Any) -> Mapping[str, jax.Array]:
         spec = MatmulSpec(inputs, shape, inputs.lhs.dtype, self.contraction.precision, **fields)

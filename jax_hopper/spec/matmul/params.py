@@ -10,6 +10,10 @@ import jax.numpy as jnp
 
 from jax_hopper.spec.matmul.pullback import Pullback
 from jax_hopper.spec.matmul.softmax import Softmax
+from jax_hopper.spec.scalar.function import ScalarFunction
+
+# A name is applied to the pre-activation, and `lhs @ up` multiplies that. A function takes both, and gives the result.
+type Activation = str | ScalarFunction
 
 ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -60,6 +64,7 @@ class MatmulSpec:
     """Each array is [*batch, groups, rows, columns], but for `group_sizes`, which is [*batch, groups].
 
     Batch axes of size 1 are broadcast, as is any axis of an epilogue operand. Only ragged products have several groups.
+    Ragged rows with no batch may have a bias for each group, which holds that of `up` too, after the gate's.
     """
 
     inputs: Inputs
@@ -70,12 +75,12 @@ class MatmulSpec:
     rhs_transposed: bool = False
     # Groups divide the rows, each with an `rhs` of its own, or K, each with a result of its own.
     ragged: Literal["rows", "k"] | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     # Whether to write what the gradient needs: the pre-activation, and `lhs @ up`.
     saves_preactivation: bool = False
     indices: Indices = dataclasses.field(default_factory=Indices)
-    # The layers ask for at most one of the rest.
     is_packed: bool = False  # `rhs` holds `up` too, in the second half of its columns.
+    # The layers ask for at most one of the rest.
     second: tuple[jax.Array, jax.Array] | None = None  # Like `lhs` and `rhs`. Their product is added.
     addend: jax.Array | None = None  # Like the result, which may overwrite it.
     softmax: Softmax | None = None
@@ -111,10 +116,10 @@ class MatmulSpec:
     @property
     def can_split_k(self) -> bool:
         """Among CTAs."""
-        return all(x is None for x in (self.inputs.up, self.ragged, self.addend, self.softmax))
+        return not self.is_gated and all(x is None for x in (self.ragged, self.addend, self.softmax))
 
 
-def has_epilogue(inputs: Inputs, activation: str | None) -> bool:
+def has_epilogue(inputs: Inputs, activation: Activation | None) -> bool:
     return activation is not None or any(name in EPILOGUE_OPERANDS for name in inputs.given())
 
 
@@ -122,7 +127,7 @@ def written(is_gated: bool, saves_preactivation: bool) -> tuple[str, ...]:
     return _RESULTS[: 1 + saves_preactivation * (1 + is_gated)]
 
 
-def finish(inputs: Inputs, activation: str | None, sums: jax.Array, up_sums: Any = None) -> dict[str, jax.Array]:
+def finish(inputs: Inputs, activation: Activation | None, sums: jax.Array, up_sums: Any = None) -> dict[str, jax.Array]:
     """The epilogue in plain JAX, in the type of the sums. The operands must broadcast against them."""
     for scale in (inputs.lhs_scale, inputs.rhs_scale):
         if scale is not None:
@@ -132,7 +137,9 @@ def finish(inputs: Inputs, activation: str | None, sums: jax.Array, up_sums: Any
     return {"result": activate(activation, sums, up_sums), "preactivation": sums, "up_sums": up_sums}
 
 
-def activate(activation: str | None, preactivation: jax.Array, up_sums: jax.Array | None = None) -> jax.Array:
+def activate(activation: Activation | None, preactivation: jax.Array, up_sums: jax.Array | None = None) -> jax.Array:
+    if isinstance(activation, ScalarFunction):
+        return activation(*(x for x in (preactivation, up_sums) if x is not None))
     activated = preactivation if activation is None else ACTIVATIONS[activation](preactivation)
     return activated if up_sums is None else activated * up_sums
 
@@ -140,6 +147,8 @@ def activate(activation: str | None, preactivation: jax.Array, up_sums: jax.Arra
 def group_bounds(sizes: jax.Array, length: int | jax.Array) -> jax.Array:
     """Zero, then where each group stops. Whatever the sizes, these never fall and never pass `length`."""
     sizes = jnp.pad(jnp.clip(sizes, 0, length), [(0, 0)] * (sizes.ndim - 1) + [(1, 0)])
-    # The sum passes `length` before it can wrap, and the maximum remembers that.
     stops = jnp.minimum(jnp.cumsum(sizes, -1, jnp.uint32), jnp.asarray(length, jnp.uint32))
-    return jax.lax.cummax(stops, sizes.ndim - 1).astype(jnp.int32)
+    if not isinstance(length, int) or length * sizes.shape[-1] >= 2**32:
+        # The sum passes `length` before it can wrap, and the maximum remembers that.
+        stops = jax.lax.cummax(stops, sizes.ndim - 1)
+    return stops.astype(jnp.int32)

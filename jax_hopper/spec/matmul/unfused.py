@@ -2,22 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.matmul.params import Indices, Inputs, MatmulSpec, activate, finish
+from jax_hopper.spec.matmul.params import Indices, Inputs, MatmulSpec, activate, finish, group_bounds
 from jax_hopper.spec.precision import wide_type
 
 type Multiply = Callable[[MatmulSpec], dict[str, jax.Array]]
 
 
 def unfused(spec: MatmulSpec, multiply: Multiply) -> dict[str, jax.Array]:
-    order, operands = spec.indices.result, {"lhs": spec.indices.lhs, "rhs": spec.indices.rhs}
-    gathered = {name: take(getattr(spec.inputs, name), x, -2) for name, x in operands.items() if x is not None}
-    plain = dataclasses.replace(spec, inputs=spec.inputs._replace(**gathered), indices=Indices())
+    order, plain = spec.indices.result, dataclasses.replace(gathered(spec, ("lhs", "rhs")), indices=Indices())
     if order is None:
         return _with_epilogue(plain, multiply)
     if spec.pullback is None:
@@ -27,6 +25,13 @@ def unfused(spec: MatmulSpec, multiply: Multiply) -> dict[str, jax.Array]:
     grad = multiply(dataclasses.replace(plain, activation=None, pullback=None))["result"][0]
     pullback = spec.pullback._replace(sums=sums, weights=weights)
     return pullback.finish(functools.partial(activate, spec.activation), grad)
+
+
+def gathered(spec: MatmulSpec, names: Collection[str]) -> MatmulSpec:
+    """With sorted copies of those of the named operands that are read by index."""
+    indices = {name: x for name in names if (x := getattr(spec.indices, name)) is not None}
+    inputs = spec.inputs._replace(**{name: take(getattr(spec.inputs, name), x, -2) for name, x in indices.items()})
+    return dataclasses.replace(spec, inputs=inputs, indices=spec.indices._replace(**dict.fromkeys(indices)))
 
 
 def take(array: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
@@ -51,8 +56,18 @@ def _with_epilogue(spec: MatmulSpec, multiply: Multiply) -> dict[str, jax.Array]
         return {"result": (sums(dtype=wide) + spec.addend).astype(spec.dtype)}
     if spec.second is not None:
         return {"result": sums() + sums(inputs=spec.inputs._replace(lhs=spec.second[0], rhs=spec.second[1]))}
-    if spec.is_packed:
-        both = sums(shape=(*spec.shape[:-1], 2 * spec.shape[-1])).astype(wide)
-        results = finish(Inputs(*spec.inputs[:2]), spec.activation, *jnp.split(both, 2, -1))
+    if spec.ragged and spec.inputs.bias is not None:
+        lhs, *weights = spec.inputs.operands().values()
+        bare, shape = Inputs(lhs, lhs, group_sizes=spec.inputs.group_sizes), spec.shape[:-1]
+        shape += (spec.shape[-1] << spec.is_packed,)
+        both = jnp.concatenate([sums(inputs=bare._replace(rhs=w), shape=shape, dtype=wide) for w in weights], -1)
+        both += _for_each_row(spec.inputs.bias[:, 0], bare.group_sizes, spec.shape[-2]).astype(wide)
+        results = finish(bare, spec.activation, *jnp.split(both, 1 + spec.is_gated, -1))
         return {name: results[name].astype(spec.dtype) for name in spec.written}
     return multiply(spec)
+
+
+def _for_each_row(by_group: jax.Array, sizes: Any, rows: int) -> jax.Array:
+    """Rows past the last group get zeros."""
+    groups = jnp.searchsorted(group_bounds(sizes, rows)[1:], jnp.arange(rows, dtype=jnp.int32), "right")
+    return by_group.at[groups[None]].get(mode="fill", fill_value=0)

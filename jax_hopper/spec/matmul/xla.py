@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, Inputs, MatmulSpec, finish, group_bounds
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, Activation, Inputs, MatmulSpec, finish, group_bounds
 from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.spec.precision import Settled, is_algorithm
 
@@ -15,14 +15,17 @@ _RAGGED_K = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ()
 
 
 def compute(
-    product: Callable[..., jax.Array],
+    product: Callable[..., Any],
     inputs: Inputs,
-    activation: str | None,
+    activation: Activation | None,
     dtype: Any,
     precision: Settled,
     has_vector: bool,
 ) -> dict[str, jax.Array]:
-    """`product` takes two operands and the options of JAX's own. `has_vector`: it may have one row, or one column."""
+    """`product` takes two operands and the options of JAX's own. From packed weights it gives both sums.
+
+    `has_vector` says that it may have one row, or one column.
+    """
     is_bare = activation is None and inputs.given().keys() <= {"lhs", "rhs", "group_sizes"}
     # Asking for a narrow result spares a pass over it. But XLA would then multiply a vector in 16 bits, and on a CPU
     # sum some layouts so.
@@ -35,8 +38,8 @@ def compute(
     # On a GPU, XLA's "high" is TF32, as its default is.
     level = jax.lax.Precision.HIGHEST if precision == jax.lax.Precision.HIGH else precision
     with jax.numpy_dtype_promotion("standard"):
-        sums = (product(lhs, rhs, precision=level, preferred_element_type=wide) for rhs in rhs_arrays)
-        results = finish(inputs, activation, *sums)
+        sums = [product(lhs, rhs, precision=level, preferred_element_type=wide) for rhs in rhs_arrays]
+        results = finish(inputs, activation, *jax.tree.leaves(sums))
     return {name: x.astype(dtype) for name, x in results.items() if x is not None}
 
 
@@ -67,8 +70,11 @@ def _multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
         sums = jax.vmap(functools.partial(_ragged, spec, **options))(*(jax.lax.collapse(x, 0, rank) for x in whole))
         return sums.reshape(spec.batch + sums.shape[1:])
 
+    def parts(*operands: jax.Array, **options: Any) -> Any:
+        return jnp.split(product(*operands, **options), 1 + spec.is_packed, -1)
+
     has_vector = 1 in spec.shape[-2:]
-    results = compute(product, spec.inputs, spec.activation, spec.dtype, spec.precision, has_vector)
+    results = compute(parts, spec.inputs, spec.activation, spec.dtype, spec.precision, has_vector)
     return {name: jnp.broadcast_to(results[name], spec.shape) for name in spec.written}
 
 

@@ -49,11 +49,6 @@ def _round(x: Any, rounding_method: Any) -> Any:
     return jnp.where((x - below > 0.5) | ((x - below == 0.5) & is_tie_up), below + 1, below)
 
 
-def _logistic(x: Any, **_: Any) -> Any:
-    small = jnp.exp(jnp.where(x < 0, x, -x))
-    return jnp.where(x < 0, small, 1) / (1 + small)
-
-
 def _widened(function: Callable[..., Any]) -> Callable[..., Any]:
     """Rounds once, as the primitive does."""
 
@@ -79,7 +74,6 @@ _EXPANSIONS: Mapping[str, Callable[..., Any]] = {
     "integer_pow": _widened(_integer_pow),
     "rsqrt": _widened(lambda x, **_: 1 / jnp.sqrt(x)),
     "log2": _widened(lambda x, **_: jnp.log(x) / float(np.log(2))),
-    "logistic": _widened(_logistic),
     "round": _widened(_round),
 }
 

@@ -52,7 +52,8 @@ OPERATIONS: Mapping[str, Callable[..., jax.Array]] = {
         name: getattr(jax.lax, name)
         for group in (
             "add sub mul div rem pow max min floor ceil eq ne lt le stop_gradient",
-            "exp exp2 expm1 log log1p sqrt tanh erf erfc shift_left shift_right_logical shift_right_arithmetic",
+            "exp exp2 expm1 log log1p sqrt tanh logistic erf erfc",
+            "shift_left shift_right_logical shift_right_arithmetic",
         )
         for name in group.split()
     },

@@ -38,7 +38,7 @@ def _config(spec: MatmulSpec, target: Target) -> PortableConfig:
     """Three stages of the largest tiles fit the 99 KiB of the smallest GPU."""
     (rows, columns), is_float32 = spec.shape[-2:], spec.inputs.lhs.dtype == jnp.float32
     block_m = 32 if rows // spec.inputs.rhs.shape[-3] <= 32 else 128
-    block_n = 64 if spec.inputs.up is not None or spec.precision != Precision.DEFAULT else 128
+    block_n = 64 if spec.is_gated or spec.precision != Precision.DEFAULT else 128
     block_k, stages = (32, 2) if is_float32 else (64, 3)
     tiles = math.prod(spec.batch) * math.ceil(rows / block_m) * math.ceil(columns / block_n)
     splits = min(2 * target.multiprocessors // tiles, spec.k // block_k // _FEWEST_STEPS_IN_A_SPLIT) * spec.can_split_k
@@ -70,10 +70,11 @@ def _launch(target: Target, spec: MatmulSpec, config: PortableConfig) -> dict[st
         stages=config.stages,
         lhs=operand(lhs, spec.lhs_transposed),
         rhs=operand(rhs, not spec.rhs_transposed),
-        up=None if up is None else operand(up, not spec.rhs_transposed),
+        up=operand(rhs if up is None else up, not spec.rhs_transposed) if spec.is_gated else None,
         schedule=schedule,
         epilogue_params=epilogue.make_epilogue(spec),
         width=spec.shape[-1] // alignment,
+        up_start=spec.shape[-1] // alignment * spec.is_packed,
         **spec.unwritten,
         outputs=dict.fromkeys(spec.written, jax.ShapeDtypeStruct(spec.shape, spec.dtype)),
         CONFIG=config,

@@ -46,6 +46,7 @@ def portable_matmul(
     schedule: Schedule,
     epilogue_params: Epilogue,
     width: int,
+    up_start: int,
     result: tl.tensor,
     preactivation: tl.tensor,
     up_sums: tl.tensor,
@@ -53,7 +54,7 @@ def portable_matmul(
     ALIGNMENT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`width` is the result's, in units of `ALIGNMENT`."""
+    """`width` is the result's, and `up_start` is the first column of `up`. Both are in units of `ALIGNMENT`."""
     tile = tile_scheduler.locate(schedule, tl.program_id(0), CONFIG.block_m, CONFIG.block_n)
     if tile.row < tile.row_stop:
         rows = _run(tile.row, CONFIG.block_m, schedule.row_groups is None)
@@ -66,15 +67,16 @@ def portable_matmul(
             other = _load(rhs, (tile.batch, tile.group), columns, width * ALIGNMENT, along, tile.stop)
             acc = tl.dot(own, tl.trans(other), acc, input_precision=PRECISION)
             if up is not None:
-                other = _load(up, (tile.batch, tile.group), columns, width * ALIGNMENT, along, tile.stop)
+                first = up_start * ALIGNMENT
+                other = _load(
+                    up, (tile.batch, tile.group), first + columns, first + width * ALIGNMENT, along, tile.stop
+                )
                 up_acc = tl.dot(own, tl.trans(other), up_acc, input_precision=PRECISION)
 
         rows, columns = rows[:, None], columns[None, :]
         operands = epilogue.load_operands(epilogue_params, tile.batch, rows, columns)
         acc = epilogue.scale_and_add(epilogue_params, acc, operands)
-        activated = epilogue.activate(epilogue_params, acc)
-        if up is not None:
-            activated *= up_acc
+        activated = epilogue.activate(epilogue_params, (acc,) if up is None else (acc, up_acc))
         matrix = tile.batch.to(tl.int64) * schedule.splits + tile.split
         offsets = (matrix * schedule.rows + rows) * width * ALIGNMENT + columns
         exist = (rows < tile.row_stop) & (columns < width * ALIGNMENT)

@@ -13,12 +13,15 @@ from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
 from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics, indexed, pullback, softmax, stream_k
 from jax_hopper.kernels.matmul.sm90.kernel import hopper_matmul
+from jax_hopper.spec.matmul import unfused
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
 _ROW_ALIGNMENT = 16
+# Gathering slows the kernel down, so rows that meet so many of the other operand's are sorted into a copy first.
+_WORTH_A_COPY = 8192
 _SCATTERED = "scattered_"
 
 
@@ -38,6 +41,10 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
 def _run(spec: MatmulSpec, target: Target, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
     if spec.inputs.lhs.dtype in FLOAT8_TYPES:
         spec = _k_major(spec)
+    if spec.is_gated and spec.inputs.bias is not None:
+        spec = dataclasses.replace(spec, inputs=spec.inputs._replace(bias=_in_boxes(spec.inputs.bias)))
+    others = {"lhs": spec.shape[-1] << spec.is_gated, "rhs": spec.shape[-2]}
+    spec = unfused.gathered(spec, [name for name, other in others.items() if other >= _WORTH_A_COPY])
     compiled = dataclasses.replace(config, split_k=1)  # One kernel serves any number.
     return epilogue.with_split_k(spec, config.split_k, lambda spec: _launch(target, spec, compiled))
 
@@ -51,6 +58,14 @@ def _k_major(spec: MatmulSpec) -> MatmulSpec:
         rhs, up = jax.tree.map(jnp.matrix_transpose, (rhs, up))
     inputs = spec.inputs._replace(lhs=lhs, rhs=rhs, up=up)
     return dataclasses.replace(spec, inputs=inputs, lhs_transposed=False, rhs_transposed=True)
+
+
+def _in_boxes(both: jax.Array) -> jax.Array:
+    """From the gate's columns and then those of `up`, the order of a gated tile's sums."""
+    *leading, columns = both.shape
+    box, halves = descriptors.BOX_ROWS.value, both.reshape(*leading, 2, columns // 2)
+    whole = jnp.pad(halves, [(0, 0)] * (halves.ndim - 1) + [(0, -halves.shape[-1] % box)])
+    return whole.reshape(*leading, 2, -1, box).swapaxes(-2, -3).reshape(*leading, -1)
 
 
 def _fewest_for_as_many_waves(tiles: int, ctas: int) -> int:

@@ -99,7 +99,7 @@ def _stages(config: Sm90Config, target: Target) -> int:
 
 def _shapes(spec: MatmulSpec) -> list[Sm90Config]:
     is_gated, is_dense = spec.is_gated, spec.ragged is None
-    widths = (256,) if is_gated else (128, 64) if is_dense else (128,)
+    widths = (256,) if is_gated else (128, 64) if is_dense else (128, 256) if spec.ragged == "rows" else (128,)
     if _has_few_rows(spec):
         # TMA takes several times as long to fill a row with zeros as to load one.
         rows = BOX_ROWS.value if spec.lhs_transposed else max(next_power_of_2(spec.shape[-2]), _SWIZZLED_ROWS)
@@ -140,7 +140,7 @@ def _cycles(spec: MatmulSpec, target: Target, config: Sm90Config) -> float:
     tile = cdiv(_steps(spec), config.split_k * config.cluster_k) * _step_cycles(spec, config)
     cycles = waves * tile
     if _has_few_rows(spec):
-        weights = math.prod(spec.inputs.rhs.shape) * spec.inputs.rhs.dtype.itemsize << spec.is_gated
+        weights = sum(x.size * x.dtype.itemsize for x in spec.inputs[1:3] if x is not None)
         cycles = max(cycles, weights / _MEMORY_BYTES_PER_CYCLE)
     cycles += waves * _TILE_OVERHEAD
     cycles += (config.cluster_k - 1) * (_CLUSTER_PART_OVERHEAD + _part_bytes(config) / _CLUSTER_BYTES_PER_CYCLE)

@@ -58,7 +58,8 @@ class Producer:
             result = descriptors.origin(self.results[0], self.stacks[2], tile.batch, tile.split, tile.row_stop)
         start, steps = tile.start + span[0] * BLOCK_K, span[1] - span[0]
         total = steps << (len(self.second) > 0)
-        out = OutputTile(total, tile.batch, row, tile.column, result, gl.to_tensor(resumes), gl.to_tensor(is_sent))
+        batch = tile.batch if self.schedule.row_groups is None else gl.where(tile.start < tile.stop, tile.group + 1, 0)
+        out = OutputTile(total, batch, row, tile.column, result, gl.to_tensor(resumes), gl.to_tensor(is_sent))
         indices = self._look_up(tile, start, CONFIG)
         self.stages.send_tile(step, out)
         for done in range(steps):

@@ -101,12 +101,8 @@ class PullbackStores:
     def _write(self, out: OutputTile, piece: gl.tensor, weights: gl.tensor, inputs: gl.tuple) -> None:
         rows, column, like = self._rows(out, piece), self._column(out, piece), self._like()
         grad = self.staging.index(piece & self.staging.shape[0] - 1).load(like.type.layout).to(gl.float32)
-        hidden, slope = epilogue.with_slope(self.epilogue_params, _widened(inputs[0], like))
-        weighted = grad * weights[:, None]
-        grads: gl.tuple = (weighted * slope,)
-        if len(inputs) > 1:
-            up = _widened(inputs[1], like)
-            hidden, grads = hidden * up, (grads[0] * up, weighted * hidden)
+        hidden, slopes = epilogue.with_slopes(self.epilogue_params, [_widened(x, like) for x in inputs])
+        grads = [grad * weights[:, None] * slope for slope in slopes]
         offsets, inside = indexed.offsets(self.order, rows, column, like)
         gl.store(self.hidden + offsets, hidden * weights[:, None], inside)
         for at in gl.static_range(len(grads)):

@@ -15,7 +15,7 @@ class OutputTile:
     """Where a consumer writes. No steps means no more tiles."""
 
     steps: gl.tensor
-    batch: gl.tensor
+    batch: gl.tensor  # Of the epilogue's operands.
     row: gl.tensor
     column: gl.tensor
     origin: gl.tuple

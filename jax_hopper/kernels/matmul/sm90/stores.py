@@ -41,22 +41,20 @@ class Stores:
     @gluon.jit
     def load_operands(self, out: OutputTile, HALF: gl.constexpr) -> gl.tuple:
         """Each thread loads one column's, since all of its own would not fit in registers while it waits."""
-        columns = out.column + HALF * self.columns + gl.arange(0, self.columns, gl.BlockedLayout([1], [32], [4], [0]))
+        first = (2 * out.column if self.is_gated else out.column) + HALF * self.columns
+        columns = first + gl.arange(0, self.columns, gl.BlockedLayout([1], [32], [4], [0]))
         operands = epilogue.load_operands(self.epilogue_params, out.batch, out.row + fragments.rows(), columns)
         return (operands, [indexed.places(order, out) for order in self.order])
 
     @gluon.jit
     def write(self, out: OutputTile, HALF: gl.constexpr, sums: gl.tensor, operands: gl.tuple) -> None:
-        if self.is_gated:
-            preactivation, up_sums = fragments.halves(sums)
-            tiles: gl.tuple = (epilogue.activate(self.epilogue_params, preactivation) * up_sums, preactivation, up_sums)
-        else:
-            preactivation = epilogue.scale_and_add(self.epilogue_params, sums, self._spread(operands[0], sums))
-            tiles = (epilogue.activate(self.epilogue_params, preactivation), preactivation)
+        sums = epilogue.scale_and_add(self.epilogue_params, sums, self._spread(operands[0], sums))
+        parts = fragments.halves(sums) if self.is_gated else (sums,)
+        tiles = (epilogue.activate(self.epilogue_params, parts),) + parts
         for index in gl.static_range(len(self.targets)):
-            self._store(self.targets[index], out, HALF * preactivation.shape[1], tiles[index])
+            self._store(self.targets[index], out, HALF * parts[0].shape[1], tiles[index])
         for index in gl.static_range(len(self.scattered)):
-            column, tile = out.column + HALF * preactivation.shape[1], tiles[len(self.targets) + index]
+            column, tile = out.column + HALF * parts[0].shape[1], tiles[len(self.targets) + index]
             indexed.scatter(self.scattered[index], self.order[0], operands[1][0], column, tile)
 
     @gluon.jit
