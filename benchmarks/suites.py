@@ -15,6 +15,7 @@ from benchmarks import (
     matmul,
     mods,
     overrides,
+    quantized,
     record,
     scaling,
     serving,
@@ -60,6 +61,7 @@ SUITES = {
     "mods": Suite(mods.WORKLOADS, mods.measure, summaries.mods),
     "derivatives": Suite(derivatives.WORKLOADS, derivatives.measure, summaries.derivatives),
     "layers": Suite(LAYER_WORKLOADS, layers.measure, summaries.layers),
+    "quantized": Suite(quantized.WORKLOADS, quantized.measure, summaries.quantized),
     "serving": Suite(serving.WORKLOADS, serving.measure, summaries.serving),
     "latent": Suite(latent.WORKLOADS, latent.measure, summaries.latent),
 }

@@ -1,4 +1,4 @@
-"""A model in Llama's format, in plain JAX. It takes the tokens of any number of sequences in one row."""
+"""A model in Llama's format. It takes the tokens of any number of sequences in one row."""
 
 import functools
 import json
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import safetensors.flax
 from tokenizers import Tokenizer
 
+import jax_hopper
 from examples import checkpoints
 
 _LAYER = (
@@ -64,6 +65,13 @@ def load(name: str, dtype: Any = jnp.bfloat16) -> tuple[Config, dict[str, Any], 
     return config, params, Tokenizer.from_file(file("tokenizer.json"))
 
 
+def in_int8(params: dict[str, Any]) -> dict[str, Any]:
+    """The layers' matrices get a scale for each output."""
+    matrices = {key: w for key, w in params["layers"].items() if key.endswith("_proj")}
+    narrow = {key: jax_hopper.quantize(w, (1, w.shape[-1]), jnp.int8) for key, w in matrices.items()}
+    return params | {"layers": params["layers"] | narrow}
+
+
 def _norm(config: Config, x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     return gain * (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + config.epsilon)).astype(x.dtype)
@@ -82,13 +90,17 @@ def hidden[Cache](
 
     def layer(state: tuple[jax.Array, Cache], own: tuple[jax.Array, Any]) -> tuple[tuple[jax.Array, Cache], None]:
         (x, cache), (index, weights) = state, own
+
+        def dense(name: str, y: jax.Array) -> jax.Array:
+            return jax_hopper.matmul(y, weights[f"{name}_proj"], transpose_b=True)
+
         y = _norm(config, x, weights["input_layernorm"])
-        q, k, v = ((y @ weights[f"self_attn.{name}_proj"].T).reshape(len(x), -1, config.head_size) for name in "qkv")
+        q, k, v = (dense(f"self_attn.{name}", y).reshape(len(x), -1, config.head_size) for name in "qkv")
         output, cache = attend(cache, index, _rotated(config, q, positions), _rotated(config, k, positions), v)
-        x += output.reshape(len(x), -1) @ weights["self_attn.o_proj"].T
+        x += dense("self_attn.o", output.reshape(len(x), -1))
         y = _norm(config, x, weights["post_attention_layernorm"])
-        gated = jax.nn.silu(y @ weights["mlp.gate_proj"].T) * (y @ weights["mlp.up_proj"].T)
-        return (x + gated @ weights["mlp.down_proj"].T, cache), None
+        gated = jax_hopper.gated_matmul(y, weights["mlp.gate_proj"], weights["mlp.up_proj"], transpose_w=True)
+        return (x + dense("mlp.down", gated), cache), None
 
     return jax.lax.scan(layer, (params["embedding"][tokens], cache), (jnp.arange(config.layers), params["layers"]))[0]
 

@@ -100,10 +100,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=40, help="the most to generate for each prompt")
     parser.add_argument("--slots", type=int, default=8, help="the most requests in a step")
     parser.add_argument("--rows", type=int, default=32, help="the most tokens in a step")
+    parser.add_argument("--int8", action="store_true", help="quantise the layers' weights")
     arguments = parser.parse_args()
     if min(arguments.tokens, arguments.slots, arguments.rows) < 1:
         parser.error("--tokens, --slots and --rows must be at least 1")
     config, params, tokenizer = llama.load(arguments.model)
+    params = llama.in_int8(params) if arguments.int8 else params
     requests = [Request(tokenizer.encode(CHAT.format(text)).ids, arguments.tokens) for text in arguments.prompts]
     each = max(request.pages_needed for request in requests)
     server = Server(config, params, arguments.slots, arguments.rows, each * PAGE_SIZE, each * arguments.slots)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from jax_hopper.ops.paged.api import paged_attention as paged_attention
     from jax_hopper.ops.paged.api import ragged_paged_attention as ragged_paged_attention
     from jax_hopper.ops.paged.append import append_pages as append_pages
+    from jax_hopper.ops.quantization.api import quantize as quantize
+    from jax_hopper.ops.quantization.quantized import Quantized as Quantized
     from jax_hopper.ops.ring.api import ring_attention as ring_attention
     from jax_hopper.ops.ring.layouts import from_zigzag as from_zigzag
     from jax_hopper.ops.ring.layouts import to_zigzag as to_zigzag
@@ -39,6 +41,8 @@ _HOMES = {
     "gated_matmul": "ops.matmul.gated",
     "linear_cross_entropy": "ops.cross_entropy.api",
     "moe": "ops.moe.api",
+    "Quantized": "ops.quantization.quantized",
+    "quantize": "ops.quantization.api",
     "explain": "ops.explain",
     "triton_call": "toolchain.api",
     "checkpoint_policies": "checkpoint_policies",

@@ -1,6 +1,7 @@
 """The example of continuous batching."""
 
 import json
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,19 @@ def test_smollm2_gives_the_greedy_tokens_of_no_cache():
         assert len(list(serve.Server(config, params, slots=2, rows=12, context=32, pages=4).serve(requests))) == 3
         assert not any(shortfalls(config, params, requests))
     assert tokenizer.decode(requests[0].answer) == "The capital of France is Paris."
+
+
+def test_int8_weights_keep_smollm2s_perplexity_within_two_percent():
+    _, (config, params, tokenizer) = downloaded("llama", "HuggingFaceTB/SmolLM2-135M-Instruct", jnp.bfloat16)
+    tokens = np.array([tokenizer.encode(topics[name]).ids[:256] for name in ("objects", "naming")])
+
+    def perplexity(params):
+        log_p = jax.nn.log_softmax(logits_without_a_cache(config, params, tokens)[:, :-1])
+        return float(jnp.exp(-jnp.take_along_axis(log_p, tokens[:, 1:, None], -1).mean()))
+
+    wide, narrow = perplexity(params), perplexity(llama.in_int8(params))
+    print(wide, narrow)
+    assert wide < 40 and 0 < abs(narrow / wide - 1) < 0.02
 
 
 def random_model(dtype):

@@ -61,8 +61,9 @@ def _attention_backward() -> Sequence[Backend[BackwardSpec, Any]]:
 def _matmul() -> Sequence[Backend[MatmulSpec, Any]]:
     from jax_hopper.kernels.matmul.portable import backend as portable
     from jax_hopper.kernels.matmul.sm90 import backend as sm90
+    from jax_hopper.kernels.matmul.sm90.narrow import backend as narrow
 
-    return sm90.MATMUL, _XLA_ON_HOPPER, portable.MATMUL
+    return narrow.MATMUL, sm90.MATMUL, _XLA_ON_HOPPER, portable.MATMUL
 
 
 # XLA beats the portable kernel on Hopper; no other GPU was timed. It has no "high" precision, and would run "highest".

@@ -8,6 +8,7 @@ from benchmarks import (
     layer_workloads,
     matmul_workloads,
     mods,
+    quantized,
     report,
     scaling,
     serving,
@@ -83,6 +84,11 @@ def made_up(seed=0):
             for x in layer_workloads.WORKLOADS
             for own in [dict.fromkeys(x.programs, 0.011) | {OURS: 0.01}]
             for sizes in [dict.fromkeys(x.programs, 4e9) | {OURS: 1e9}]
+        ],
+        "quantized": [
+            {"workload": x.name, "seconds": {f"{name}, {y}": own for name in quantized.PRODUCTS for y, own in each}}
+            for x in quantized.WORKLOADS
+            for each in [(("bfloat16", 4e-5), ("int8", 2e-5), ("int4", 1e-5))]
         ],
         "serving": [
             {

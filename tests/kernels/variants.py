@@ -79,6 +79,14 @@ def matmul(M, K, N, dtype=BF16, **options):
     return _variant(jax_hopper.matmul, a=like(M, K, dtype=dtype), b=b, **options)
 
 
+def narrow(M, dtype, blocks=None, scales=BF16, zero_points=None, inputs=BF16, **options):
+    """The weights are square."""
+    b = like(1024, 1024, dtype=dtype)
+    if blocks is not None:
+        b = jax_hopper.Quantized(b, like(*blocks, dtype=scales), zero_points and like(*blocks, dtype=zero_points))
+    return _variant(jax_hopper.matmul, a=like(M, 1024, dtype=inputs), b=b, **options)
+
+
 def gated(M, K, N, **options):
     return _variant(jax_hopper.gated_matmul, x=like(M, K), w_gate=like(K, N), w_up=like(K, N), **options)
 
@@ -245,6 +253,11 @@ VARIANTS = {
     "matmul, gated": gated(4096, 512, 4096, wrt=("x",)),
     "matmul, gated, few rows": gated(16, 512, 4096),
     "matmul, ragged": ragged(),
+    "narrow, int8": narrow(4096, jnp.int8, (1, 1024), F32, jnp.int8, activation="relu", wrt=("a",)),
+    "narrow, int4": narrow(16, jnp.int4, (8, 1024), BF16, jnp.int4),
+    "narrow, int4 of many rows": narrow(4096, jnp.uint4, (8, 1024), F16, F32, F16),
+    "narrow, MXFP4": narrow(16, jnp.float4_e2m1fn, (1024, 32), jnp.float8_e8m0fnu, transpose_b=True),
+    "narrow, float8": narrow(128, E4M3, (8, 8), F32, transpose_b=True),
     "moe": moe(),
     "moe, packed": moe(is_packed=True, activation="gelu"),
     "moe, ungated": moe(w_gate=None, activation="relu"),

@@ -78,7 +78,7 @@ def _moe(x, w_up, w_down, w_gate=None, b_gate=None, b_up=None, b_down=None, pack
     if options.get("transpose_w"):
         w_gate, w_up, w_down = jax.tree.map(jnp.matrix_transpose, (w_gate, w_up, w_down))
     if packed:
-        w_gate, w_up = jnp.stack([w_gate, w_up], 1 if options.get("transpose_w") else 2), None
+        w_gate, w_up = jax.tree.map(lambda *x: jnp.stack(x, 1 if options.get("transpose_w") else 2), w_gate, w_up), None
     return {"output": jax_hopper.moe(x, w_gate, w_up, w_down, biases=(b_gate, b_up, b_down), **options)}
 
 

@@ -79,7 +79,7 @@ def test_bad_argument_is_named_while_tracing(function, bad, error, message):
 @pytest.mark.parametrize("function", GOOD)
 def test_symbolic_sizes_are_refused(function):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("tokens, 8"), np.float32)
-    with pytest.raises(ValueError, match=r"x cannot be split .* some are symbolic"):
+    with pytest.raises(ValueError, match=r"x does not suit this layer.* some are symbolic"):
         jax.eval_shape(lambda x: function(**GOOD[function] | {"x": x}), x)
 
 

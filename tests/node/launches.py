@@ -24,6 +24,7 @@ from tests.matmul.cases import E4M3, E5M2
 from tests.mods.cases import CASES, learned, learned_arrays, relative
 from tests.mods.judge import Case
 from tests.node.trial import Trial
+from tests.quantization import cases as quantized
 
 MULTIPROCESSORS = 2
 
@@ -107,8 +108,12 @@ FAMILIES = {
         "gated": _hopper(products.gated, (200, 136), (136, 264)),
         "ragged": _hopper(products.ragged, 260, [0, 1, 129, 0, 70], 136, 264),
     },
+    "narrow": {
+        "four_consumers": _hopper(quantized.matmul, (5, 1664), (1664, 736), quantized.U4, (64, 32), F32, quantized.U4),
+        "narrow_ragged": _hopper(quantized.ragged, (300, 352), [0, 1, 290], (352, 160), quantized.I8, (32, 32)),
+    },
     "layers": {
-        "moe": _hopper(layers.moe, (130,), 2, 2, 136, 264),
+        "moe": _hopper(layers.moe, (130,), 2, 2, 136, 264, biases=layers.BIASES),
         "loss": _hopper(layers.cross_entropy, (200,), 72, 601, reduction="mean"),
     },
 }

@@ -10,6 +10,7 @@ from tests.decode import draws as decoding
 from tests.layers import draws as layers
 from tests.matmul import draws as products
 from tests.node.trial import Trial
+from tests.quantization import draws as quantized
 
 SEED = int(os.environ.get("SWEEP_SEED", "0"))
 
@@ -27,6 +28,7 @@ _KINDS = {
     "few": (decoding.few_queries, {"hopper": 12, "triton": 20}),
     "paged": (decoding.paged, {"hopper": 46, "portable": 16}),
     "latent": (decoding.latent, {"hopper": 12}),
+    "quantized": (quantized.product, {"hopper": 30}),
     "moe": (layers.moe, {"hopper": 14, "portable": 3}),
     "loss": (layers.loss, {"hopper": 14, "portable": 3}),
 }

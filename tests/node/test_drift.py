@@ -13,6 +13,7 @@ from tests.attention.judge import random_call, random_tangent
 from tests.decode.calls import contiguous, latent, paged
 from tests.matmul.cases import E4M3, HUGE
 from tests.node.trial import Trial
+from tests.quantization import cases as quantized
 
 REPEATS = 200
 
@@ -63,6 +64,7 @@ CORNERS = {
     "short": attention(batch=(500,), T=40),
     "wide": attention(batch=(2,), D=512, is_causal=True),
     "float32": attention(D=128, is_causal=True, dtype=np.float32),
+    **{name: quantized.HUGE[name] for name in ("int4_prefill", "int4_decode")},
 }
 
 

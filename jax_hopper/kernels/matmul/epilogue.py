@@ -13,7 +13,7 @@ import triton.language as tl
 from jax_hopper.kernels.common import intrinsics, scalar
 from jax_hopper.kernels.common.elementary import over_one_plus_exp2
 from jax_hopper.kernels.common.strided import Strided, address, strided
-from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, HALF_TYPES, WRITTEN_TYPES, Inputs, MatmulSpec, finish
+from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, HALF_TYPES, WRITTEN_TYPES, MatmulSpec, finish
 from jax_hopper.spec.scalar.function import ScalarFunction
 
 _LOG2E = tl.constexpr(math.log2(math.e))
@@ -49,7 +49,7 @@ def with_split_k(
         return launch(spec)
     bare = dataclasses.replace(
         spec,
-        inputs=Inputs(inputs.lhs, inputs.rhs),
+        inputs=inputs.bare(),
         shape=(*spec.batch, splits, *spec.shape[-2:]),
         dtype=jnp.dtype(jnp.float32),
         activation=None,

@@ -97,7 +97,7 @@ def as_lhs(words: gl.tensor, rhs: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _operand_order(words: int) -> gl.DistributedLinearLayout:
+def operand_order(words: int) -> gl.DistributedLinearLayout:
     quads = QUADS.value
     in_registers = quads.reg_bases + [[0, 1 << bit] for bit in range(2, words.bit_length() - 1)]
     return gl.DistributedLinearLayout(in_registers, quads.lane_bases, quads.warp_bases, [], [64, words])
@@ -106,7 +106,7 @@ def _operand_order(words: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def in_operand_order(words: gl.tensor) -> gl.tensor:
     """For assembly: the order of the registers of `wgmma` and of `stmatrix`."""
-    return gl.convert_layout(words, _operand_order(words.shape[1]), assert_trivial=True)
+    return gl.convert_layout(words, operand_order(words.shape[1]), assert_trivial=True)
 
 
 @gluon.constexpr_function
@@ -136,7 +136,7 @@ def store_words(tile: gl.tensor, ROW: gl.constexpr, words: gl.tensor, step: gl.t
 @gluon.jit
 def load_words(tile: gl.tensor, step: gl.tensor) -> gl.tensor:
     """The reverse of `store_words`. Each warp reads only its own rows."""
-    TYPE: gl.constexpr = gl.distributed_type(gl.int32, [ROWS, 32], _operand_order(32))
+    TYPE: gl.constexpr = gl.distributed_type(gl.int32, [ROWS, 32], operand_order(32))
     return gl.inline_asm(_matrix_code, ("=&r", "r", "r", "r"), _matrix_places(tile, 0, step), TYPE)
 
 

@@ -66,7 +66,7 @@ def applied(activation: Activation | Unfused, *sums: jax.Array) -> jax.Array:
 
 
 def after_product(
-    activation: Unfused, dtype: Any, sums: Any, parts: Callable[[Any], Iterable[jax.Array]] = lambda x: [x]
+    activation: Activation | Unfused, dtype: Any, sums: Any, parts: Callable[[Any], Iterable[jax.Array]] = lambda x: [x]
 ) -> jax.Array:
     """Its gradient keeps the sums alone, as a kernel's does. Their `parts` are the arguments of `applied`."""
     return jax.checkpoint(lambda sums: applied(activation, *parts(sums)).astype(dtype))(sums)

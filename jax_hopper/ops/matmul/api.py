@@ -11,6 +11,7 @@ from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.matmul import activations, arguments, dtypes
 from jax_hopper.ops.matmul.contraction import GROUPS, RAGGED, matmul_axes
 from jax_hopper.ops.matmul.evaluation import evaluate
+from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul import xla
 from jax_hopper.spec.matmul.params import Activation, Inputs, finish, has_epilogue
@@ -18,7 +19,7 @@ from jax_hopper.spec.matmul.params import Activation, Inputs, finish, has_epilog
 
 def matmul(
     a: ArrayLike,
-    b: ArrayLike,
+    b: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     activation: activations.Given | None = None,
@@ -34,7 +35,7 @@ def matmul(
 
     Args:
         a: `[..., M, K]` or `[K]`. Shapes broadcast and dtypes are promoted as in `jnp.matmul`.
-        b: `[..., K, N]` or `[K]`. A float8 operand cannot be differentiated.
+        b: `[..., K, N]` or `[K]`, which may be `Quantized`. That, or a float8 operand, cannot be differentiated.
         bias: `[N]`, or anything else that broadcasts to the result.
         activation: `"relu"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"silu"`, a scalar function, or None.
         a_scale: A scalar, or `[..., M, 1]`.
@@ -52,8 +53,9 @@ def matmul(
     """
     # Qwix knows a parameter by its identity, which the checks may not keep.
     weights: Any = b
-    operands = arguments.operands(a=a, b=b)
-    a, b = operands.values()
+    a = arguments.operand("a", a)
+    parts = arguments.weight("b", b, a)
+    b, operands = parts.values, {"a": a, "b": dtypes.typed(a, parts)}
     dtype = dtypes.as_in_numpy(operands) if preferred_element_type is None else dtypes.preferred(preferred_element_type)
     transposed = checks.flag("transpose_b", transpose_b)
     batch, rows, columns = arguments.product_shape(("a", "b", "transpose_b"), a.shape, b.shape, transposed)
@@ -62,7 +64,9 @@ def matmul(
         "rhs_scale": ("b_scale", b_scale, batch + (1,) * len(rows) + columns, "[..., 1, N]"),
         "bias": ("bias", bias, batch + rows + columns, "[..., M, N]"),
     }
-    inputs = Inputs(a, b, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None})
+    inputs = arguments.inputs_of(
+        a, parts, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None}
+    )
     checked = None if activation is None else activations.checked(activation, dtype, is_gated=False)
     options = {"precision": precision, "out_sharding": out_sharding, "implementation": implementation}
     if isinstance(checked, activations.Unfused):
@@ -88,7 +92,7 @@ def matmul(
 
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -115,12 +119,13 @@ def ragged_dot(
         given = lhs, rhs, group_sizes, precision, preferred_element_type
         options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
         return interception.through_qwix(request, ragged_dot, *given, **options)
-    lhs, rhs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
+    inputs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
+    lhs, rhs = inputs[:2]
     sizes = arguments.group_sizes(group_sizes, lhs, rhs, transposed)
     return evaluate(
         lambda lhs, rhs, **options: xla.ragged_dot(lhs, rhs.mT if transposed else rhs, sizes, **options),
         ((RAGGED, "k"), (GROUPS, "columns", "k") if transposed else (GROUPS, "k", "columns"), (RAGGED, "columns")),
-        Inputs(lhs, rhs, group_sizes=sizes),
+        inputs._replace(group_sizes=sizes),
         jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[1 if transposed else 2]), dtype),
         (precision, out_sharding, request),
         reduction_order=reduction_order,
@@ -129,7 +134,7 @@ def ragged_dot(
 
 def dot_general(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
     dimension_numbers: jax.lax.DotDimensionNumbers,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -147,12 +152,12 @@ def dot_general(
         given = lhs, rhs, dimension_numbers, precision, preferred_element_type
         options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
         return interception.through_qwix(request, dot_general, *given, **options)
-    lhs, rhs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
-    *axes, shape = arguments.dimension_numbers(dimension_numbers, lhs.shape, rhs.shape)
+    inputs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
+    *axes, shape = arguments.dimension_numbers(dimension_numbers, inputs.lhs.shape, inputs.rhs.shape)
     return evaluate(
         functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers),
         tuple(axes),
-        Inputs(lhs, rhs),
+        inputs,
         jax.ShapeDtypeStruct(shape, dtype),
         (precision, out_sharding, request),
         reduction_order=reduction_order,
@@ -174,6 +179,8 @@ def _unfused(inputs: Inputs, transposed: bool, activation: Activation | None, dt
     return finish(inputs, activation, sums)["result"].astype(dtype)
 
 
-def _as_in_lax(lhs: ArrayLike, rhs: ArrayLike, preferred: DTypeLike | None) -> tuple[jax.Array, jax.Array, Any]:
-    lhs, rhs = arguments.operands(lhs=lhs, rhs=rhs).values()
-    return lhs, rhs, dtypes.as_in_lax(lhs, rhs) if preferred is None else dtypes.preferred(preferred)
+def _as_in_lax(lhs: ArrayLike, rhs: Any, preferred: DTypeLike | None) -> tuple[Inputs, Any]:
+    lhs = arguments.operand("lhs", lhs)
+    weights = arguments.weight("rhs", rhs, lhs)
+    dtype = dtypes.as_in_lax(lhs, dtypes.typed(lhs, weights)) if preferred is None else dtypes.preferred(preferred)
+    return arguments.inputs_of(lhs, weights), dtype

@@ -9,25 +9,49 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_hopper.ops import checks
-from jax_hopper.spec.matmul.params import FLOAT8_TYPES
+from jax_hopper.ops.quantization.quantized import Parts, Quantized
+from jax_hopper.spec.blocks import NARROW_TYPES
+from jax_hopper.spec.matmul.params import Inputs
 
 
-def operands(**given: Any) -> dict[str, jax.Array]:
-    arrays = {name: checks.array(name, x, (jnp.number, jnp.bool_), "numbers") for name, x in given.items()}
-    return {name: _without_derivative(name, x) if x.dtype in FLOAT8_TYPES else x for name, x in arrays.items()}
+def operand(name: str, given: Any) -> jax.Array:
+    if isinstance(given, Quantized):
+        raise TypeError(f"{name} must be an array, since only a weight may be Quantized. Pass {name}.dequantize().")
+    array = checks.array(name, given, (jnp.number, jnp.bool_), "numbers")
+    if array.dtype not in NARROW_TYPES:
+        return array
+    advice = "Call the product inside a custom_vjp of your own, or pass it through jax.lax.stop_gradient."
+    kind = array.dtype.name.split("_")[0]
+    return _without_derivative(
+        f"{name} is {kind} and cannot be differentiated, since its gradient would need a scale. {advice}", array
+    )
+
+
+def weight(name: str, given: Any, lhs: jax.Array) -> Parts:
+    if not isinstance(given, Quantized):
+        return Parts(operand(name, given))
+    if lhs.dtype.itemsize < 2 or not jnp.issubdtype(lhs.dtype, jnp.floating):
+        raise TypeError(f"{name} is Quantized, so its input must have floats of 16 bits or more, got {lhs.dtype}.")
+    message = f"{name} is Quantized and cannot be differentiated. Leave it out of the arguments that have gradients."
+    return jax.tree.map(functools.partial(_without_derivative, message), given.parts())
+
+
+def inputs_of(lhs: jax.Array, weights: Parts, **others: Any) -> Inputs:
+    return Inputs(lhs, weights.values, block_scales=weights.block_scales, zero_points=weights.zero_points, **others)
+
+
+def _without_derivative(message: str, array: jax.Array) -> jax.Array:
+    return _refusing(message, array) if jnp.issubdtype(array.dtype, jnp.floating) else array
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_derivative(name: str, array: jax.Array) -> jax.Array:
+def _refusing(message: str, array: jax.Array) -> jax.Array:
     return array
 
 
-@_without_derivative.defjvp
-def _refuse_derivative(name: str, *_: Any) -> Any:
-    raise TypeError(
-        f"{name} is float8 and cannot be differentiated, since its gradient would need a scale. "
-        "Call the product inside a custom_vjp of your own, or pass it through jax.lax.stop_gradient."
-    )
+@_refusing.defjvp
+def _refuse_derivative(message: str, *_: Any) -> Any:
+    raise TypeError(message)
 
 
 def product_shape(names: tuple[str, str, str], lhs: tuple[int, ...], rhs: tuple[int, ...], transposed: bool) -> Any:

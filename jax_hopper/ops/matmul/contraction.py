@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.matmul.params import EPILOGUE_OPERANDS, Activation, Inputs, MatmulSpec
+from jax_hopper.spec import blocks
+from jax_hopper.spec.matmul.params import BLOCKS, EPILOGUE_OPERANDS, Activation, Inputs, MatmulSpec
 from jax_hopper.spec.request import Request
 
 type Names = tuple[str, ...]
@@ -49,7 +50,8 @@ class Contraction:
         return dataclasses.replace(self, result=paired(self.result) if self.is_packed else self.result, activation=None)
 
     def axes_of(self, array: str) -> Names:
-        return {"lhs": self.lhs, "rhs": self.rhs, "up": self.rhs, "group_sizes": (GROUPS,)}.get(array, self.result)
+        like_rhs = dict.fromkeys(("rhs", "up", *BLOCKS), self.rhs)
+        return {"lhs": self.lhs, **like_rhs, "group_sizes": (GROUPS,)}.get(array, self.result)
 
     def between(self, lhs: str, rhs: str, result: str) -> "Contraction":
         """The bare contraction of arrays that have the axes of those named."""
@@ -102,12 +104,15 @@ def arrange(
 ) -> tuple[MatmulSpec, Callable[[jax.Array], jax.Array]]:
     """The spec, and what turns its results back. Arrays are only reshaped, unless their axes interleave."""
     mapped = tuple(f"mapped{axis}" for axis in range(result.ndim - len(contraction.result)))
-    # Axes of size 1 are left out, so that having an axis means varying along it.
-    arrays: dict[str, Any] = {**inputs.given(), "result": result}
-    sizes = {
-        name: {axis: size for axis, size in zip(mapped + contraction.axes_of(name), x.shape, strict=True) if size != 1}
-        for name, x in arrays.items()
-    }
+
+    def sizes_of(name: str, array: Any) -> dict[str, int]:
+        """Axes of size 1 are left out, so that having an axis means varying along it."""
+        return {
+            axis: size for axis, size in zip(mapped + contraction.axes_of(name), array.shape, strict=True) if size != 1
+        }
+
+    inputs = inputs._replace(rhs=blocks.with_axes_of(inputs.rhs, inputs.blocks().values(), len(mapped)))
+    sizes = {name: sizes_of(name, x) for name, x in {**inputs.given(), "result": result}.items() if name not in BLOCKS}
     packing = (PAIR,) * contraction.is_packed
     if inputs.group_sizes is not None:
         roles = _ragged_roles(contraction)
@@ -115,7 +120,8 @@ def arrange(
         swaps = roles.rows[0] not in contraction.lhs
     else:
         roles = _dense_roles(sizes, packing)
-        if swaps := inputs.up is None and not packing and _ends_in(sizes["result"], roles.rows, roles.columns):
+        may_swap = inputs.up is None and not packing and not inputs.is_quantized
+        if swaps := may_swap and _ends_in(sizes["result"], roles.rows, roles.columns):
             roles = roles._replace(rows=roles.columns, columns=roles.rows)
     if swaps:
         inputs = inputs._replace(lhs=inputs.rhs, rhs=inputs.lhs)
@@ -128,11 +134,14 @@ def arrange(
     right_matrix = (roles.k, packing + roles.columns)[:: -1 if rhs_transposed else 1]
     matrices: dict[str, tuple[Names, ...]] = {
         "lhs": (roles.rows, roles.k)[:: -1 if lhs_transposed else 1],
-        "rhs": right_matrix,
-        "up": right_matrix,
+        **dict.fromkeys(("rhs", "up", *BLOCKS), right_matrix),
         "group_sizes": (),
         **dict.fromkeys((*EPILOGUE_OPERANDS, "result"), (roles.rows, roles.columns)),
     }
+    for name, entries in inputs.blocks().items():
+        places = [[(mapped + contraction.rhs).index(x) for x in run if x in sizes["rhs"]] for run in right_matrix]
+        inputs = inputs._replace(**{name: blocks.for_matrices(entries, inputs.rhs.shape, places)})
+        sizes[name] = sizes_of(name, getattr(inputs, name))
     runs = {name: (*batch, roles.groups, *matrices[name]) for name in sizes}
     spec = MatmulSpec(
         Inputs(**{name: _merge(x, sizes[name], runs[name]) for name, x in inputs.given().items()}),

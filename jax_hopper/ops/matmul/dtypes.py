@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_hopper.ops.quantization.quantized import Parts
+from jax_hopper.spec.blocks import NARROW_TYPES
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, WRITTEN_TYPES
 
 # XLA fails on a product of these that has a wider result.
@@ -20,10 +22,18 @@ def preferred(given: Any) -> np.dtype:
         raise TypeError(f"preferred_element_type must be a dtype, got {given!r}.") from None
 
 
+def typed(lhs: jax.Array, weights: Parts) -> jax.Array:
+    """An array of the weights' dtype. Quantised ones have that of their input."""
+    return weights.values if weights.block_scales is None else lhs
+
+
 def as_in_numpy(operands: Mapping[str, jax.Array]) -> np.dtype:
     """The result's, where none is preferred."""
     if are_float8(*operands.values()):
         return jnp.dtype(jnp.bfloat16)
+    lhs, *weights = operands.values()
+    if lhs.dtype in HALF_TYPES and all(x.dtype in (*NARROW_TYPES, lhs.dtype) for x in weights):
+        return lhs.dtype
     try:
         return jnp.result_type(*operands.values())
     except jax.dtypes.TypePromotionError as error:
@@ -82,4 +92,4 @@ def _is_float(dtype: np.dtype) -> bool:
 
 def _fits_16_bits(dtype: np.dtype) -> bool:
     """Whether bfloat16 and float16 both hold its every value."""
-    return dtype in FLOAT8_TYPES or (dtype.itemsize == 1 and not _is_float(dtype))
+    return dtype in NARROW_TYPES or (dtype.itemsize == 1 and not _is_float(dtype))

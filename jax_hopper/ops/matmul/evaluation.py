@@ -32,10 +32,11 @@ def evaluate(
     is_fused, operands = has_epilogue(inputs, activation), inputs.operands()
     if is_fused:
         dtypes.check_fused([*operands.values()], result.dtype)
-    common = dtypes.common([*operands.values()], result.dtype, is_fused)
+    common = inputs.lhs.dtype if inputs.blocks() else dtypes.common([*operands.values()], result.dtype, is_fused)
     precision = settled(precision, _multiplied_in(inputs, common, result.dtype))
     # An algorithm says for itself how the operands are rounded.
-    if common is not None and not is_algorithm(precision):
+    is_widened_later = inputs.is_quantized and common == inputs.lhs.dtype
+    if common is not None and not is_algorithm(precision) and not is_widened_later:
         inputs = inputs._replace(**{name: x.astype(common) for name, x in operands.items()})
     product = functools.partial(product, out_sharding=out_sharding)
     if reduction_order is not None:
@@ -43,6 +44,7 @@ def evaluate(
     unusual = why_only_jax(inputs, result.dtype, precision, reduction_order)
 
     def plain(inputs: Inputs) -> jax.Array:
+        inputs = inputs.dequantized() if is_widened_later else inputs
         if unusual and not is_fused:
             return product(inputs.lhs, inputs.rhs, precision=precision, preferred_element_type=result.dtype)
         if inputs.up is not None and inputs.lhs.dtype == jnp.float16:
@@ -63,7 +65,8 @@ def evaluate(
     if out_sharding is None and not jax.typeof(output).sharding.mesh.explicit_axes:
         return output
     # JAX's own product says how the result is sharded, or why that is unclear.
-    return jax.reshard(output, jax.make_jaxpr(plain)(inputs).out_avals[0].sharding)
+    scalars = {name: jnp.ones((1,) * x.ndim) for name, x in inputs.blocks().items()}
+    return jax.reshard(output, jax.make_jaxpr(plain)(inputs._replace(**scalars)).out_avals[0].sharding)
 
 
 def _has_vector(axes: tuple[Names, ...], inputs: Inputs) -> bool:
@@ -85,7 +88,7 @@ def why_only_jax(inputs: Inputs, result: Any, precision: Settled, reduction_orde
         return f"each kernel takes a precision of default, high or highest, got {precision}."
     if reduction_order is not None:
         return "the kernels take no reduction_order."
-    operands = inputs.operands().values()
+    operands = [inputs.lhs] if inputs.is_quantized else inputs.operands().values()
     for dtype in (*(x.dtype for x in operands), result):
         if dtype not in WRITTEN_TYPES + FLOAT8_TYPES:
             return f"the kernels take bfloat16, float16, float32, float8_e4m3fn and float8_e5m2, got {dtype}."

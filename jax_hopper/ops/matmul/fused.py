@@ -32,7 +32,7 @@ def _on_shard(compute: Compute, shard: Shard, contraction: Contraction, inputs: 
     bare, like, is_packed = contraction.of_sums, results["result"], contraction.is_packed
     wide = {"result": (paired_like(like) if is_packed else like).update(dtype=jnp.float32)}
     rhs_arrays = (rhs for rhs in (inputs.rhs, inputs.up) if rhs is not None)
-    sums = [compute(bare, Inputs(inputs.lhs, x), wide)["result"] for x in rhs_arrays]
+    sums = [compute(bare, inputs.bare()._replace(rhs=x), wide)["result"] for x in rhs_arrays]
     whole = (shard.completed("result", x) for x in (halves(*sums) if is_packed else sums))
     finished = finish(inputs, contraction.activation, *whole)
     return {name: finished[name].astype(like.dtype) for name in results}

@@ -12,14 +12,15 @@ from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.matmul import activations, arguments, dtypes
 from jax_hopper.ops.matmul.contraction import PAIR, Names, halves, matmul_axes, paired, paired_like
 from jax_hopper.ops.matmul.evaluation import evaluate
+from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.spec import interception
 from jax_hopper.spec.matmul.params import Inputs
 
 
 def gated_matmul(
     x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike | None = None,
+    w_gate: ArrayLike | Quantized,
+    w_up: ArrayLike | Quantized | None = None,
     *,
     activation: activations.Given = "silu",
     transpose_w: bool = False,
@@ -29,7 +30,8 @@ def gated_matmul(
 ) -> jax.Array:
     """`activation(x @ w_gate) * (x @ w_up)`, with the weights read in place.
 
-    This is one kernel, which writes only the result unless it is differentiated.
+    This is one kernel, which writes only the result unless it is differentiated. With quantised weights, or an
+    activation that no kernel takes, the kernels write both products and XLA applies the activation.
 
     Args:
         x: `[..., M, K]`.
@@ -44,8 +46,11 @@ def gated_matmul(
         "gated_matmul",
         "cannot tell its two weights apart. Use a layer with dot_general=jax_hopper.dot_general for each",
     )
-    operands = arguments.operands(x=x, w_gate=w_gate, **({} if w_up is None else {"w_up": w_up}))
-    inputs, dtype = Inputs(*operands.values()), dtypes.as_in_numpy(operands)
+    x, given = arguments.operand("x", x), {"w_gate": w_gate, **({} if w_up is None else {"w_up": w_up})}
+    weights = {name: arguments.weight(name, w, x) for name, w in given.items()}
+    operands = {"x": x, **{name: dtypes.typed(x, w) for name, w in weights.items()}}
+    each, dtype = [arguments.inputs_of(x, w) for w in weights.values()], dtypes.as_in_numpy(operands)
+    inputs = each[0]._replace(up=None if w_up is None else each[1].rhs)
     transposed, checked = checks.flag("transpose_w", transpose_w), activations.checked(activation, dtype, is_gated=True)
     one = _unpacked_shape(inputs.rhs.shape, inputs.lhs.shape, transposed) if inputs.up is None else inputs.rhs.shape
     batch, rows, columns = arguments.product_shape(("x", "w_gate", "transpose_w"), inputs.lhs.shape, one, transposed)
@@ -58,13 +63,15 @@ def gated_matmul(
         return jnp.matmul(lhs, rhs.mT if transposed else rhs, **options)
 
     dtypes.check_fused([*operands.values()], dtype)
-    if inputs.up is None:
-        return _packed(axes, inputs, result, options, checked)
-    if not isinstance(checked, activations.Unfused):
+    is_quantized = any(own.is_quantized for own in each)
+    if not is_quantized and not isinstance(checked, activations.Unfused):
+        if inputs.up is None:
+            return _packed(axes, inputs, result, options, checked)
         return evaluate(product, axes, inputs, result, options, checked)
-    like = result.update(dtype=dtypes.of_sums(dtype))
-    sums = [evaluate(product, axes, Inputs(inputs.lhs, w), like, options) for w in (inputs.rhs, inputs.up)]
-    return activations.after_product(checked, dtype, sums, tuple)
+    like = result.update(dtype=jnp.promote_types(dtype, jnp.float32) if is_quantized else dtypes.of_sums(dtype))
+    if inputs.up is None:
+        return activations.after_product(checked, dtype, _packed(axes, inputs, like, options, None), halves)
+    return activations.after_product(checked, dtype, [evaluate(product, axes, x, like, options) for x in each], tuple)
 
 
 def _unpacked_shape(packed: tuple[int, ...], x: tuple[int, ...], transposed: bool) -> tuple[int, ...]:
@@ -82,15 +89,14 @@ def _unpacked_shape(packed: tuple[int, ...], x: tuple[int, ...], transposed: boo
 def _packed(
     axes: tuple[Names, ...], inputs: Inputs, result: jax.ShapeDtypeStruct, options: Any, activation: Any
 ) -> jax.Array:
-    """In plain JAX, it is one product of twice the width."""
+    """With no activation, it gives both sums in one array."""
     both, (precision, out_sharding, request) = (axes[0], paired(axes[1]), paired(axes[2])), options
     letters = {"rows": "m", "k": "k", "columns": "n", PAIR: "p"}
     formula = "...{},...{}->...{}".format(*("".join(letters.get(axis, "") for axis in own) for own in both))
     sharding = _paired_sharding(out_sharding, result.ndim)
-    if isinstance(activation, activations.Unfused):
-        like = paired_like(result).update(dtype=dtypes.of_sums(result.dtype))
-        sums = evaluate(functools.partial(jnp.einsum, formula), both, inputs, like, (precision, sharding, request))
-        return activations.after_product(activation, result.dtype, sums, halves)
+    if activation is None:
+        options = precision, sharding, request
+        return evaluate(functools.partial(jnp.einsum, formula), both, inputs, paired_like(result), options)
 
     def product(*operands: jax.Array, **options: Any) -> list[jax.Array]:
         return halves(jnp.einsum(formula, *operands, **options | {"out_sharding": sharding}))

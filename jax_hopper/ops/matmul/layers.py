@@ -44,7 +44,7 @@ def default_precision(dtype: np.dtype) -> Settled:
 
 
 @interception.suspended()
-def checkpointed[Result](function: Callable[..., Result], *arguments: Any, prevent_cse: Any = True) -> Result:
+def checkpointed[Result](function: Callable[..., Result], *arguments: Any, prevent_cse: bool = True) -> Result:
     """Calls it so that its gradient keeps only the arguments, and those results of operations that it needs."""
     caller = source_info_util.current().traceback
 

@@ -16,6 +16,7 @@ from jax_hopper.ops.matmul.contraction import Contraction, from_halves, halves, 
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Types
+from jax_hopper.spec.blocks import NARROW_TYPES
 from jax_hopper.spec.matmul.params import SUMS, Inputs, activate, written
 
 _SCALES = ("lhs_scale", "rhs_scale")
@@ -110,7 +111,7 @@ def _epilogue_grads(
         spread["bias"] = _widened(preactivation_grad)
     if scales := [name for name in _SCALES if name in wanted]:
         # Scales are seldom learnt, so the sums are made again rather than kept.
-        sums = contract(contraction, Inputs(primals.lhs, primals.rhs), result.update(dtype=jnp.float32))
+        sums = contract(contraction, primals.bare(), result.update(dtype=jnp.float32))
         product = _widened(preactivation_grad) * typed.shard_like(sums, jax.typeof(preactivation_grad).sharding.spec)
         spread |= {name: _scaled(product, inputs, tuple({*_SCALES} - {name})) for name in scales}
     return {
@@ -144,17 +145,25 @@ def _gradient(contraction: Contraction, factors: Inputs, primal: jax.Array) -> j
     copies = any({*axes[: len(k)]} != k for axes in (contraction.lhs, contraction.rhs))
     # Float16 has too little range for any value on the way to a gradient, so what is not float16 yet stays float32.
     wide = jnp.float32 if primal.dtype == jnp.float16 else None
-    if factors.group_sizes is not None or (copies and math.prod(mapped + shape[rank:]) <= lhs.size + rhs.size):
+    # Quantised weights stay as they are.
+    is_narrow = rhs.dtype in NARROW_TYPES or bool(factors.blocks())
+    if (
+        factors.group_sizes is not None
+        or is_narrow
+        or (copies and math.prod(mapped + shape[rank:]) <= lhs.size + rhs.size)
+    ):
         shape = mapped + shape[rank:]
     else:
         lhs, rhs = (
             _summed(x, [axis for axis in shared if other.shape[axis] == 1 != x.shape[axis]], wide)
             for x, other in ((lhs, rhs), (rhs, lhs))
         )
-    if wide and not lhs.dtype == rhs.dtype == primal.dtype:
-        grad = _in_tf32(contraction, Inputs(lhs, rhs, group_sizes=factors.group_sizes), shape)
+    if wide and not lhs.dtype == primal.dtype == (primal if is_narrow else rhs).dtype:
+        grad = _in_tf32(contraction, factors.bare()._replace(lhs=lhs, rhs=rhs), shape)
     else:
-        operands = Inputs(lhs.astype(primal.dtype), rhs.astype(primal.dtype), group_sizes=factors.group_sizes)
+        operands = factors.bare()._replace(
+            lhs=lhs.astype(primal.dtype), rhs=rhs if is_narrow else rhs.astype(primal.dtype)
+        )
         dtype = wide if wide and shape != primal.shape else primal.dtype
         grad = contract(contraction, operands, jax.ShapeDtypeStruct(shape, dtype))
     return typed.shard_like(_summed(grad, shared if shape != primal.shape else []), jax.typeof(primal).sharding.spec)

@@ -11,15 +11,16 @@ from jax_hopper.ops.matmul import activations, layers
 from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.moe import arguments, layer
 from jax_hopper.ops.moe.arguments import FEATURES, HIDDEN
+from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec import interception
 
 
 def moe(
     x: ArrayLike,
-    w_gate: ArrayLike | None,
-    w_up: ArrayLike | None,
-    w_down: ArrayLike,
+    w_gate: ArrayLike | Quantized | None,
+    w_up: ArrayLike | Quantized | None,
+    w_down: ArrayLike | Quantized,
     experts: ArrayLike,
     weights: ArrayLike,
     *,
@@ -34,7 +35,7 @@ def moe(
         x: `[..., D]`. The result has its shape and dtype, and the experts' parameters are cast to that dtype.
         w_gate: `[E, D, F]`, or None for ungated experts. With no `w_up` it holds both, the gate first: `[E, D, 2, F]`.
         w_up: `[E, D, F]`.
-        w_down: `[E, F, D]`.
+        w_down: `[E, F, D]`. Each of the three may be `Quantized`.
         experts: `[..., top_k]` ids, as `jax.lax.top_k` gives them. One outside `0..E-1` adds nothing.
         weights: `[..., top_k]`, for those experts' results.
         activation: As in `gated_matmul`. Ungated experts apply it to `x @ w_up`.
@@ -52,7 +53,7 @@ def moe(
     x = layers.operand("x", x)
     if not x.ndim:
         raise ValueError("x must be [..., D], got a scalar.")
-    matrices, sizes = arguments.matrices({"gate": w_gate, "up": w_up, "down": w_down}, x.shape[-1], transposed)
+    matrices, sizes = arguments.matrices({"gate": w_gate, "up": w_up, "down": w_down}, x, transposed)
     is_gated, precision = "gate" in matrices, layers.default_precision(x.dtype)
 
     def contraction(name: str) -> Contraction:
@@ -65,7 +66,7 @@ def moe(
     checked = activations.checked(activation, x.dtype, is_gated=is_gated)
     run = functools.partial(layer.run, {name: contraction(name) for name in matrices}, checked)
     # The gradient keeps the products with the gate and `up`. Sorted rows and hidden values are cheap to make again.
-    # XLA may keep what follows from the ids alone, so that both passes share one sort.
-    prevent_cse = layer.Inputs._make(name != "experts" for name in inputs._fields)
-    output = layers.checkpointed(run, inputs, prevent_cse=(prevent_cse,))
+    # Where it would make nothing large again, XLA may share one sort between the passes.
+    casts = any(w.values.dtype != x.dtype for w in matrices.values())
+    output = layers.checkpointed(run, inputs, prevent_cse=casts or not layer.is_fused(checked, inputs))
     return typed.shard_like(output, jax.typeof(x).sharding.spec)

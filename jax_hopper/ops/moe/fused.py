@@ -126,8 +126,10 @@ def _run_forward(platform: Platform, options: Options, arrays: Arrays, results: 
     saves = len(results) > 1
     # The activated result is only ever multiplied again, and so stays sorted.
     fields: Any = {"activation": options.activation, "saves_preactivation": saves, "scatters": saves}
-    fields |= {"up": next(iter(others), None), "bias": call.bias(options, arrays), "is_packed": options.is_packed}
-    made = call.routing.by_matrices(call.by_token(arrays["x"]), first, transposed, **fields)
+    inputs = {"up": next(iter(others), None), "bias": call.bias(options, arrays)}
+    made = call.routing.by_matrices(
+        call.by_token(arrays["x"]), first, transposed, inputs, is_packed=options.is_packed, **fields
+    )
     outputs = call.routing.by_matrices(Rows(made["result"][0]), call.matrices["down"], transposed)["result"]
     weights = arrays["weights"][..., None]
     output = (call.by_choice(outputs).astype(weights.dtype) * weights).sum(-2).astype(outputs.dtype)
@@ -136,7 +138,9 @@ def _run_forward(platform: Platform, options: Options, arrays: Arrays, results: 
 
 def _run_backward(platform: Platform, options: Options, arrays: Arrays, results: Types) -> Arrays:
     call, transposed = _Call.of(platform, options, arrays, results), options.is_transposed
-    routing, x, output_grad = call.routing, call.by_token(arrays["x"]), call.by_token(arrays["output"])
+    # Or XLA would keep any sorted copy that the forward pass made.
+    x = call.by_token(jax.lax.optimization_barrier(arrays["x"]))
+    routing, output_grad = call.routing, call.by_token(arrays["output"])
     sums = tuple(call.flat(arrays[name]) for name in options.sums)
     pullback = Pullback(sums, call.flat(arrays["weights"]), options.is_packed)
     fields: Any = {"activation": options.activation, "pullback": pullback}

@@ -1,7 +1,7 @@
 """The layer, and its form as routed products with plain JAX between them. Every array is in the tokens' own order."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax_hopper.ops.matmul import activations, layers
 from jax_hopper.ops.matmul.activations import Unfused
 from jax_hopper.ops.matmul.contraction import Contraction
 from jax_hopper.ops.moe import fused, routed
+from jax_hopper.ops.quantization.quantized import Parts
 from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.matmul import params, xla
 from jax_hopper.spec.matmul.params import Activation
@@ -20,25 +21,33 @@ class Inputs(NamedTuple):
     """Matrices, biases and their contractions are named "gate", "up" and "down". A gate with no "up" holds both."""
 
     x: jax.Array
-    matrices: Arrays
+    matrices: Mapping[str, Parts]
     biases: Arrays
     experts: jax.Array
     weights: jax.Array
 
 
+def is_fused(activation: Activation | Unfused, inputs: Inputs) -> TypeGuard[Activation]:
+    """Float16 may lack the range for hidden values that are not yet weighted."""
+    is_quantized = any(w.block_scales is not None for w in inputs.matrices.values())
+    return not (isinstance(activation, Unfused) or inputs.x.dtype == jnp.float16 or is_quantized)
+
+
 def run(contractions: Mapping[str, Contraction], activation: Activation | Unfused, inputs: Inputs) -> jax.Array:
     x, matrices, biases, experts, weights = inputs
-    wide, ids = wide_type(x.dtype), jnp.arange(len(matrices["down"]), dtype=jnp.int32)
+    wide, ids = wide_type(x.dtype), jnp.arange(len(matrices["down"].values), dtype=jnp.int32)
     weights = jnp.where((experts >= 0) & (experts < len(ids)), weights.astype(wide), 0)
-    parameters = {**matrices, **{own: biases[name] for name, own in fused.BIASES.items() if name in biases}}
-    shared = {name: w.astype(x.dtype) for name, w in parameters.items()} | {"ids": _sharded_with(matrices["down"], ids)}
+    shared = {name: w.values.astype(x.dtype) if w.block_scales is None else w.values for name, w in matrices.items()}
+    shared |= {own: biases[name].astype(x.dtype) for name, own in fused.BIASES.items() if name in biases}
+    blocks = {f"{name}_{own}": getattr(w, own) for name, w in matrices.items() for own in params.BLOCKS}
+    blocks = {name: entries for name, entries in blocks.items() if entries is not None}
+    shared |= {**blocks, "ids": _sharded_with(matrices["down"].values, ids)}
     arrays = {"x": x, "experts": experts, "weights": weights}
     arrays |= {name: layers.shared(array, x.ndim - 1) for name, array in shared.items()}
-    # Float16 may lack the range for hidden values that are not yet weighted.
-    if isinstance(activation, Unfused) or x.dtype == jnp.float16:
-        output = _by_products(contractions, activation, arrays)
-    else:
+    if is_fused(activation, inputs):
         output = fused.run(fused.Options(tuple(contractions.items()), activation, _plain), arrays)
+    else:
+        output = _by_products(contractions, activation, arrays)
     if "down" not in biases:
         return output
     shares = jnp.where(experts[..., None] == ids, weights[..., None], 0).sum(-2)
@@ -59,15 +68,16 @@ def _plain(options: fused.Options, arrays: Arrays) -> jax.Array:
 def _by_products(
     contractions: Mapping[str, Contraction], activation: Activation | Unfused, arrays: Arrays
 ) -> jax.Array:
-    """`arrays` are as in `fused.run`."""
+    """`arrays` are as in `fused.run`. They may also hold the blocks of a matrix, as "down_zero_points" and so on."""
     x, experts, rank = arrays["x"], arrays["experts"], arrays["x"].ndim - 1
     tokens = jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays.values()))
 
     def product(name: str, rows: jax.Array, choices: int) -> jax.Array:
         contraction, w = contractions[name], arrays[name]
         sizes = dict(zip(contraction.rhs, w.shape[rank:], strict=True))
-        w = w.reshape(*w.shape[:rank], 1, *sizes.values())
-        operands = routed.Operands(rows, w, experts, arrays["ids"][..., None, :])
+        parts = [arrays.get(own) for own in (name, *(f"{name}_{own}" for own in params.BLOCKS))]
+        w, *blocks = jax.tree.map(lambda array: jnp.expand_dims(array, rank), parts)
+        operands = routed.Operands(rows, w, experts, arrays["ids"][..., None, :], *blocks)
         return routed.product(contraction, operands, (*tokens, choices, *(sizes[axis] for axis in contraction.result)))
 
     sums = {name: product(name, x[..., None, :], experts.shape[-1]) for name in ("gate", "up") if name in contractions}

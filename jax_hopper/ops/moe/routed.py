@@ -19,7 +19,9 @@ from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
+from jax_hopper.spec import blocks
 from jax_hopper.spec.broadcasting import sum_to
+from jax_hopper.spec.matmul.params import BLOCKS
 from jax_hopper.spec.precision import wide_type
 
 
@@ -34,6 +36,12 @@ class Operands(NamedTuple):
     rhs: jax.Array
     experts: jax.Array
     ids: jax.Array  # Of the groups. They are sharded as the matrices are, and so tell a shard which rows are its own.
+    # If the matrices are `rhs`, and quantised.
+    block_scales: jax.Array | None = None
+    zero_points: jax.Array | None = None
+
+    def blocks(self) -> dict[str, jax.Array]:
+        return {name: entries for name in BLOCKS if (entries := getattr(self, name)) is not None}
 
 
 def product(contraction: Contraction, operands: Operands, shape: tuple[int, ...]) -> jax.Array:
@@ -45,7 +53,8 @@ def product(contraction: Contraction, operands: Operands, shape: tuple[int, ...]
 
 def _on_device(platform: Platform, contraction: Contraction, operands: Operands, results: Types) -> Arrays:
     like, rank = results["result"], operands.experts.ndim
-    arrays: dict[str, Any] = {"lhs": operands.lhs, "rhs": operands.rhs, "result": like}
+    rhs = blocks.with_axes_of(operands.rhs, operands.blocks().values(), rank)
+    arrays: dict[str, Any] = {"lhs": operands.lhs, "rhs": rhs, "result": like}
     (matrices,) = (name for name in arrays if GROUPS in contraction.axes_of(name))
     shape = jnp.broadcast_shapes(operands.experts.shape, *(x.shape[:rank] for x in arrays.values()))
     routing = Routing.of(platform, contraction, operands.experts, operands.ids, shape, arrays[matrices].shape[:rank])
@@ -56,12 +65,21 @@ def _on_device(platform: Platform, contraction: Contraction, operands: Operands,
         return {"result": routing.between(*(routing.sorted(arrays[name]) for name in sides)).reshape(like.shape)}
     flat = arrays[matrices].reshape(-1, *(math.prod(arrays[name].shape[rank:]) for name in sides))
     is_transposed = sides[0] == "result"
-    rows = routing.by_matrices(routing.sorted(arrays[sides[is_transposed]]), flat, is_transposed)["result"]
+    middle = arrays[sides[0]].ndim + 1
+
+    def flattened(entries: jax.Array) -> jax.Array:
+        entries = blocks.for_matrices(entries, rhs.shape, (range(rank + 1, middle), range(middle, rhs.ndim)))
+        own = math.prod(entries.shape[rank + 1 : middle]), math.prod(entries.shape[middle:])
+        return jnp.broadcast_to(entries, rhs.shape[: rank + 1] + entries.shape[rank + 1 :]).reshape(-1, *own)
+
+    given = {name: flattened(entries) for name, entries in operands.blocks().items()}
+    rows = routing.by_matrices(routing.sorted(arrays[sides[is_transposed]]), flat, is_transposed, given)["result"]
     return {"result": sum_to(rows.reshape(shape + like.shape[rank:]).astype(wide_type(rows.dtype)), like)}
 
 
 def _axes(contraction: Contraction) -> Axes:
     names = {"lhs": contraction.lhs, "rhs": contraction.rhs, "result": contraction.result}
+    names |= dict.fromkeys(BLOCKS, contraction.rhs)
     # Split along `FEATURES`, weights that FSDP has sharded would lead XLA to gather the tokens.
     return Axes(names | {"experts": (), "ids": (GROUPS,)}, (GROUPS, HIDDEN))
 
@@ -98,7 +116,7 @@ class _Passes:
         contraction, arrays = self.contraction.for_derivative("backward"), {**inputs, **cotangents}
 
         def gradient(lhs: str, rhs: str, name: str) -> jax.Array:
-            operands = Operands(arrays[lhs], arrays[rhs], arrays["experts"], arrays["ids"])
+            operands = Operands(**inputs)._replace(lhs=arrays[lhs], rhs=arrays[rhs])
             return product(contraction.between(lhs, rhs, name), operands, arrays[name].shape)
 
         factors = {"lhs": ("result", "rhs"), "rhs": ("lhs", "result")}

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -64,14 +65,13 @@ class Routing:
         rows: Rows,
         matrices: jax.Array,
         transposed: bool,
-        up: jax.Array | None = None,
-        bias: jax.Array | None = None,
+        others: Mapping[str, Any] = MappingProxyType({}),
         scatters: bool = True,
         **fields: Any,
     ) -> Mapping[str, jax.Array]:
-        """`matrices` is [groups, K, N], and `fields` are those of the spec."""
+        """`matrices` is [groups, K, N]. `others` are more of the spec's inputs, and `fields` more of its fields."""
         columns = matrices.shape[1 if transposed else 2] >> fields.get("is_packed", False)
-        inputs = Inputs(rows.array[None], matrices, up, bias=bias, group_sizes=self.group_sizes)
+        inputs = Inputs(rows.array[None], matrices, group_sizes=self.group_sizes, **others)
         indices = Indices(rows.indices, None, self.order if scatters else None)
         shape = 1, len(self.order), columns
         return self._run(inputs, shape, rhs_transposed=transposed, ragged="rows", indices=indices, **fields)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_hopper.spec.blocks import NARROW_TYPES, dequantized
 from jax_hopper.spec.matmul.pullback import Pullback
 from jax_hopper.spec.matmul.softmax import Softmax
 from jax_hopper.spec.scalar.function import ScalarFunction
@@ -36,6 +37,28 @@ class Inputs(NamedTuple):
     rhs_scale: jax.Array | None = None
     bias: jax.Array | None = None
     group_sizes: jax.Array | None = None
+    # For blocks of `rhs`, as in `spec/blocks.py`. Its true values are `(rhs - zero_points) * block_scales`.
+    block_scales: jax.Array | None = None
+    zero_points: jax.Array | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether `rhs` has yet to be widened to the dtype of `lhs`. There is then no `up`."""
+        is_narrow = self.lhs.dtype in HALF_TYPES and self.rhs.dtype in NARROW_TYPES and self.up is None
+        return is_narrow or self.block_scales is not None
+
+    def dequantized(self) -> "Inputs":
+        if not self.is_quantized:
+            return self
+        rhs = dequantized(self.rhs, self.block_scales, self.zero_points, self.lhs.dtype)
+        return self._replace(rhs=rhs, block_scales=None, zero_points=None)
+
+    def bare(self) -> "Inputs":
+        """Those of `lhs @ rhs` alone."""
+        return self._replace(up=None, lhs_scale=None, rhs_scale=None, bias=None)
+
+    def blocks(self) -> dict[str, jax.Array]:
+        return {name: array for name, array in self.given().items() if name in BLOCKS}
 
     def given(self) -> dict[str, jax.Array]:
         return {name: array for name, array in self._asdict().items() if array is not None}
@@ -46,6 +69,7 @@ class Inputs(NamedTuple):
 
 # The inputs that meet the sums element by element.
 EPILOGUE_OPERANDS = ("lhs_scale", "rhs_scale", "bias")
+BLOCKS = ("block_scales", "zero_points")
 # What the activation is given.
 SUMS = ("preactivation", "up_sums")
 _RESULTS = ("result", *SUMS)
@@ -85,6 +109,9 @@ class MatmulSpec:
     addend: jax.Array | None = None  # Like the result, which may overwrite it.
     softmax: Softmax | None = None
     pullback: Pullback | None = None
+
+    def dequantized(self) -> "MatmulSpec":
+        return dataclasses.replace(self, inputs=self.inputs.dequantized())
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_hopper.spec.matmul.params import Indices, Inputs, MatmulSpec, activate, finish, group_bounds
+from jax_hopper.spec.matmul.params import Indices, MatmulSpec, activate, finish, group_bounds
 from jax_hopper.spec.precision import wide_type
 
 type Multiply = Callable[[MatmulSpec], dict[str, jax.Array]]
@@ -57,9 +57,8 @@ def _with_epilogue(spec: MatmulSpec, multiply: Multiply) -> dict[str, jax.Array]
     if spec.second is not None:
         return {"result": sums() + sums(inputs=spec.inputs._replace(lhs=spec.second[0], rhs=spec.second[1]))}
     if spec.ragged and spec.inputs.bias is not None:
-        lhs, *weights = spec.inputs.operands().values()
-        bare, shape = Inputs(lhs, lhs, group_sizes=spec.inputs.group_sizes), spec.shape[:-1]
-        shape += (spec.shape[-1] << spec.is_packed,)
+        _, *weights = spec.inputs.operands().values()
+        bare, shape = spec.inputs.bare(), (*spec.shape[:-1], spec.shape[-1] << spec.is_packed)
         both = jnp.concatenate([sums(inputs=bare._replace(rhs=w), shape=shape, dtype=wide) for w in weights], -1)
         both += _for_each_row(spec.inputs.bias[:, 0], bare.group_sizes, spec.shape[-2]).astype(wide)
         results = finish(bare, spec.activation, *jnp.split(both, 1 + spec.is_gated, -1))

@@ -54,7 +54,7 @@ def ragged_dot(lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, precision
 
 
 def multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
-    return unfused(spec, _multiply)
+    return unfused(spec.dequantized(), _multiply)
 
 
 def _multiply(spec: MatmulSpec) -> dict[str, jax.Array]:

@@ -46,6 +46,7 @@ def _config(spec: MatmulSpec, target: Target) -> PortableConfig:
 
 
 def _run(spec: MatmulSpec, target: Target, config: PortableConfig) -> dict[str, jax.Array]:
+    spec = spec.dequantized()
     if spec.inputs.lhs.dtype in FLOAT8_TYPES:
         # Not every GPU has these types, and bfloat16 holds both exactly.
         widened = jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype in FLOAT8_TYPES else x, spec.inputs)

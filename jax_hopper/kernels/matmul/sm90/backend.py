@@ -39,6 +39,7 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
 
 
 def _run(spec: MatmulSpec, target: Target, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
+    spec = spec.dequantized()
     if spec.inputs.lhs.dtype in FLOAT8_TYPES:
         spec = _k_major(spec)
     if spec.is_gated and spec.inputs.bias is not None:

@@ -140,7 +140,7 @@ def _cycles(spec: MatmulSpec, target: Target, config: Sm90Config) -> float:
     tile = cdiv(_steps(spec), config.split_k * config.cluster_k) * _step_cycles(spec, config)
     cycles = waves * tile
     if _has_few_rows(spec):
-        weights = sum(x.size * x.dtype.itemsize for x in spec.inputs[1:3] if x is not None)
+        weights = sum(x.size for x in spec.inputs[1:3] if x is not None) * spec.inputs.lhs.dtype.itemsize
         cycles = max(cycles, weights / _MEMORY_BYTES_PER_CYCLE)
     cycles += waves * _TILE_OVERHEAD
     cycles += (config.cluster_k - 1) * (_CLUSTER_PART_OVERHEAD + _part_bytes(config) / _CLUSTER_BYTES_PER_CYCLE)

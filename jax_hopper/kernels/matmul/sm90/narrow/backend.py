@@ -1,0 +1,79 @@
+"""The back end for narrow weights, and how its kernel is launched."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jax_hopper.kernels.backend import Backend
+from jax_hopper.kernels.matmul import epilogue, tile_scheduler
+from jax_hopper.kernels.matmul.sm90 import descriptors
+from jax_hopper.kernels.matmul.sm90.narrow import entries, heuristics, widening
+from jax_hopper.kernels.matmul.sm90.narrow.kernel import hopper_narrow_matmul
+from jax_hopper.kernels.matmul.sm90.narrow.weights import PIECE
+from jax_hopper.spec.matmul.params import HALF_TYPES, MatmulSpec
+from jax_hopper.spec.matmul.unfused import unfused
+from jax_hopper.toolchain.architectures import Feature
+from jax_hopper.toolchain.launch import launch
+from jax_hopper.toolchain.target import Target
+
+_ROW_ALIGNMENT = 128  # Bits.
+_CHUNK = 8  # Columns.
+
+
+def _applies(spec: MatmulSpec, target: Target) -> bool:
+    return spec.inputs.is_quantized and target.has(Feature.WGMMA)
+
+
+def _why_not(spec: MatmulSpec, _: Target) -> str | None:
+    lhs, rhs = spec.inputs[:2]
+    if lhs.dtype not in HALF_TYPES:
+        return f"takes inputs in bfloat16 and float16, got {lhs.dtype}"
+    for length, dtype in ((spec.k, lhs.dtype), (spec.shape[-1], lhs.dtype), (rhs.shape[-1], rhs.dtype)):
+        if length * jax.dtypes.itemsize_bits(dtype) % _ROW_ALIGNMENT:
+            return f"takes and makes rows of a multiple of 16 bytes, got one of {length} in {dtype}"
+    for array in spec.inputs.blocks().values():
+        if (size := entries.block_k(spec, array)) and size % PIECE.value:
+            return f"takes blocks of all of K or of a multiple of {PIECE.value} terms, got {size}"
+        if array.size >= 2**31:
+            return f"takes fewer than 2**31 blocks, got {array.size}"
+    return tile_scheduler.why_too_large(spec)
+
+
+def _run(spec: MatmulSpec, target: Target, config: heuristics.NarrowConfig) -> dict[str, jax.Array]:
+    if spec.lhs_transposed:
+        spec = dataclasses.replace(spec, inputs=spec.inputs._replace(lhs=spec.inputs.lhs.mT), lhs_transposed=False)
+    run = functools.partial(_launch, target, dataclasses.replace(config, split_k=1))  # One kernel serves any number.
+    return unfused(spec, lambda bare: epilogue.with_split_k(bare, config.split_k, run))
+
+
+def _launch(target: Target, config: heuristics.NarrowConfig, spec: MatmulSpec) -> dict[str, jax.Array]:
+    (lhs, rhs), bits = spec.inputs[:2], jax.dtypes.itemsize_bits(spec.inputs.rhs.dtype)
+    rows, columns = (config.block_k, config.block_n)[:: -1 if spec.rhs_transposed else 1]
+    box_row_bytes = min(columns * bits // 8, descriptors.BOX_ROW_BYTES.value)
+    schedule = tile_scheduler.make_schedule(spec, config.block_m, config.block_n, config.block_k)
+    if spec.ragged:
+        # Idle tiles then all come last, and leave the CTAs equal shares of the others.
+        schedule = schedule._replace(swizzle=1)
+    unwritten: dict[str, Any] = {} if spec.saves_preactivation else {"preactivation": None}
+    return launch(
+        hopper_narrow_matmul,
+        target,
+        ctas=min(schedule.tiles, target.multiprocessors),
+        rhs=descriptors.descriptor(entries.as_bytes(rhs), box_rows=rows, box_row_bytes=box_row_bytes),
+        lhs=descriptors.descriptor(lhs, box_rows=config.block_m),
+        stacks=tuple(descriptors.stack(x, spec.batch) for x in (lhs, rhs)),
+        blocks=tuple(entries.entries(spec, x) for x in (spec.inputs.zero_points, spec.inputs.block_scales)),
+        format=widening.format_of(spec),
+        schedule=schedule,
+        epilogue_params=epilogue.make_epilogue(spec),
+        chunks=spec.shape[-1] // _CHUNK,
+        **unwritten,
+        outputs=dict.fromkeys(spec.written, jax.ShapeDtypeStruct(spec.shape, spec.dtype)),
+        TRANSPOSED=spec.rhs_transposed,
+        CONFIG=config,
+    )
+
+
+MATMUL = Backend("narrow", Feature.WGMMA, _why_not, heuristics.choose, _run, applies=_applies)

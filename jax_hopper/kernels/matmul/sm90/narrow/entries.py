@@ -1,0 +1,132 @@
+"""Scales and zero points, which each thread loads for its own two columns of the weights."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jax_hopper.kernels.common.strided import BatchMap, batch_map, divide, own_batch
+from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
+from jax_hopper.spec.matmul.params import WRITTEN_TYPES, MatmulSpec
+
+_NIBBLES, _POWERS = ("int4", "uint4"), "float8_e8m0fnu"
+
+
+class Entries(NamedTuple):
+    base: jax.Array
+    batch: BatchMap
+    batch_stride: int
+    group_stride: int
+    column_stride: int
+    k_stride: int
+    block_columns: int
+    last_column: int
+    last_k: int
+    block_k: gl.constexpr  # None if a block has all of K.
+    dtype: gl.constexpr
+
+
+def as_bytes(array: jax.Array) -> jax.Array:
+    """It copies nothing. XLA keeps two 4-bit numbers in a byte, the first in its low half."""
+    if jax.dtypes.itemsize_bits(array.dtype) == 4:
+        array = array.reshape(*array.shape[:-1], -1, 2)
+    return jax.lax.bitcast_convert_type(array, jnp.uint8)
+
+
+def block_k(spec: MatmulSpec, array: jax.Array | None) -> int | None:
+    count = 1 if array is None else array.shape[-1 if spec.rhs_transposed else -2]
+    return None if count == 1 else spec.k // count
+
+
+def entries(spec: MatmulSpec, array: jax.Array | None) -> Entries | None:
+    if array is None:
+        return None
+    groups, rows, columns = array.shape[-3:]
+    if array.dtype.name == _POWERS or (array.dtype.name in _NIBBLES and columns % 2 == 0):
+        base, dtype = as_bytes(array), array.dtype.name
+    else:
+        is_read = array.dtype in WRITTEN_TYPES or array.dtype.name in ("int8", "uint8", "int32")
+        base, dtype = array if is_read else array.astype(jnp.float32), None
+    (along, k_stride), (across, column_stride) = ((rows, columns), (columns, 1))[:: -1 if spec.rhs_transposed else 1]
+    strides = math.prod(array.shape[-3:]), rows * columns * (groups > 1), column_stride, k_stride
+    constants = map(gl.constexpr, (block_k(spec, array), dtype))
+    return Entries(
+        base,
+        batch_map(array.shape[:-3], spec.batch),
+        *strides,
+        spec.shape[-1] // across,
+        across - 1,
+        along - 1,
+        *constants,
+    )
+
+
+@gluon.jit
+def origin(own: Entries, tile: WorkTile, columns: gl.tensor) -> gl.tensor:
+    """The place of each column's first entry."""
+    if own is None:
+        return columns
+    else:
+        block = gl.minimum(divide(columns, own.block_columns)[0], own.last_column)
+        matrix = own_batch(own.batch, tile.batch) * own.batch_stride + tile.group * own.group_stride
+        return matrix + block * own.column_stride
+
+
+@gluon.jit
+def _place(own: Entries, first: gl.tensor, along: gl.tensor) -> gl.tensor:
+    if own.block_k is not None:
+        first += gl.minimum(divide(along, own.block_k)[0], own.last_k) * own.k_stride
+    return first
+
+
+@gluon.jit
+def _address(own: Entries, first: gl.tensor, along: gl.tensor) -> gl.tensor:
+    return own.base + (_place(own, first, along) >> (own.dtype == "int4" or own.dtype == "uint4"))
+
+
+@gluon.constexpr_function
+def run(own: gl.constexpr, step: int) -> int:
+    """How much of a step certainly lies in one block. `own` is the blocks' size."""
+    return step if own is None else math.gcd(own, step)
+
+
+@gluon.jit
+def prefetch(own: Entries, first: gl.tensor, along: gl.tensor, STEP: gl.constexpr) -> None:
+    """A step's entries, into L2."""
+    if own is not None:
+        if own.block_k is not None:
+            for offset in gl.static_range(0, STEP, run(own.block_k, STEP)):
+                address = _address(own, first, along + offset)
+                gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, False, pack=1)
+
+
+@gluon.jit
+def load(own: Entries, first: gl.tensor, along: gl.tensor, STEP: gl.constexpr) -> gl.tuple:
+    """Those of a step, as they are stored. Nothing waits for them until they are `converted`."""
+    loaded: gl.tuple = ()
+    if own is not None:
+        for offset in gl.static_range(0, STEP, run(own.block_k, STEP)):
+            loaded += (gl.load(_address(own, first, along + offset)),)
+    return loaded
+
+
+@gluon.jit
+def converted(own: Entries, first: gl.tensor, along: gl.tensor, loaded: gl.tuple, STEP: gl.constexpr) -> gl.tuple:
+    """To float32."""
+    values: gl.tuple = ()
+    for index in gl.static_range(len(loaded)):
+        value = loaded[index]
+        if own.dtype == "float8_e8m0fnu":
+            # Its least value is subnormal, and its greatest is NaN.
+            bits = value.to(gl.int32) << 23 | gl.where((value == 0) | (value == 255), 1 << 22, 0)
+            value = bits.to(gl.float32, bitcast=True)
+        elif own.dtype is not None:
+            place = _place(own, first, along + index * (STEP // len(loaded)))
+            value = value.to(gl.int32) >> 4 * (place & 1) & 15
+            if own.dtype == "int4":
+                value = (value ^ 8) - 8
+        values += (value.to(gl.float32),)
+    return values

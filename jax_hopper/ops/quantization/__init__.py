@@ -1,0 +1,1 @@
+"""Arrays of few bits, with their scales."""

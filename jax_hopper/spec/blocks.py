@@ -1,0 +1,50 @@
+"""Arrays that have one entry for each block of another's values, as scales and zero points do.
+
+Such an array has the rank of the values, and each of its sizes divides theirs.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+NARROW_TYPES = tuple(map(jnp.dtype, ("float8_e4m3fn", "float8_e5m2", "int8", "int4", "uint4", "float4_e2m1fn")))
+
+
+def dequantized(values: jax.Array, scales: jax.Array | None, zero_points: jax.Array | None, dtype: Any) -> jax.Array:
+    wide = values.astype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
+    return by_block(jnp.multiply, by_block(jnp.subtract, wide, zero_points), scales).astype(dtype)
+
+
+def by_block(function: Callable[..., jax.Array], values: jax.Array, entries: jax.Array | None) -> jax.Array:
+    """`function` of each value and its block's entry. An axis that `vmap` has added may be the entries' alone."""
+    if entries is None or not values.size:
+        return values
+    shape = tuple(count if size == 1 else size for size, count in zip(values.shape, entries.shape, strict=True))
+    cut = [axis for axis, count in enumerate(entries.shape) if count not in (1, shape[axis])]
+    for axis in reversed(cut):
+        values = values.reshape(*values.shape[:axis], entries.shape[axis], -1, *values.shape[axis + 1 :])
+        entries = jnp.expand_dims(entries, axis + 1)
+    result = function(values, entries.astype(values.dtype))
+    for axis in cut:
+        result = jax.lax.collapse(result, axis, axis + 2)
+    return result
+
+
+def with_axes_of(values: jax.Array, entries: Iterable[jax.Array], rank: int) -> jax.Array:
+    """Broadcast along those of the leading axes that `vmap` has given to their entries alone."""
+    leading = jnp.broadcast_shapes(*(x.shape[:rank] for x in (values, *entries)))
+    return jnp.broadcast_to(values, leading + values.shape[rank:])
+
+
+def for_matrices(entries: jax.Array, shape: Sequence[int], sides: Sequence[Sequence[int]]) -> jax.Array:
+    """Repeats entries, so that each block lies in one matrix or in all, and stays whole as each side's axes merge."""
+    inner = {axis for side in sides for axis in side}
+    axes = [axis for axis, count in enumerate(entries.shape) if axis not in inner and count > 1]
+    for side in sides:
+        axes += side[: max((at for at, axis in enumerate(side) if entries.shape[axis] > 1), default=0)]
+    for axis in axes:
+        if entries.shape[axis] != shape[axis]:
+            entries = jnp.repeat(entries, shape[axis] // entries.shape[axis], axis)
+    return entries

@@ -1,0 +1,21 @@
+"""Random products with quantised weights, which the Hopper kernel takes in place."""
+
+from tests.draws import chance, length, one_of
+from tests.quantization import cases
+from tests.quantization.cases import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, I4, I8, U4
+
+
+def product(rng, _):
+    inputs, dtype = one_of(rng, BF16, BF16, F16), one_of(rng, I8, I8, I4, U4, E4M3, E5M2, E2M1)
+    rows, k, n, is_transposed = length(rng, 1, 700), 32 * length(rng, 1, 60), 32 * length(rng, 1, 50), chance(rng, 0.5)
+    turned = slice(None, None, -1 if is_transposed else 1)
+    block_shape = one_of(rng, k, 32, 64, 96, 128, 256), one_of(rng, 1, 1, 1, 24, 128)
+    zero_points = one_of(rng, None, None, dtype, F32) if dtype in (I8, I4, U4) else None
+    # Float16 lacks the range for the scales of float8.
+    scales = one_of(rng, F32, E8M0, BF16 if dtype in (E4M3, E5M2) else inputs)
+    format = dtype, block_shape[turned], scales, zero_points
+    if chance(rng, 0.7):
+        return cases.matmul((rows, k), (k, n)[turned], *format, inputs=inputs, transpose_b=is_transposed)
+    groups = length(rng, 1, 6)
+    sizes = rng.multinomial(rows, rng.dirichlet([0.5] * (groups + 1)))[:groups]
+    return cases.ragged((rows, k), sizes, (k, n)[turned], *format, inputs=inputs, transpose_rhs=is_transposed)
