@@ -3,6 +3,7 @@
 Such an array has the rank of the values, and each of its sizes divides theirs.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,12 +13,34 @@ import jax.numpy as jnp
 NARROW_TYPES = tuple(map(jnp.dtype, ("float8_e4m3fn", "float8_e5m2", "int8", "int4", "uint4", "float4_e2m1fn")))
 
 
+def keeping_sharding(function: Callable[..., Any], array: jax.Array, *others: Any) -> Any:
+    """Calls it with the arrays. Each result is sharded as the first is, along those axes that the shards divide.
+
+    On an Explicit mesh, JAX would refuse to cut an axis into blocks that the shards cut across.
+    """
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves((array, others))]
+    if not (sharded := [x for x in shardings if any(x.spec)]):
+        return function(array, *others)
+    mesh, spec = sharded[0].mesh, shardings[0].spec
+
+    def of(result: Any) -> jax.NamedSharding:
+        counts = (math.prod(mesh.shape[name] for name in jax.tree.leaves(names)) for names in spec)
+        kept = (None if size % count else names for size, count, names in zip(result.shape, counts, spec, strict=True))
+        return jax.NamedSharding(mesh, jax.P(*kept))
+
+    types = jax.eval_shape(function, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (array, *others)))
+    return jax.sharding.auto_axes(function, out_sharding=jax.tree.map(of, types))(array, *others)
+
+
 def dequantized(values: jax.Array, scales: jax.Array | None, zero_points: jax.Array | None, dtype: Any) -> jax.Array:
-    wide = values.astype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
-    return by_block(jnp.multiply, by_block(jnp.subtract, wide, zero_points), scales).astype(dtype)
+    def true_values(values: jax.Array, scales: jax.Array | None, zero_points: jax.Array | None) -> jax.Array:
+        wide = values.astype(jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32)
+        return _by_block(jnp.multiply, _by_block(jnp.subtract, wide, zero_points), scales).astype(dtype)
+
+    return keeping_sharding(true_values, values, scales, zero_points)
 
 
-def by_block(function: Callable[..., jax.Array], values: jax.Array, entries: jax.Array | None) -> jax.Array:
+def _by_block(function: Callable[..., jax.Array], values: jax.Array, entries: jax.Array | None) -> jax.Array:
     """`function` of each value and its block's entry. An axis that `vmap` has added may be the entries' alone."""
     if entries is None or not values.size:
         return values

@@ -257,6 +257,10 @@ VARIANTS = {
     "narrow, int4": narrow(16, jnp.int4, (8, 1024), BF16, jnp.int4),
     "narrow, int4 of many rows": narrow(4096, jnp.uint4, (8, 1024), F16, F32, F16),
     "narrow, MXFP4": narrow(16, jnp.float4_e2m1fn, (1024, 32), jnp.float8_e8m0fnu, transpose_b=True),
+    "narrow, stream-K": _variant(
+        jax_hopper.matmul, a=like(16, 8192, dtype=F16), b=like(8192, 57344, dtype=jnp.float4_e2m1fn)
+    ),
+    "narrow, groups of many rows": narrow(4096, jnp.int4, (8, 1024)),
     "narrow, float8": narrow(128, E4M3, (8, 8), F32, transpose_b=True),
     "moe": moe(),
     "moe, packed": moe(is_packed=True, activation="gelu"),

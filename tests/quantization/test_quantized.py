@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
+import jax_hopper
 from jax_hopper import Quantized, quantize
+from tests.accuracy import assert_close
 from tests.matmul.judge import normal
 from tests.quantization.cases import BF16, E2M1, E4M3, E5M2, F16, F32, I4, I8, U4, true_values, weights
 
@@ -52,6 +55,40 @@ def test_it_is_a_tree_whose_block_shape_is_static():
     assert jax.tree.map(lambda _: "anything", stacked).block_shape == (32, 4)
 
 
+def test_block_shape_may_name_the_axis_that_is_mapped():
+    stacked = weights((3, 40, 6), I8, (1, 32, 4))
+    np.testing.assert_array_equal(jax.vmap(Quantized.dequantize)(stacked), true_values(stacked))
+
+
+def _two_devices(style):
+    return jax.set_mesh(jax.make_mesh((2,), ("model",), (style,), devices=jax.devices("cpu")[:2]))
+
+
+@pytest.mark.parametrize(
+    ("spec", "block_shape"), [(P("model"), (32, 1)), (P("model"), (64, 1)), (P(None, "model"), (32, 20))]
+)
+def test_explicit_shards_may_cut_across_blocks(spec, block_shape):
+    x, w = normal((8, 96), F32), normal((96, 32), F32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        want = true_values(quantize(w, block_shape, U4))
+    with _two_devices(jax.sharding.AxisType.Explicit):
+        quantized = quantize(jax.device_put(w, spec), block_shape, U4)
+        assert quantized.dequantize().sharding.is_equivalent_to(jax.device_put(w, spec).sharding, 2)
+        np.testing.assert_allclose(quantized.dequantize(), want, rtol=1e-6)
+        for implementation in (None, "xla"):
+            assert_close(jax_hopper.matmul(x, quantized, out_sharding=P(), implementation=implementation), x @ want)
+
+
+def test_shard_map_refuses_shards_that_cut_across_blocks():
+    dequantize = functools.partial(jax.shard_map, Quantized.dequantize, out_specs=P("model"))
+    whole, partial = (weights((96, 8), I8, (size, 1)) for size in (96, 64))
+    with _two_devices(jax.sharding.AxisType.Auto):
+        got = dequantize(in_specs=(Quantized(P("model"), P(), None, (96, 1)),))(whole)
+        np.testing.assert_array_equal(got, true_values(whole))
+        with pytest.raises(ValueError, match="Shards inside shard_map must hold whole blocks"):
+            dequantize(in_specs=P("model"))(partial)
+
+
 VALUES = np.zeros((70, 8), I8)
 
 
@@ -68,8 +105,9 @@ VALUES = np.zeros((70, 8), I8)
         (lambda: Quantized(VALUES, 1.0, np.ones((70, 3))), ValueError, r"zero_points of shape \(70, 3\) do not fit"),
         (lambda: Quantized(VALUES.astype(np.uint8), 1.0), TypeError, "values must be one of .* got uint8"),
         (lambda: Quantized(VALUES, None).dequantize(), TypeError, "scales must be an array of real numbers"),
-        (lambda: jax.tree.map(jnp.transpose, weights((70, 8), I8, (32, 1))).dequantize(), ValueError, "do not fit"),
+        (lambda: jax.tree.map(jnp.transpose, weights((64, 8), I8, (32, 1))).dequantize(), ValueError, "do not fit"),
         (lambda: quantize(np.ones(8), (1, 4)), ValueError, r"more axes than x, whose shape is \(8,\)"),
+        (lambda: Quantized(VALUES, np.ones((1, 8), np.uint8)).dequantize(), TypeError, "Bitcast exponents"),
         (lambda: quantize(np.ones(8), 4), TypeError, "block_shape must be a tuple"),
         (lambda: quantize(np.ones(8), (0,)), ValueError, "must have positive sizes"),
         (lambda: quantize(np.ones(8), (4,), BF16), TypeError, "dtype must be one of"),

@@ -11,7 +11,11 @@ import pytest
 import jax_hopper
 
 RNG = np.random.default_rng(0)
-VALUES, ZEROS, SCALES = RNG.integers(16, size=(256, 16)), RNG.integers(1, 16, (2, 16)), np.float16(RNG.random((2, 16)))
+VALUES, ZEROS, SCALES = (
+    RNG.integers(16, size=(256, 16)),
+    RNG.permutation(32).reshape(2, 16) % 16,
+    np.float16(RNG.random((2, 16))),
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +38,10 @@ def test_awq(recipes):
 
 
 def test_gptq(recipes):
-    groups = RNG.permutation(256) // 128
-    got, order = recipes["gptq"](in_words(VALUES.T).T, in_words(ZEROS - 1), SCALES, groups)
-    np.testing.assert_array_equal(got.dequantize(), ((VALUES - ZEROS[groups]) * SCALES[groups])[np.asarray(order)])
+    """The last group is partial, and a zero point of 0 borrows from the next."""
+    groups, values = RNG.permutation(224) // 128, VALUES[:224]
+    got, order = recipes["gptq"](in_words(values.T).T, in_words(ZEROS) - 0x11111111, SCALES, groups)
+    np.testing.assert_array_equal(got.dequantize(), ((values - ZEROS[groups]) * SCALES[groups])[np.asarray(order)])
 
 
 def test_mxfp4(recipes):

@@ -1,6 +1,8 @@
 """The public call that quantises an array."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.ops import checks
 from jax_hopper.ops.quantization.quantized import Quantized, checked_block_shape, narrow_dtype
+from jax_hopper.spec import blocks
 
 
 def quantize(x: ArrayLike, block_shape: Sequence[int], dtype: DTypeLike = jnp.float8_e4m3fn) -> Quantized:
@@ -24,7 +27,12 @@ def quantize(x: ArrayLike, block_shape: Sequence[int], dtype: DTypeLike = jnp.fl
     x, given, dtype = checks.floats("x", x), checked_block_shape(block_shape), narrow_dtype("dtype", dtype)
     if len(given) > x.ndim:
         raise ValueError(f"block_shape {given} has more axes than x, whose shape is {x.shape}.")
-    block = (1,) * (x.ndim - len(given)) + given
+    rounded = functools.partial(_rounded, (1,) * (x.ndim - len(given)) + given, dtype)
+    values, scales, zero_points = blocks.keeping_sharding(rounded, x)
+    return Quantized(values, scales, zero_points, given)
+
+
+def _rounded(block: tuple[int, ...], dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     blocked, inner = _in_blocks(x.astype(jnp.float32), block), tuple(range(1, 2 * x.ndim, 2))
     is_float = jnp.issubdtype(dtype, jnp.floating)
     most = float((jnp.finfo if is_float else jnp.iinfo)(dtype).max)
@@ -45,8 +53,7 @@ def quantize(x: ArrayLike, block_shape: Sequence[int], dtype: DTypeLike = jnp.fl
     values = jnp.clip(values, least, most).astype(dtype)
     for axis in range(x.ndim):
         values = jax.lax.collapse(values, axis, axis + 2)
-    values = jax.lax.slice(values, (0,) * x.ndim, x.shape)
-    return Quantized(values, step.squeeze(inner).astype(stored.dtype), zero_points, given)
+    return jax.lax.slice(values, (0,) * x.ndim, x.shape), step.squeeze(inner).astype(stored.dtype), zero_points
 
 
 def _in_blocks(x: jax.Array, block: tuple[int, ...]) -> jax.Array:

@@ -1,6 +1,7 @@
 """The public type for a quantised array."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,12 @@ class Parts(NamedTuple):
     zero_points: jax.Array | None = None
 
 
+class _BlockShape(tuple[int, ...]):
+    """It remembers what is left for the last of several blocks, by which a shard that cuts across them is known."""
+
+    remainders: tuple[int, ...] = ()
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
@@ -41,11 +48,13 @@ class Quantized:
     block_shape: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        if self.block_shape is not None:
-            object.__setattr__(self, "block_shape", checked_block_shape(self.block_shape))
+        given = _BlockShape(() if self.block_shape is None else checked_block_shape(self.block_shape))
+        object.__setattr__(self, "block_shape", given or None)
         # A tree of shardings has no shapes to check.
         if hasattr(self.values, "dtype"):
             narrow_dtype("values", self.values.dtype)
+            last = zip(reversed(self.shape), reversed(given), strict=False)
+            given.remainders = tuple(size % own * (size > own) for size, own in last)
             for name in _LEAVES[1:]:
                 self._block(name, getattr(getattr(self, name), "shape", ()))
 
@@ -60,23 +69,33 @@ class Quantized:
     def parts(self) -> Parts:
         values = checks.array("values", self.values, jnp.number, "numbers")
         narrow_dtype("values", values.dtype)
+        given = self.block_shape or ()
+        last = zip(reversed(self.shape), reversed(given), getattr(given, "remainders", ()), strict=False)
+        if any(remainder not in (0, size % own) for size, own, remainder in last):
+            raise ValueError(
+                f"values of shape {self.shape} were cut from ones whose last block of {given} is partial, so their "
+                "scales may no longer line up. Shards inside shard_map must hold whole blocks."
+            )
         zero_points = None if self.zero_points is None else self._in_whole_blocks("zero_points")
         return Parts(values, self._in_whole_blocks("scales"), zero_points)
 
     def _in_whole_blocks(self, name: str) -> jax.Array:
         """Where an edge's blocks are partial, all are cut into ones that divide the axis."""
         entries = checks.array(name, getattr(self, name), (jnp.floating, jnp.integer), "real numbers")
+        if name == "scales" and entries.ndim and not jnp.issubdtype(entries.dtype, jnp.floating):
+            raise TypeError(f"scales must be floats, got {entries.dtype}. Bitcast exponents to float8_e8m0fnu.")
         block = self._block(name, entries.shape)
         entries = entries.reshape(entries.shape or (1,) * len(block))
         for axis, (size, own) in enumerate(zip(self.shape, block, strict=True)):
             if size % own and size > own:
-                smaller = math.gcd(size, own)
-                places = jnp.arange(0, size, smaller, dtype=jnp.int32) // own
-                entries = jnp.take(entries, places, axis, mode="clip")
+                entries = blocks.keeping_sharding(functools.partial(_cut_evenly, axis, size, own), entries)
         return entries
 
     def _block(self, name: str, counts: tuple[int, ...]) -> tuple[int, ...]:
         shape, given = self.shape, tuple(self.block_shape or ())
+        # A `scan` or a `vmap` may have taken leading axes away.
+        while len(given) > len(shape) and given[0] == 1:
+            given = given[1:]
         if not counts:
             return tuple(max(size, 1) for size in shape)
         if len(counts) == len(shape) >= len(given):
@@ -103,6 +122,10 @@ class Quantized:
         quantized = object.__new__(cls)
         vars(quantized).update(zip(_LEAVES, leaves, strict=True), block_shape=block_shape)
         return quantized
+
+
+def _cut_evenly(axis: int, size: int, block: int, entries: jax.Array) -> jax.Array:
+    return jnp.take(entries, jnp.arange(0, size, math.gcd(size, block), dtype=jnp.int32) // block, axis, mode="clip")
 
 
 def checked_block_shape(given: Any) -> tuple[int, ...]:

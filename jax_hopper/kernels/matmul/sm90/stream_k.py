@@ -93,7 +93,7 @@ class Handover:
         return partial_sums.load_global(self._sums(0, CONSUMER, COLUMN), fragments.zeros(COLUMNS))
 
     @gluon.jit
-    def send(self, CONSUMER: gl.constexpr, halves: gl.tuple) -> None:
-        for index in gl.static_range(2):
-            partial_sums.store_global(self._sums(1, CONSUMER, index * self.block_n // 2), halves[index])
+    def send(self, CONSUMER: gl.constexpr, parts: gl.tuple) -> None:
+        for index in gl.static_range(len(parts)):
+            partial_sums.store_global(self._sums(1, CONSUMER, index * parts[0].shape[1]), parts[index])
         atomics.signal(self._semaphore(1))

@@ -5,13 +5,14 @@ import functools
 from typing import Any
 
 import jax
+from triton import cdiv
 
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors
+from jax_hopper.kernels.matmul.sm90 import descriptors, stream_k
 from jax_hopper.kernels.matmul.sm90.narrow import entries, heuristics, widening
 from jax_hopper.kernels.matmul.sm90.narrow.kernel import hopper_narrow_matmul
-from jax_hopper.kernels.matmul.sm90.narrow.weights import PIECE
+from jax_hopper.kernels.matmul.sm90.narrow.weights import SHORTEST_PIECE
 from jax_hopper.spec.matmul.params import HALF_TYPES, MatmulSpec
 from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.toolchain.architectures import Feature
@@ -34,8 +35,8 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
         if length * jax.dtypes.itemsize_bits(dtype) % _ROW_ALIGNMENT:
             return f"takes and makes rows of a multiple of 16 bytes, got one of {length} in {dtype}"
     for array in spec.inputs.blocks().values():
-        if (size := entries.block_k(spec, array)) and size % PIECE.value:
-            return f"takes blocks of all of K or of a multiple of {PIECE.value} terms, got {size}"
+        if (size := entries.block_k(spec, array)) and size % SHORTEST_PIECE:
+            return f"takes blocks of all of K, or blocks and a K of multiples of {SHORTEST_PIECE}, got a run of {size}"
         if array.size >= 2**31:
             return f"takes fewer than 2**31 blocks, got {array.size}"
     return tile_scheduler.why_too_large(spec)
@@ -56,24 +57,30 @@ def _launch(target: Target, config: heuristics.NarrowConfig, spec: MatmulSpec) -
     if spec.ragged:
         # Idle tiles then all come last, and leave the CTAs equal shares of the others.
         schedule = schedule._replace(swizzle=1)
-    unwritten: dict[str, Any] = {} if spec.saves_preactivation else {"preactivation": None}
-    return launch(
+    ctas, blocks = min(schedule.tiles, target.multiprocessors), (spec.inputs.zero_points, spec.inputs.block_scales)
+    outputs: dict[str, Any] = dict.fromkeys(spec.written, jax.ShapeDtypeStruct(spec.shape, spec.dtype))
+    if config.stream_k:
+        outputs = stream_k.workspace(ctas, config.block_m, config.block_n) | outputs
+    unused: dict[str, Any] = {name: None for name in ("heads", "semaphores", "preactivation") if name not in outputs}
+    written = launch(
         hopper_narrow_matmul,
         target,
-        ctas=min(schedule.tiles, target.multiprocessors),
+        ctas=ctas,
         rhs=descriptors.descriptor(entries.as_bytes(rhs), box_rows=rows, box_row_bytes=box_row_bytes),
         lhs=descriptors.descriptor(lhs, box_rows=config.block_m),
         stacks=tuple(descriptors.stack(x, spec.batch) for x in (lhs, rhs)),
-        blocks=tuple(entries.entries(spec, x) for x in (spec.inputs.zero_points, spec.inputs.block_scales)),
-        format=widening.format_of(spec),
+        blocks=tuple(entries.entries(spec, x) for x in blocks if x is not None),
+        format=widening.format_of(spec, config.scales_runs),
         schedule=schedule,
+        shares=stream_k.make_shares(schedule.tiles, ctas, cdiv(spec.k, config.block_k)) if config.stream_k else None,
         epilogue_params=epilogue.make_epilogue(spec),
         chunks=spec.shape[-1] // _CHUNK,
-        **unwritten,
-        outputs=dict.fromkeys(spec.written, jax.ShapeDtypeStruct(spec.shape, spec.dtype)),
+        **unused,
+        outputs=outputs,
         TRANSPOSED=spec.rhs_transposed,
         CONFIG=config,
     )
+    return {name: written[name] for name in spec.written}
 
 
 MATMUL = Backend("narrow", Feature.WGMMA, _why_not, heuristics.choose, _run, applies=_applies)

@@ -1,4 +1,4 @@
-"""Scales and zero points, which each thread loads for its own two columns of the weights."""
+"""Scales and zero points, as the producer finds them in global memory."""
 
 import math
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Entries(NamedTuple):
     last_column: int
     last_k: int
     block_k: gl.constexpr  # None if a block has all of K.
-    dtype: gl.constexpr
+    dtype: gl.constexpr  # Its name, if `base` holds bytes.
 
 
 def as_bytes(array: jax.Array) -> jax.Array:
@@ -36,14 +36,12 @@ def as_bytes(array: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(array, jnp.uint8)
 
 
-def block_k(spec: MatmulSpec, array: jax.Array | None) -> int | None:
-    count = 1 if array is None else array.shape[-1 if spec.rhs_transposed else -2]
+def block_k(spec: MatmulSpec, array: jax.Array) -> int | None:
+    count = array.shape[-1 if spec.rhs_transposed else -2]
     return None if count == 1 else spec.k // count
 
 
-def entries(spec: MatmulSpec, array: jax.Array | None) -> Entries | None:
-    if array is None:
-        return None
+def entries(spec: MatmulSpec, array: jax.Array) -> Entries:
     groups, rows, columns = array.shape[-3:]
     if array.dtype.name == _POWERS or (array.dtype.name in _NIBBLES and columns % 2 == 0):
         base, dtype = as_bytes(array), array.dtype.name
@@ -67,12 +65,9 @@ def entries(spec: MatmulSpec, array: jax.Array | None) -> Entries | None:
 @gluon.jit
 def origin(own: Entries, tile: WorkTile, columns: gl.tensor) -> gl.tensor:
     """The place of each column's first entry."""
-    if own is None:
-        return columns
-    else:
-        block = gl.minimum(divide(columns, own.block_columns)[0], own.last_column)
-        matrix = own_batch(own.batch, tile.batch) * own.batch_stride + tile.group * own.group_stride
-        return matrix + block * own.column_stride
+    block = gl.minimum(divide(columns, own.block_columns)[0], own.last_column)
+    matrix = own_batch(own.batch, tile.batch) * own.batch_stride + tile.group * own.group_stride
+    return matrix + block * own.column_stride
 
 
 @gluon.jit
@@ -83,50 +78,20 @@ def _place(own: Entries, first: gl.tensor, along: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _address(own: Entries, first: gl.tensor, along: gl.tensor) -> gl.tensor:
+def address(own: Entries, first: gl.tensor, along: gl.tensor) -> gl.tensor:
+    """Past the end of K, it is that of the last entry."""
     return own.base + (_place(own, first, along) >> (own.dtype == "int4" or own.dtype == "uint4"))
 
 
-@gluon.constexpr_function
-def run(own: gl.constexpr, step: int) -> int:
-    """How much of a step certainly lies in one block. `own` is the blocks' size."""
-    return step if own is None else math.gcd(own, step)
-
-
 @gluon.jit
-def prefetch(own: Entries, first: gl.tensor, along: gl.tensor, STEP: gl.constexpr) -> None:
-    """A step's entries, into L2."""
-    if own is not None:
-        if own.block_k is not None:
-            for offset in gl.static_range(0, STEP, run(own.block_k, STEP)):
-                address = _address(own, first, along + offset)
-                gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, False, pack=1)
-
-
-@gluon.jit
-def load(own: Entries, first: gl.tensor, along: gl.tensor, STEP: gl.constexpr) -> gl.tuple:
-    """Those of a step, as they are stored. Nothing waits for them until they are `converted`."""
-    loaded: gl.tuple = ()
-    if own is not None:
-        for offset in gl.static_range(0, STEP, run(own.block_k, STEP)):
-            loaded += (gl.load(_address(own, first, along + offset)),)
-    return loaded
-
-
-@gluon.jit
-def converted(own: Entries, first: gl.tensor, along: gl.tensor, loaded: gl.tuple, STEP: gl.constexpr) -> gl.tuple:
+def converted(own: Entries, first: gl.tensor, along: gl.tensor, loaded: gl.tensor) -> gl.tensor:
     """To float32."""
-    values: gl.tuple = ()
-    for index in gl.static_range(len(loaded)):
-        value = loaded[index]
-        if own.dtype == "float8_e8m0fnu":
-            # Its least value is subnormal, and its greatest is NaN.
-            bits = value.to(gl.int32) << 23 | gl.where((value == 0) | (value == 255), 1 << 22, 0)
-            value = bits.to(gl.float32, bitcast=True)
-        elif own.dtype is not None:
-            place = _place(own, first, along + index * (STEP // len(loaded)))
-            value = value.to(gl.int32) >> 4 * (place & 1) & 15
-            if own.dtype == "int4":
-                value = (value ^ 8) - 8
-        values += (value.to(gl.float32),)
-    return values
+    if own.dtype == "float8_e8m0fnu":
+        # Its least value is subnormal, and its greatest is NaN.
+        bits = loaded.to(gl.int32) << 23 | gl.where((loaded == 0) | (loaded == 255), 1 << 22, 0)
+        loaded = bits.to(gl.float32, bitcast=True)
+    elif own.dtype is not None:
+        loaded = loaded.to(gl.int32) >> 4 * (_place(own, first, along) & 1) & 15
+        if own.dtype == "int4":
+            loaded = (loaded ^ 8) - 8
+    return loaded.to(gl.float32)

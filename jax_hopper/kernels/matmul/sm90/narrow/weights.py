@@ -1,6 +1,6 @@
 """Loads a piece of the weights from a stage into the registers of `wgmma`'s left operand.
 
-A piece is a consumer's 64 columns, for 32 terms of K. Each word gets two terms, one in the low bits of either half.
+A piece is a consumer's 64 columns, for some terms of K. Each word gets two terms, one in the low bits of either half.
 Whatever lies above them is left for `widening.py` to clear.
 """
 
@@ -9,7 +9,8 @@ from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.sm90 import fragments
 
-PIECE = gl.constexpr(32)
+# Terms of K that one load gives.
+SHORTEST_PIECE = 32
 
 type _Operands = tuple[tuple[str, ...], ...]
 
@@ -58,22 +59,23 @@ def _threads() -> gl.tensor:
 @gluon.constexpr_function
 def _across(outputs: _Operands, inputs: _Operands) -> str:
     """A transposing load gives a thread two terms of some adjacent columns."""
-    (words,), ((tile,), (offset,), (shift,), (width,), (index,), (bits,)) = outputs, inputs
+    (words,), ((tile,), (offset,), (shift,), (width,), (start,), (bits,)) = outputs, inputs
     code = f"{{ .reg .b32 place, next, loaded<4>; add.u32 place, {tile}, {offset}; add.u32 next, {shift}, {bits};"
-    code += " ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {loaded0, loaded1, loaded2, loaded3},"
-    code += f" [place+{PIECE.value}*{width}*{index}];"
     for at, word in enumerate(words):
-        code += f" shr.b32 {word}, loaded{at // 2}, {'next' if at % 2 else shift};"
+        if at % 8 == 0:
+            code += " ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {loaded0, loaded1, loaded2, loaded3},"
+            code += f" [place+({start}+{4 * at})*{width}];"
+        code += f" shr.b32 {word}, loaded{at // 2 % 4}, {'next' if at % 2 else shift};"
     return code + " }"
 
 
 @gluon.constexpr_function
-def _along(bits: int, width: int, index: int) -> str:
+def _along(bits: int, width: int, start: int, count: int) -> str:
     """The two terms are adjacent, and are moved apart."""
     code = "{ .reg .b32 place;"
-    for word in range(8):
-        byte = (PIECE.value * index + word // 2 * 8) * bits // 8
-        code += f" xor.b32 place, $9, {byte // 16 * 16}; add.u32 place, place, $8;"
+    for word in range(count):
+        byte = (start + word // 2 * 8) * bits // 8
+        code += f" xor.b32 place, ${count + 1}, {byte // 16 * 16}; add.u32 place, place, ${count};"
         code += f" ld.shared.u{2 * bits} ${word}, [place+{word % 2 * 8 * width + byte % 16}];"
         code += f" prmt.b32 ${word}, ${word}, 0, 0x4140;" if bits == 8 else f" mul.lo.u32 ${word}, ${word}, 0x1001;"
     return code + " }"
@@ -83,19 +85,22 @@ def _along(bits: int, width: int, index: int) -> str:
 def load(
     tile: gl.shared_memory_descriptor,
     offset: gl.tensor,
-    INDEX: gl.constexpr,
+    START: gl.constexpr,
+    TERMS: gl.constexpr,
     BITS: gl.constexpr,
     TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
     WIDTH: gl.constexpr = tile.layout.swizzle_byte_width
     TYPE: gl.constexpr = gl.distributed_type(
-        gl.int32, [fragments.ROWS, PIECE // 2], fragments.operand_order(PIECE // 2)
+        gl.int32, [fragments.ROWS, TERMS // 2], fragments.operand_order(TERMS // 2)
     )
     if TRANSPOSED:
-        return gl.inline_asm(_along(BITS, WIDTH, INDEX), "=&r," * 8 + "r,r", (tile, offset), TYPE)
+        return gl.inline_asm(
+            _along(BITS, WIDTH, START, TERMS // 4), "=&r," * (TERMS // 4) + "r,r", (tile, offset), TYPE
+        )
     else:
         # Two warps share the four columns of 4 bits that each half of a word holds.
         shift = _threads() // 32 % (8 // BITS) * 8
         return gl.inline_asm(
-            _across, ("=&r", "r", "r", "r", "n", "n", "n"), (tile, offset, shift, WIDTH, INDEX, BITS), TYPE
+            _across, ("=&r", "r", "r", "r", "n", "n", "n"), (tile, offset, shift, WIDTH, START, BITS), TYPE
         )

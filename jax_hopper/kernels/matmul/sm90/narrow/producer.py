@@ -1,0 +1,136 @@
+"""The producer warpgroup. It has TMA load each step's operands, and itself stages the scales and the zero points."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from jax_hopper.kernels.matmul import tile_scheduler
+from jax_hopper.kernels.matmul.sm90 import descriptors, stream_k
+from jax_hopper.kernels.matmul.sm90.narrow import entries, widening
+from jax_hopper.kernels.matmul.sm90.narrow.stages import PRODUCER_WARPS, Stages, steps_of
+from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
+from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.kernels.sm90.tiles import READ_ONCE
+
+# A step's entries are fetched into L2 so many steps ahead, and loaded one step ahead.
+_PREFETCHED_STEPS = gl.constexpr(4)
+# Each lane's prefetch is a request of its own, so only the first entry of a sector makes one.
+_PREFETCH = gl.constexpr(
+    "{ .reg .pred first; cvt.u32.u64 $0, $1; and.b32 $0, $0, 31; setp.eq.b32 first, $0, 0;"
+    " @first prefetch.global.L2 [$1]; }"
+)
+
+
+@aggregate
+class Producer:
+    stages: Stages
+    rhs: tma.tensor_descriptor
+    lhs: tma.tensor_descriptor
+    stacks: gl.tuple
+    blocks: gl.tuple  # The entries that are staged.
+    schedule: gl.tuple
+    shares: gl.tuple  # Of stream-K, or none.
+
+    @gluon.jit
+    def locate(self, index: gl.tensor, CONFIG: gl.constexpr) -> WorkTile:
+        return tile_scheduler.locate(self.schedule, index, CONFIG.block_m, CONFIG.block_n)
+
+    @gluon.jit
+    def load_tile(self, first_step: gl.tensor, tile: WorkTile, CONFIG: gl.constexpr) -> gl.tensor:
+        """Returns the pipeline's step after the tile's."""
+        STEP: gl.constexpr = CONFIG.block_k
+        PER_BYTE: gl.constexpr = 8 // self.stages.format.bits
+        BYTES: gl.constexpr = (CONFIG.block_n // PER_BYTE + 2 * CONFIG.block_m) * STEP
+        pipeline, steps = self.stages.pipeline, steps_of(tile, CONFIG)
+        of_lhs = descriptors.origin(self.lhs, self.stacks[0], tile.batch, 0, 0)
+        of_rhs = descriptors.origin(self.rhs, self.stacks[1], tile.batch, tile.group, 0)
+        columns, offsets = self.stages.places_of_entries(CONFIG)
+        firsts = [entries.origin(each, tile, tile.column + columns) for each in self.blocks]
+        loaded = self._load_entries(firsts, tile.start + offsets)
+        for ahead in range(1, _PREFETCHED_STEPS):
+            self._prefetch(firsts, tile.start + ahead * STEP + offsets)
+        pipeline.producers_acquire(first_step, tile)
+        for done in range(steps):
+            step, along = first_step + done, tile.start + done * STEP
+            pipeline.producer_acquire(step)
+            corner = (tile.column, along // PER_BYTE) if self.stages.transposed else (along, tile.column // PER_BYTE)
+            _load_boxes(self.rhs, of_rhs, corner, pipeline.full(step), pipeline.tile(step), CONFIG.reads_once)
+            _load_boxes(self.lhs, of_lhs, (tile.row, along), pipeline.full(step), pipeline.tile(step, 1), False)
+            for at in gl.static_range(len(self.blocks)):
+                values = entries.converted(self.blocks[at], firsts[at], along + offsets, loaded[at])
+                pipeline.tile(step, 2 + at).store(widening.staged(values, at, self.stages.format, self.lhs.dtype))
+            pipeline.producer_commit(step, BYTES // PRODUCER_WARPS)
+            loaded = self._load_entries(firsts, along + STEP + offsets)
+            self._prefetch(firsts, along + _PREFETCHED_STEPS * STEP + offsets)
+        return first_step + steps
+
+    @gluon.jit
+    def _load_entries(self, firsts: gl.tuple, along: gl.tensor) -> gl.tuple:
+        loaded: gl.tuple = ()
+        for at in gl.static_range(len(self.blocks)):
+            loaded += (gl.load(entries.address(self.blocks[at], firsts[at], along)),)
+        return loaded
+
+    @gluon.jit
+    def _prefetch(self, firsts: gl.tuple, along: gl.tensor) -> None:
+        for at in gl.static_range(len(self.blocks)):
+            if self.blocks[at].block_k is not None:
+                address = entries.address(self.blocks[at], firsts[at], along)
+                gl.inline_asm_elementwise(_PREFETCH, "=&r,l", [address], gl.int32, False, pack=1)
+
+
+@gluon.jit
+def _load_boxes(
+    source: tma.tensor_descriptor,
+    origin: gl.tuple,
+    corner: gl.tuple,
+    barrier: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+    IS_READ_ONCE: gl.constexpr,
+) -> None:
+    BOX: gl.constexpr = source.block_shape[-1]
+    POLICY: gl.constexpr = READ_ONCE if IS_READ_ONCE else None
+    for column in gl.static_range(0, gl.constexpr(tile.shape[1]), BOX):
+        at = descriptors.coordinates(source, origin, corner[0], corner[1] + column)
+        tma.async_load(source, at, barrier, tile.slice(column, BOX, 1), cache_policy=POLICY)
+
+
+@gluon.jit
+def produce(producer: Producer, handovers: gl.tuple, CONFIG: gl.constexpr) -> None:
+    if CONFIG.stream_k:
+        handovers[0].reset()
+    step, tiles = gl.to_tensor(0), producer.shares[0].whole_tiles if CONFIG.stream_k else producer.schedule.tiles
+    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        tile = producer.locate(index, CONFIG)
+        if tile.row < tile.row_stop:
+            step = producer.load_tile(step, tile, CONFIG)
+    if CONFIG.stream_k:
+        step = _load_share(producer, handovers[0], step, CONFIG)
+    # A tile of no rows is the end.
+    producer.stages.pipeline.producers_acquire(step, (0, 0, 0, 0, 0))
+    producer.stages.pipeline.producer_commit(step)
+
+
+@gluon.jit
+def _load_share(producer: Producer, handover: stream_k.Handover, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """Last tile first, so that a head is ready before it is wanted."""
+    first_tile, cut = stream_k.cut(producer.shares[0], gl.program_id(0), gl.num_programs(0))
+    index, stop = stream_k.cut(producer.shares[0], gl.program_id(0) + 1, gl.num_programs(0))
+    while index >= first_tile:
+        if stop > 0:
+            tile, start = producer.locate(index, CONFIG), gl.to_tensor(0)
+            if index == first_tile and cut > 0:
+                start = cut * _in_all_warps(handover.can_resume(cut))
+            part = WorkTile(*tile[:6], start * CONFIG.block_k, gl.minimum(stop * CONFIG.block_k, tile.stop))
+            step = producer.load_tile(step, part, CONFIG)
+        index, stop = index - 1, producer.shares[0].steps
+    return step
+
+
+@gluon.jit
+def _in_all_warps(flag: gl.tensor) -> gl.tensor:
+    """Triton takes a scalar to be the same in all, so it has no such reduction. It leaves the last barrier free."""
+    CODE: gl.constexpr = (
+        "{ .reg .pred all; setp.ne.b32 all, $1, 0; bar.red.and.pred all, 15, $2, all; selp.b32 $0, 1, 0, all; }"
+    )
+    return gl.inline_asm(CODE, "=r,r,n", [flag, 32 * PRODUCER_WARPS], gl.int32)
