@@ -20,9 +20,9 @@ FAST_ACCUMULATION = "cuBLASLt, quick sums"
 # These leave every product to cuBLASLt, whose fused epilogues and float8 XLA otherwise passes over.
 COMPILER_OPTIONS = {name: {"xla_gpu_enable_triton_gemm": False} for name in (CUBLAS, FAST_ACCUMULATION)}
 
-_TOKENS = 8192
-_LLAMA = {"QKV": (4096, 6144), "output": (4096, 4096), "up": (4096, 14336), "down": (14336, 4096)}
-_SHAPES = {"8192³": (8192, 8192, 8192), **{f"Llama {name}": (_TOKENS, *sizes) for name, sizes in _LLAMA.items()}}
+TOKENS = 8192
+LLAMA = {"QKV": (4096, 6144), "output": (4096, 4096), "up": (4096, 14336), "down": (14336, 4096)}
+_SHAPES = {"8192³": (8192, 8192, 8192), **{f"Llama {name}": (TOKENS, *sizes) for name, sizes in LLAMA.items()}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _fused() -> Iterator[Workload]:
     def gated(x: Any, w_gate: Any, w_up: Any) -> Any:
         return jax.nn.silu(x @ w_gate) * (x @ w_up)
 
-    m, theirs = _TOKENS, _each(gelu, 3)
+    m, theirs = TOKENS, _each(gelu, 3)
     # One of the smaller products is shorter than its dispatch, so a call holds eight, each with operands of its own.
     for k, n, count in ((768, 3072, 8), (4096, 16384, 1)):
         programs = {OURS: _each(_ours(jax_hopper.matmul, activation="gelu"), 3), XLA: theirs, CUBLAS: theirs}

@@ -10,6 +10,7 @@ from benchmarks import (
     corners,
     decode,
     derivatives,
+    float8,
     latent,
     layers,
     matmul,
@@ -62,6 +63,7 @@ SUITES = {
     "derivatives": Suite(derivatives.WORKLOADS, derivatives.measure, summaries.derivatives),
     "layers": Suite(LAYER_WORKLOADS, layers.measure, summaries.layers),
     "quantized": Suite(quantized.WORKLOADS, quantized.measure, summaries.quantized),
+    "float8": Suite(float8.WORKLOADS, float8.measure, summaries.float8),
     "serving": Suite(serving.WORKLOADS, serving.measure, summaries.serving),
     "latent": Suite(latent.WORKLOADS, latent.measure, summaries.latent),
 }

@@ -30,15 +30,17 @@ def implementation_in(program: str, kernel: str) -> str:
     return next((name for name in ("hopper", "portable") if f"{name}_{kernel}" in program), "xla")
 
 
-def configure(implementation: str | None, products: bool, experts: int = 0) -> gpt.Config:
+def configure(implementation: str | None, products: bool, experts: int = 0, float8: bool = False) -> gpt.Config:
     on_gpu = jax.default_backend() == "gpu"
     context, width, layers = (256, 256, 4) if on_gpu else (128, 128, 2)
     attention_fn = jax_hopper.flax.attention_fn(is_causal=True, implementation=implementation)
-    dtype = jnp.bfloat16 if on_gpu else jnp.float32
+    dtype = jnp.bfloat16 if on_gpu or float8 else jnp.float32
     config = gpt.Config(128, context, width, width // 64, layers, attention_fn, dtype, passes_mask=False)
     config = dataclasses.replace(config, experts=experts, implementation=implementation)
-    dot_general = functools.partial(jax_hopper.dot_general, implementation=implementation)
-    return dataclasses.replace(config, dot_general=dot_general) if products else config
+    dot_general = functools.partial(
+        (jax_hopper.float8 if float8 else jax_hopper).dot_general, implementation=implementation
+    )
+    return dataclasses.replace(config, dot_general=dot_general) if products or float8 else config
 
 
 def initial_params(config: gpt.Config) -> Any:
@@ -94,8 +96,9 @@ def train(
     *,
     products: bool = False,
     experts: int = 0,
+    float8: bool = False,
 ) -> Run:
-    config = configure(implementation, products, experts)
+    config = configure(implementation, products, experts, float8)
     run = fit(config, initial_params(config), steps, report)
     prompt = np.frombuffer(_PROMPT.encode(), np.uint8).astype(np.int32)
     sample = gpt.sample(config, run.params, prompt, config.context, 0.6, jax.random.key(1))
@@ -108,6 +111,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=900)
     parser.add_argument("--implementation", choices=["triton", "hopper", "portable", "xla"])
     parser.add_argument("--products", action="store_true", help="also run the dense layers through jax_hopper")
+    parser.add_argument("--float8", action="store_true", help="run the dense layers in float8")
     parser.add_argument("--experts", type=int, default=0, metavar="N", help="replace each MLP with N experts, top-2")
     arguments = parser.parse_args()
     if arguments.steps < 1:
@@ -115,7 +119,8 @@ def main() -> None:
     if arguments.experts and arguments.experts < 2:
         parser.error(f"--experts must be at least 2, or 0 for a dense model, got {arguments.experts}")
     report = functools.partial(print, flush=True)
-    train(arguments.steps, arguments.implementation, report, products=arguments.products, experts=arguments.experts)
+    options = {name: getattr(arguments, name) for name in ("products", "experts", "float8")}
+    train(arguments.steps, arguments.implementation, report, **options)
 
 
 if __name__ == "__main__":

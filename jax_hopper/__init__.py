@@ -8,6 +8,7 @@ from jax_hopper.toolchain.errors import ToolchainError as ToolchainError
 if TYPE_CHECKING:
     from jax_hopper import checkpoint_policies as checkpoint_policies
     from jax_hopper import flax as flax
+    from jax_hopper import float8 as float8
     from jax_hopper.ops.attention.api import attention as attention
     from jax_hopper.ops.attention.merge import merge_attention as merge_attention
     from jax_hopper.ops.cross_entropy.api import linear_cross_entropy as linear_cross_entropy
@@ -47,6 +48,7 @@ _HOMES = {
     "triton_call": "toolchain.api",
     "checkpoint_policies": "checkpoint_policies",
     "flax": "flax",
+    "float8": "float8",
 }
 __all__ = ["ToolchainError", *_HOMES]
 

@@ -72,6 +72,15 @@ def test_demo_trains_on_the_kernels_as_it_does_on_xla():
     assert np.mean(losses[-5:]) < 0.7 * losses[0]
 
 
+@pytest.mark.thorough
+@pytest.mark.gpu("hopper")
+def test_demo_in_float8_ends_within_two_percent_of_bfloat16s_loss():
+    configs = (train.configure(None, products=True, float8=float8) for float8 in (False, True))
+    wide, narrow = (np.mean(train.fit(x, train.initial_params(x), 900, print).losses[-100:]) for x in configs)
+    print(f"losses {wide:.4f} {narrow:.4f}")
+    assert 0 < abs(narrow / wide - 1) < 0.02
+
+
 def downloaded(example, *arguments):
     """An example's module, and what its `load` gives."""
     hub, module = pytest.importorskip("huggingface_hub"), importlib.import_module(f"examples.{example}")

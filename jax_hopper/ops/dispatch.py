@@ -48,6 +48,9 @@ def request(function: str, implementation: Any, batch_invariant: bool = False) -
 def run[Spec](op: Op[Spec], request: Request, spec: Spec, platform: Platform, inputs: Any) -> Mapping[str, jax.Array]:
     if any(x.size == 0 for x in jax.tree.leaves(inputs)):
         return op.fallback(spec)
+    if request.implementation == "xla":
+        records.noted(inputs, request, "xla", [])
+        return op.fallback(spec)
     chosen, refusals = _choose(op, request, spec, platform)
     if chosen is None:
         _fall_back(request, refusals[-1], platform.name in ("cuda", "rocm"))

@@ -55,6 +55,46 @@ def _by_block(function: Callable[..., jax.Array], values: jax.Array, entries: ja
     return result
 
 
+def quantized(block: tuple[int, ...], dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The values, the scales and any zero points. Blocks at an edge may be partial."""
+    blocked, inner = _in_blocks(x.astype(jnp.float32), block), tuple(range(1, 2 * x.ndim, 2))
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    most = float((jnp.finfo if is_float else jnp.iinfo)(dtype).max)
+    if dtype == jnp.uint4:
+        low = blocked.min(inner, keepdims=True, initial=0)
+        least, step = 0.0, blocked.max(inner, keepdims=True, initial=0) / most - low / most
+    else:
+        least, step = -most, jnp.abs(blocked).max(inner, keepdims=True, initial=0) / most
+    # Scales of the inputs' own dtype take the kernel one instruction. Float16 would lack the range for them.
+    stored = jnp.finfo(jnp.bfloat16 if x.dtype == jnp.bfloat16 and not is_float else jnp.float32)
+    # XLA may skip the rounding of a cast.
+    step = jax.lax.reduce_precision(jnp.maximum(step, float(stored.tiny)), stored.nexp, stored.nmant)
+    step = jnp.where(jnp.isfinite(step), step, jnp.nan)
+    values, zero_points = blocked / step if is_float else jnp.round(blocked / step), None
+    if dtype == jnp.uint4:
+        zero = jnp.round(-low / step)
+        values, zero_points = values + zero, zero.squeeze(inner).astype(dtype)
+    values = jnp.clip(values, least, most).astype(dtype)
+    for axis in range(x.ndim):
+        values = jax.lax.collapse(values, axis, axis + 2)
+    return jax.lax.slice(values, (0,) * x.ndim, x.shape), step.squeeze(inner).astype(stored.dtype), zero_points
+
+
+def _in_blocks(x: jax.Array, block: tuple[int, ...]) -> jax.Array:
+    """Each axis becomes two: which block, and where in it. Partial blocks are filled with zeros."""
+    block = tuple(max(min(own, size), 1) for size, own in zip(x.shape, block, strict=True))
+    if any(missing := [-size % own for size, own in zip(x.shape, block, strict=True)]):
+        x = jnp.pad(x, [(0, count) for count in missing])
+    for axis, own in reversed([*enumerate(block)]):
+        x = x.reshape(*x.shape[:axis], x.shape[axis] // own, own, *x.shape[axis + 1 :])
+    return x
+
+
+def cut_evenly(axis: int, size: int, block: int, entries: jax.Array) -> jax.Array:
+    """From entries whose last block is partial, those of smaller blocks that divide the axis."""
+    return jnp.take(entries, jnp.arange(0, size, math.gcd(size, block), dtype=jnp.int32) // block, axis, mode="clip")
+
+
 def with_axes_of(values: jax.Array, entries: Iterable[jax.Array], rank: int) -> jax.Array:
     """Broadcast along those of the leading axes that `vmap` has given to their entries alone."""
     leading = jnp.broadcast_shapes(*(x.shape[:rank] for x in (values, *entries)))

@@ -4,6 +4,7 @@ from benchmarks import (
     corners,
     decode_workloads,
     derivatives,
+    float8,
     latent,
     layer_workloads,
     matmul_workloads,
@@ -90,6 +91,7 @@ def made_up(seed=0):
             for x in quantized.WORKLOADS
             for each in [(("bfloat16", 4e-5), ("int8", 2e-5), ("int4", 1e-5))]
         ],
+        "float8": [{"workload": x.name, "seconds": {OURS: 1e-3, float8.CUBLAS: 1.7e-3}} for x in float8.WORKLOADS],
         "serving": [
             {
                 "workload": x.name,

@@ -1,9 +1,9 @@
-"""The suite of quantised weights, run from end to end at a tiny size."""
+"""The suites of quantised weights and of float8, run from end to end at a tiny size."""
 
 import pytest
 
 import jax_hopper
-from benchmarks import quantized
+from benchmarks import float8, quantized
 from benchmarks.record import OURS
 
 
@@ -15,3 +15,8 @@ def test_each_form_is_checked_and_timed(monkeypatch):
     monkeypatch.setitem(quantized.PRODUCTS, OURS, lambda x, w: 2 * jax_hopper.matmul(x, w))
     with pytest.raises(RuntimeError, match="wrong results from jax_hopper"):
         list(quantized.measure([quantized.Workload(4, 256, 32)]))
+
+
+def test_float8_is_checked_against_bfloat16_and_timed():
+    rows = list(float8.measure([float8.Workload(kind, "tiny", (128, 256, 128), None) for kind in float8.TARGETS]))
+    assert len(rows) == 3 and all(0.02 < row["relative_errors"][OURS] < 0.05 for row in rows)

@@ -18,6 +18,8 @@ import jax_hopper
 
 BF16, F16, F32, I32, E4M3 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.int32, jnp.float8_e4m3fn
 
+_LINEAR = ((1,), (0,)), ((), ())
+
 
 class Variant(NamedTuple):
     function: Callable
@@ -262,6 +264,10 @@ VARIANTS = {
     ),
     "narrow, groups of many rows": narrow(4096, jnp.int4, (8, 1024)),
     "narrow, float8": narrow(128, E4M3, (8, 8), F32, transpose_b=True),
+    "matmul, block-scaled float8": _variant(
+        jax_hopper.float8.dot_general, ("rhs",), lhs=like(4096, 4096), rhs=like(4096, 4096), dimension_numbers=_LINEAR
+    ),
+    "moe, float8": moe(float8=True),
     "moe": moe(),
     "moe, packed": moe(is_packed=True, activation="gelu"),
     "moe, ungated": moe(w_gate=None, activation="relu"),

@@ -108,8 +108,11 @@ FAMILIES = {
         "gated": _hopper(products.gated, (200, 136), (136, 264)),
         "ragged": _hopper(products.ragged, 260, [0, 1, 129, 0, 70], 136, 264),
     },
-    "narrow": {
+    "quantized": {
         "four_consumers": _hopper(quantized.matmul, (5, 1664), (1664, 736), quantized.U4, (64, 32), F32, quantized.U4),
+        "float8_blocks": _hopper(
+            quantized.in_float8, quantized.matmul((500, 768), (488, 768), E4M3, (1, 128), transpose_b=True), (1, 128)
+        ),
         "narrow_ragged": _hopper(quantized.ragged, (300, 352), [0, 1, 290], (352, 160), quantized.I8, (32, 32)),
     },
     "layers": {

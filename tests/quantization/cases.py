@@ -10,7 +10,7 @@ import numpy as np
 import jax_hopper
 from tests import accuracy
 from tests.matmul import cases, reference
-from tests.matmul.judge import normal
+from tests.matmul.judge import FLOAT8_ERROR, normal
 
 BF16, F16, F32 = jnp.bfloat16, np.float16, np.float32
 I8, I4, U4, E2M1, E8M0 = jnp.int8, jnp.int4, jnp.uint4, jnp.float4_e2m1fn, jnp.float8_e8m0fnu
@@ -58,7 +58,7 @@ def true_values(weights):
 
 @dataclasses.dataclass
 class Call:
-    """`arrays` begin with the input, which is followed by the quantised ones. The others are differentiated."""
+    """`arrays` begin with the input. Those that are not quantised are differentiated."""
 
     function: str
     arrays: dict
@@ -75,7 +75,7 @@ class Call:
 
     def program(self, implementation):
         def results(arrays, cotangent):
-            moving = {name: x for name, x in arrays.items() if name in ("a", "x", "lhs", "bias", "a_scale")}
+            moving = {name: x for name, x in arrays.items() if not _is_narrow(x)}
             output, pullback = jax.vjp(lambda moving: self(implementation, arrays | moving), moving)
             return {"output": output, "inference": self(implementation, arrays), **pullback(cotangent)[0]}
 
@@ -87,8 +87,9 @@ class Call:
         results, (arrays, cotangent) = self.program(implementation)
         with jax.default_matmul_precision("highest"):
             got = jax.device_get(jax.jit(results)(arrays, cotangent))
-        dtype, true = next(iter(arrays.values())).dtype, {name: true_values(x) for name, x in arrays.items()}
-        rounded = true | {name: x.astype(dtype) for name, x in true.items() if name in _WEIGHTS}
+        first, true = next(iter(arrays.values())), {name: true_values(x) for name, x in arrays.items()}
+        dtype = BF16 if _is_narrow(first) else first.dtype
+        rounded = true | {name: x.astype(dtype) for name, x in true.items() if _is_narrow(arrays[name])}
         exact, of_rounded, naive = (
             reference.results(self.function, own, self.options, cotangent, steps)
             for own, steps in ((true, None), (rounded, None), (rounded, dtype))
@@ -101,14 +102,15 @@ class Call:
             )
             if name == "output" or dtype == F32:
                 error = min(_excess(result, want[name]) for want in (exact, of_rounded))
-                allowed = 2e-5 * np.abs(exact[name]).max()
+                allowed = (FLOAT8_ERROR if _is_narrow(first) else 2e-5) * np.abs(exact[name]).max()
             else:
                 error = np.abs(result.astype(np.float64) - exact[name]).max()
                 allowed = accuracy.allowed_error(exact[name], naive[name], dtype)
             assert error <= allowed, f"{label} is off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-_WEIGHTS = ("b", "rhs", "w_gate", "w_up")
+def _is_narrow(array):
+    return isinstance(array, jax_hopper.Quantized) or array.dtype.itemsize == 1
 
 
 def _excess(result, want):
@@ -142,6 +144,14 @@ def general(left, right, contracting, *format, kernel="narrow"):
     return Call("dot_general", arrays, {"dimension_numbers": (contracting, ((), ()))}, kernel)
 
 
+def in_float8(call, block_shape, dtype=E4M3, kernel="hopper"):
+    """The same call, with its input quantised too."""
+    name, x = next(iter(call.arrays.items()))
+    return Call(
+        call.function, call.arrays | {name: weights(x.shape, dtype, block_shape, F32, size=1)}, call.options, kernel
+    )
+
+
 NK = {"transpose_b": True}
 CASES = {
     "int8_columns": partial(matmul, (5, 200), (200, 272), I8, (200, 1)),
@@ -171,6 +181,17 @@ CASES = {
     "ragged_transposed": partial(ragged, (9, 96), [0, 2, 0, 1] * 3, (72, 96), E2M1, (1, 32), E8M0, transpose_rhs=True),
     "general_heads": partial(general, (2, 9, 64), (64, 3, 16), ((2,), (0,)), I8, (32, 3, 1)),
     "general_two_contracted": partial(general, (9, 2, 64), (2, 64, 48), ((1, 2), (0, 1)), I8, (2, 32, 1)),
+    "blocks": lambda: in_float8(matmul((2, 70, 384), (264, 384), E4M3, (128, 128), F32, **NK), (1, 128)),
+    "blocks_by_column": lambda: in_float8(
+        matmul((130, 256), (256, 72), E5M2, (128, 1), terms={"bias": (72,)}, activation="gelu"), (2, 256)
+    ),
+    "blocks_few_rows": lambda: in_float8(matmul((5, 2048), (256, 2048), E4M3, (128, 128), E8M0, **NK), (1, 128), E5M2),
+    "blocks_of_one_operand": lambda: in_float8(matmul((9, 144), (144, 40), E4M3, (), F32), None),
+    "blocks_ragged": lambda: in_float8(
+        ragged((260, 256), [0, 1, 129, 0, 70], (256, 256), E4M3, (128, 128), F32, transpose_rhs=True), (1, 128)
+    ),
+    "blocks_both_transposed": lambda: in_float8(general((256, 24), (256, 40), ((0,), (0,)), E4M3, (128, 1)), (128, 1)),
+    "int8_input": lambda: in_float8(matmul((9, 64), (64, 48), I8, (64, 1)), (1, 32), I8, kernel="narrow"),
 }
 # Several tiles for each CTA, and more steps than stages.
 HUGE = {
@@ -178,6 +199,8 @@ HUGE = {
     "int4_prefill": partial(matmul, (2100, 1024), (1024, 2080), U4, (128, 1), BF16, U4),
     "int4_prefill_transposed": partial(matmul, (2100, 1024), (2056, 1024), I4, (1, 128), **NK),
     "int8_decode": partial(matmul, (30, 1032), (1032, 40016), I8, (1032, 1)),
+    "blocks": lambda: in_float8(matmul((2176, 4096), (2048, 4096), E4M3, (128, 128), F32, **NK), (1, 128)),
+    "blocks_by_column": lambda: in_float8(matmul((4200, 768), (2056, 768), E4M3, (1, 128), F32, **NK), (1, 128)),
     "int4_decode": partial(matmul, (1, 1792), (1792, 40032), I4, (128, 1)),
     "mxfp4_decode": partial(matmul, (60, 1056), (36008, 1056), E2M1, (1, 32), E8M0, **NK),
     "ragged": partial(ragged, (2000, 384), [*range(60), 0, 7], (520, 384), E4M3, (128, 128), F32, transpose_rhs=True),

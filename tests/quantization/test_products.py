@@ -83,7 +83,9 @@ def test_explain_names_the_kernel_and_why(name, unbuilt):
     call = cases.CASES[name]()
     record = jax_hopper.explain(functools.partial(call, None), call.arrays)[0]
     assert record.kernel == call.kernel
-    assert call.kernel == "narrow" or record.reasons[0].startswith("the narrow kernel takes")
+    assert (
+        call.kernel == "narrow" or name.startswith("blocks") or record.reasons[0].startswith("the narrow kernel takes")
+    )
 
 
 @pytest.mark.thorough
@@ -218,16 +220,9 @@ def test_differentiating_by_a_quantized_raises(function, k):
         jax.grad(lambda w: function(jnp.ones((4, k)), w).sum())(w)
 
 
-@pytest.mark.parametrize(
-    ("a", "message"),
-    [
-        (np.ones((4, 32), np.int32), "b is Quantized, so its input must have floats of 16 bits or more, got int32"),
-        (weights((4, 32), E4M3, ()), r"only a weight may be Quantized. Pass a.dequantize\(\)"),
-    ],
-)
-def test_unsuitable_input_says_why(a, message):
-    with pytest.raises(TypeError, match=message):
-        jax_hopper.matmul(a, weights((32, 16), I8, ()))
+def test_unsuitable_input_says_why():
+    with pytest.raises(TypeError, match="b is Quantized, so a must be floats or Quantized, got int32"):
+        jax_hopper.matmul(np.ones((4, 32), np.int32), weights((32, 16), I8, ()))
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 32, 16), (4, 0, 16), (4, 32, 0)])

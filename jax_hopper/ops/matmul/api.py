@@ -18,7 +18,7 @@ from jax_hopper.spec.matmul.params import Activation, Inputs, finish, has_epilog
 
 
 def matmul(
-    a: ArrayLike,
+    a: ArrayLike | Quantized,
     b: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
@@ -35,7 +35,7 @@ def matmul(
 
     Args:
         a: `[..., M, K]` or `[K]`. Shapes broadcast and dtypes are promoted as in `jnp.matmul`.
-        b: `[..., K, N]` or `[K]`, which may be `Quantized`. That, or a float8 operand, cannot be differentiated.
+        b: `[..., K, N]` or `[K]`. Either may be `Quantized`. That, or a float8 operand, cannot be differentiated.
         bias: `[N]`, or anything else that broadcasts to the result.
         activation: `"relu"`, `"gelu"` (the tanh form), `"gelu_exact"`, `"silu"`, a scalar function, or None.
         a_scale: A scalar, or `[..., M, 1]`.
@@ -53,9 +53,8 @@ def matmul(
     """
     # Qwix knows a parameter by its identity, which the checks may not keep.
     weights: Any = b
-    a = arguments.operand("a", a)
-    parts = arguments.weight("b", b, a)
-    b, operands = parts.values, {"a": a, "b": dtypes.typed(a, parts)}
+    given_a, parts = a, arguments.operands(a=a, b=b)
+    a, b, operands = parts["a"].values, parts["b"].values, dtypes.typed(parts)
     dtype = dtypes.as_in_numpy(operands) if preferred_element_type is None else dtypes.preferred(preferred_element_type)
     transposed = checks.flag("transpose_b", transpose_b)
     batch, rows, columns = arguments.product_shape(("a", "b", "transpose_b"), a.shape, b.shape, transposed)
@@ -65,14 +64,14 @@ def matmul(
         "bias": ("bias", bias, batch + rows + columns, "[..., M, N]"),
     }
     inputs = arguments.inputs_of(
-        a, parts, **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None}
+        parts["a"], parts["b"], **{field: arguments.term(*term) for field, term in terms.items() if term[1] is not None}
     )
     checked = None if activation is None else activations.checked(activation, dtype, is_gated=False)
     options = {"precision": precision, "out_sharding": out_sharding, "implementation": implementation}
     if isinstance(checked, activations.Unfused):
         dtypes.check_fused([a, b], dtype)
         given: Any = {"a_scale": a_scale, "b_scale": b_scale, "transpose_b": transposed, **options}
-        sums = matmul(a, weights, bias, preferred_element_type=dtypes.of_sums(dtype), **given)
+        sums = matmul(given_a, weights, bias, preferred_element_type=dtypes.of_sums(dtype), **given)
         return activations.after_product(checked, dtype, sums)
     if interception.changes_matmul():
         return _unfused(inputs._replace(rhs=weights), transposed, checked, dtype, options)
@@ -91,7 +90,7 @@ def matmul(
 
 
 def ragged_dot(
-    lhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
     rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: jax.lax.PrecisionLike = None,
@@ -110,16 +109,28 @@ def ragged_dot(
     `group_offset` must be None. With `transpose_rhs`, `rhs` is `[G, N, K]`. The other arguments are those of
     `dot_general`.
     """
-    if group_offset is not None:
-        raise ValueError("group_offset must be None, as jax.lax.ragged_dot too requires. Slice the groups instead.")
+    refuse_offset(group_offset)
     request, transposed = dispatch.request("ragged_dot", implementation), checks.flag("transpose_rhs", transpose_rhs)
     if transposed:
         interception.refuse_rule("ragged_dot", "takes no transpose_rhs. Store rhs as [G, K, N]", op="ragged_dot")
     elif interception.is_active():
         given = lhs, rhs, group_sizes, precision, preferred_element_type
-        options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
-        return interception.through_qwix(request, ragged_dot, *given, **options)
+        named = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+        return interception.through_qwix(request, ragged_dot, *given, **named)
     inputs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
+    options = precision, out_sharding, request
+    return ragged_product(inputs, group_sizes, transposed, dtype, options, reduction_order=reduction_order)
+
+
+def refuse_offset(group_offset: Any) -> None:
+    if group_offset is not None:
+        raise ValueError("group_offset must be None, as jax.lax.ragged_dot too requires. Slice the groups instead.")
+
+
+def ragged_product(
+    inputs: Inputs, group_sizes: Any, transposed: bool, dtype: Any, options: Any, **others: Any
+) -> jax.Array:
+    """The last two are as in `evaluate`."""
     lhs, rhs = inputs[:2]
     sizes = arguments.group_sizes(group_sizes, lhs, rhs, transposed)
     return evaluate(
@@ -127,13 +138,13 @@ def ragged_dot(
         ((RAGGED, "k"), (GROUPS, "columns", "k") if transposed else (GROUPS, "k", "columns"), (RAGGED, "columns")),
         inputs._replace(group_sizes=sizes),
         jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[1 if transposed else 2]), dtype),
-        (precision, out_sharding, request),
-        reduction_order=reduction_order,
+        options,
+        **others,
     )
 
 
 def dot_general(
-    lhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
     rhs: ArrayLike | Quantized,
     dimension_numbers: jax.lax.DotDimensionNumbers,
     precision: jax.lax.PrecisionLike = None,
@@ -150,22 +161,32 @@ def dot_general(
     request = dispatch.request("dot_general", implementation)
     if interception.is_active():
         given = lhs, rhs, dimension_numbers, precision, preferred_element_type
-        options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
-        return interception.through_qwix(request, dot_general, *given, **options)
+        named = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+        return interception.through_qwix(request, dot_general, *given, **named)
     inputs, dtype = _as_in_lax(lhs, rhs, preferred_element_type)
+    options = precision, out_sharding, request
+    return general_product(inputs, dimension_numbers, dtype, options, reduction_order=reduction_order)
+
+
+def general_product(inputs: Inputs, dimension_numbers: Any, dtype: Any, options: Any, **others: Any) -> jax.Array:
+    """The last two are as in `evaluate`."""
     *axes, shape = arguments.dimension_numbers(dimension_numbers, inputs.lhs.shape, inputs.rhs.shape)
     return evaluate(
         functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers),
         tuple(axes),
         inputs,
         jax.ShapeDtypeStruct(shape, dtype),
-        (precision, out_sharding, request),
-        reduction_order=reduction_order,
+        options,
+        **others,
     )
 
 
 def _unfused(inputs: Inputs, transposed: bool, activation: Activation | None, dtype: Any, options: Any) -> jax.Array:
     """`matmul` as a `dot_general` and then an epilogue, since what Qwix adds must come before the activation."""
+    if inputs.blocks() or isinstance(inputs.rhs, Quantized):
+        raise ValueError(
+            "A Qwix rule matches matmul, which has a Quantized operand. Leave this module out of the rule."
+        )
     if inputs.rhs.ndim != 2:
         raise ValueError(
             f"A Qwix rule matches matmul, so b must be a matrix, got {inputs.rhs.shape}. Use dot_general, or leave "
@@ -179,8 +200,7 @@ def _unfused(inputs: Inputs, transposed: bool, activation: Activation | None, dt
     return finish(inputs, activation, sums)["result"].astype(dtype)
 
 
-def _as_in_lax(lhs: ArrayLike, rhs: Any, preferred: DTypeLike | None) -> tuple[Inputs, Any]:
-    lhs = arguments.operand("lhs", lhs)
-    weights = arguments.weight("rhs", rhs, lhs)
-    dtype = dtypes.as_in_lax(lhs, dtypes.typed(lhs, weights)) if preferred is None else dtypes.preferred(preferred)
-    return arguments.inputs_of(lhs, weights), dtype
+def _as_in_lax(lhs: Any, rhs: Any, preferred: DTypeLike | None) -> tuple[Inputs, Any]:
+    parts = arguments.operands(lhs=lhs, rhs=rhs)
+    dtype = dtypes.as_in_lax(*dtypes.typed(parts).values()) if preferred is None else dtypes.preferred(preferred)
+    return arguments.inputs_of(*parts.values()), dtype

@@ -10,34 +10,47 @@ import numpy as np
 
 from jax_hopper.ops import checks
 from jax_hopper.ops.quantization.quantized import Parts, Quantized
-from jax_hopper.spec.blocks import NARROW_TYPES
-from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.blocks import NARROW_TYPES, dequantized
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES, WRITTEN_TYPES, Inputs
 
 
-def operand(name: str, given: Any) -> jax.Array:
+def operand(name: str, given: Any) -> Parts:
     if isinstance(given, Quantized):
-        raise TypeError(f"{name} must be an array, since only a weight may be Quantized. Pass {name}.dequantize().")
+        message = (
+            f"{name} is Quantized and cannot be differentiated. Leave it out of the arguments that have gradients."
+        )
+        return jax.tree.map(functools.partial(_without_derivative, message), given.parts())
     array = checks.array(name, given, (jnp.number, jnp.bool_), "numbers")
     if array.dtype not in NARROW_TYPES:
-        return array
-    advice = "Call the product inside a custom_vjp of your own, or pass it through jax.lax.stop_gradient."
-    kind = array.dtype.name.split("_")[0]
-    return _without_derivative(
-        f"{name} is {kind} and cannot be differentiated, since its gradient would need a scale. {advice}", array
+        return Parts(array)
+    message = (
+        f"{name} is {array.dtype.name.split('_')[0]} and cannot be differentiated, since its gradient would "
+        "need a scale. Use jax_hopper.float8, a custom_vjp of your own, or jax.lax.stop_gradient."
     )
+    return Parts(_without_derivative(message, array))
 
 
-def weight(name: str, given: Any, lhs: jax.Array) -> Parts:
-    if not isinstance(given, Quantized):
-        return Parts(operand(name, given))
-    if lhs.dtype.itemsize < 2 or not jnp.issubdtype(lhs.dtype, jnp.floating):
-        raise TypeError(f"{name} is Quantized, so its input must have floats of 16 bits or more, got {lhs.dtype}.")
-    message = f"{name} is Quantized and cannot be differentiated. Leave it out of the arguments that have gradients."
-    return jax.tree.map(functools.partial(_without_derivative, message), given.parts())
+def operands(**given: Any) -> dict[str, Parts]:
+    """The input, and then the weights. Beside blocks, a narrow input stays so only if float8 tensor cores take all."""
+    (first, lhs), *weights = (parts := {name: operand(name, x) for name, x in given.items()}).items()
+    quantized = [name for name, x in parts.items() if x.block_scales is not None]
+    if not quantized or all(x.values.dtype in FLOAT8_TYPES and x.zero_points is None for x in parts.values()):
+        return parts
+    if first in quantized or lhs.values.dtype in FLOAT8_TYPES:
+        wide = (x.values.dtype for _, x in weights if x.values.dtype in WRITTEN_TYPES)
+        return parts | {first: Parts(dequantized(*lhs, next(wide, jnp.bfloat16)))}
+    if lhs.values.dtype.itemsize < 2 or not jnp.issubdtype(lhs.values.dtype, jnp.floating):
+        raise TypeError(f"{quantized[0]} is Quantized, so {first} must be floats or Quantized, got {lhs.values.dtype}.")
+    return parts
 
 
-def inputs_of(lhs: jax.Array, weights: Parts, **others: Any) -> Inputs:
-    return Inputs(lhs, weights.values, block_scales=weights.block_scales, zero_points=weights.zero_points, **others)
+def inputs_of(lhs: Parts, rhs: Parts, **others: Any) -> Inputs:
+    blocks: Any = {
+        "block_scales": rhs.block_scales,
+        "zero_points": rhs.zero_points,
+        "lhs_block_scales": lhs.block_scales,
+    }
+    return Inputs(lhs.values, rhs.values, **blocks, **others)
 
 
 def _without_derivative(message: str, array: jax.Array) -> jax.Array:

@@ -38,6 +38,8 @@ class Contraction:
     precision: Any
     request: Request
     activation: Activation | None = None
+    # If the operands are to be quantised to float8, the axes by which the weights are known among them.
+    float8: Names | None = None
 
     @property
     def is_packed(self) -> bool:
@@ -50,12 +52,13 @@ class Contraction:
         return dataclasses.replace(self, result=paired(self.result) if self.is_packed else self.result, activation=None)
 
     def axes_of(self, array: str) -> Names:
-        like_rhs = dict.fromkeys(("rhs", "up", *BLOCKS), self.rhs)
-        return {"lhs": self.lhs, **like_rhs, "group_sizes": (GROUPS,)}.get(array, self.result)
+        own = {"lhs": self.lhs, "rhs": self.rhs, "up": self.rhs, "group_sizes": (GROUPS,)}
+        return own.get(BLOCKS.get(array, array), self.result)
 
     def between(self, lhs: str, rhs: str, result: str) -> "Contraction":
         """The bare contraction of arrays that have the axes of those named."""
-        return Contraction(self.axes_of(lhs), self.axes_of(rhs), self.axes_of(result), self.precision, self.request)
+        axes: Any = {"lhs": self.axes_of(lhs), "rhs": self.axes_of(rhs), "result": self.axes_of(result)}
+        return dataclasses.replace(self, **axes, activation=None)
 
     def for_derivative(self, derivative: str) -> "Contraction":
         return dataclasses.replace(self, request=self.request._replace(derivative=derivative))
@@ -111,7 +114,10 @@ def arrange(
             axis: size for axis, size in zip(mapped + contraction.axes_of(name), array.shape, strict=True) if size != 1
         }
 
-    inputs = inputs._replace(rhs=blocks.with_axes_of(inputs.rhs, inputs.blocks().values(), len(mapped)))
+    for name, entries in inputs.blocks().items():
+        inputs = inputs._replace(
+            **{BLOCKS[name]: blocks.with_axes_of(getattr(inputs, BLOCKS[name]), [entries], len(mapped))}
+        )
     sizes = {name: sizes_of(name, x) for name, x in {**inputs.given(), "result": result}.items() if name not in BLOCKS}
     packing = (PAIR,) * contraction.is_packed
     if inputs.group_sizes is not None:
@@ -134,15 +140,18 @@ def arrange(
     right_matrix = (roles.k, packing + roles.columns)[:: -1 if rhs_transposed else 1]
     matrices: dict[str, tuple[Names, ...]] = {
         "lhs": (roles.rows, roles.k)[:: -1 if lhs_transposed else 1],
-        **dict.fromkeys(("rhs", "up", *BLOCKS), right_matrix),
+        **dict.fromkeys(("rhs", "up"), right_matrix),
         "group_sizes": (),
         **dict.fromkeys((*EPILOGUE_OPERANDS, "result"), (roles.rows, roles.columns)),
     }
     for name, entries in inputs.blocks().items():
-        places = [[(mapped + contraction.rhs).index(x) for x in run if x in sizes["rhs"]] for run in right_matrix]
-        inputs = inputs._replace(**{name: blocks.for_matrices(entries, inputs.rhs.shape, places)})
+        operand, axes = BLOCKS[name], mapped + contraction.axes_of(name)
+        matrices[name] = matrices[operand]
+        places = [[axes.index(axis) for axis in run if axis in sizes[operand]] for run in matrices[name]]
+        inputs = inputs._replace(**{name: blocks.for_matrices(entries, getattr(inputs, operand).shape, places)})
         sizes[name] = sizes_of(name, getattr(inputs, name))
     runs = {name: (*batch, roles.groups, *matrices[name]) for name in sizes}
+    are_weights = contraction.lhs == contraction.float8, contraction.rhs == contraction.float8
     spec = MatmulSpec(
         Inputs(**{name: _merge(x, sizes[name], runs[name]) for name, x in inputs.given().items()}),
         _shape(sizes["result"], runs["result"]),
@@ -154,6 +163,7 @@ def arrange(
         contraction.activation,
         saves_preactivation,
         is_packed=contraction.is_packed,
+        float8=None if contraction.float8 is None else (are_weights[swaps], are_weights[not swaps]),
     )
     return spec, lambda x: _unmerge(x, sizes["result"], runs["result"]).reshape(result.shape)
 

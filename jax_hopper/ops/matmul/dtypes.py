@@ -22,9 +22,10 @@ def preferred(given: Any) -> np.dtype:
         raise TypeError(f"preferred_element_type must be a dtype, got {given!r}.") from None
 
 
-def typed(lhs: jax.Array, weights: Parts) -> jax.Array:
-    """An array of the weights' dtype. Quantised ones have that of their input."""
-    return weights.values if weights.block_scales is None else lhs
+def typed(operands: Mapping[str, Parts]) -> dict[str, jax.Array]:
+    """An array of each one's dtype. Quantised weights have that of the input, which comes first."""
+    lhs, *_ = operands.values()
+    return {name: (x if x.block_scales is None else lhs).values for name, x in operands.items()}
 
 
 def as_in_numpy(operands: Mapping[str, jax.Array]) -> np.dtype:

@@ -26,6 +26,7 @@ def evaluate(
     options: tuple[Any, Any, Request],
     activation: Activation | None = None,
     reduction_order: Any = None,
+    in_float8: bool = False,
 ) -> jax.Array:
     """`product` is as in `xla.compute`, and `axes` name those of `lhs`, `rhs` and the result."""
     precision, out_sharding, request = options
@@ -54,12 +55,14 @@ def evaluate(
 
     is_unreduced = getattr(getattr(out_sharding, "spec", out_sharding), "unreduced", None)
     reason = unusual or ("the kernels make no unreduced results." if is_unreduced else None)
-    if plain_inputs := dispatch.for_plain_jax(request, inputs, reason):
+    if in_float8 and reason:
+        raise ValueError(f"A product in float8 has no form in plain JAX, and {reason}")
+    if not in_float8 and (plain_inputs := dispatch.for_plain_jax(request, inputs, reason)):
         return plain(plain_inputs)
     # JAX cannot compile a `shard_map` of nothing but empty arrays.
     if 0 in inputs.lhs.shape + inputs.rhs.shape:
         return plain(inputs)
-    contraction = Contraction(axes[0], axes[1], axes[2], precision, request, activation)
+    contraction = Contraction(axes[0], axes[1], axes[2], precision, request, activation, axes[1] if in_float8 else None)
     written = result if result.dtype in WRITTEN_TYPES else result.update(dtype=jnp.float32)
     output = passes.contract(contraction, inputs, written).astype(result.dtype)
     if out_sharding is None and not jax.typeof(output).sharding.mesh.explicit_axes:

@@ -18,7 +18,7 @@ from jax_hopper.spec.matmul.params import Inputs
 
 
 def gated_matmul(
-    x: ArrayLike,
+    x: ArrayLike | Quantized,
     w_gate: ArrayLike | Quantized,
     w_up: ArrayLike | Quantized | None = None,
     *,
@@ -46,10 +46,9 @@ def gated_matmul(
         "gated_matmul",
         "cannot tell its two weights apart. Use a layer with dot_general=jax_hopper.dot_general for each",
     )
-    x, given = arguments.operand("x", x), {"w_gate": w_gate, **({} if w_up is None else {"w_up": w_up})}
-    weights = {name: arguments.weight(name, w, x) for name, w in given.items()}
-    operands = {"x": x, **{name: dtypes.typed(x, w) for name, w in weights.items()}}
-    each, dtype = [arguments.inputs_of(x, w) for w in weights.values()], dtypes.as_in_numpy(operands)
+    parts = arguments.operands(x=x, w_gate=w_gate, **({} if w_up is None else {"w_up": w_up}))
+    (lhs, *weights), operands = parts.values(), dtypes.typed(parts)
+    each, dtype = [arguments.inputs_of(lhs, w) for w in weights], dtypes.as_in_numpy(operands)
     inputs = each[0]._replace(up=None if w_up is None else each[1].rhs)
     transposed, checked = checks.flag("transpose_w", transpose_w), activations.checked(activation, dtype, is_gated=True)
     one = _unpacked_shape(inputs.rhs.shape, inputs.lhs.shape, transposed) if inputs.up is None else inputs.rhs.shape

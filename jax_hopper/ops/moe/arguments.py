@@ -6,7 +6,7 @@ import jax
 
 from jax_hopper.ops import checks
 from jax_hopper.ops.matmul import layers
-from jax_hopper.ops.matmul.arguments import weight
+from jax_hopper.ops.matmul.arguments import operand
 from jax_hopper.ops.matmul.contraction import GROUPS, PAIR, Names, paired
 from jax_hopper.ops.quantization.quantized import Parts, Quantized
 from jax_hopper.spec.blocks import NARROW_TYPES
@@ -21,12 +21,12 @@ def axes_of(name: str, is_packed: bool, transposed: bool) -> Names:
     return (GROUPS, *(paired(matrix) if is_packed and name == "gate" else matrix))
 
 
-def matrices(given: dict[str, Any], lhs: jax.Array, transposed: bool) -> tuple[dict[str, Parts], dict[str, int]]:
+def matrices(given: dict[str, Any], features: int, transposed: bool) -> tuple[dict[str, Parts], dict[str, int]]:
     """Those of the gate, up and down that there are, and the size of each axis."""
     if given["gate"] is None and given["up"] is None:
         raise ValueError("w_gate and w_up are both None. Ungated experts need w_up, and packed weights go in w_gate.")
-    weights = {name: _weight(f"w_{name}", w, lhs) for name, w in given.items() if w is not None or name == "down"}
-    arrays, sizes = {name: w.values for name, w in weights.items()}, {FEATURES: lhs.shape[-1], PAIR: 2}
+    weights = {name: _weight(f"w_{name}", w) for name, w in given.items() if w is not None or name == "down"}
+    arrays, sizes = {name: w.values for name, w in weights.items()}, {FEATURES: features, PAIR: 2}
     for name, x in arrays.items():
         axes = axes_of(name, "up" not in arrays, transposed)
         if x.ndim != len(axes) or any(sizes.get(axis, size) != size for axis, size in zip(axes, x.shape, strict=True)):
@@ -39,10 +39,10 @@ def matrices(given: dict[str, Any], lhs: jax.Array, transposed: bool) -> tuple[d
     return weights, sizes
 
 
-def _weight(name: str, given: Any, lhs: jax.Array) -> Parts:
+def _weight(name: str, given: Any) -> Parts:
     if getattr(given, "dtype", None) in NARROW_TYPES:
         given = Quantized(given, 1.0)
-    return weight(name, given, lhs) if isinstance(given, Quantized) else Parts(layers.operand(name, given))
+    return operand(name, given) if isinstance(given, Quantized) else Parts(layers.operand(name, given))
 
 
 def biases(given: Any, sizes: dict[str, int], is_gated: bool) -> dict[str, jax.Array]:

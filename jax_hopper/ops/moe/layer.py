@@ -27,9 +27,11 @@ class Inputs(NamedTuple):
     weights: jax.Array
 
 
-def is_fused(activation: Activation | Unfused, inputs: Inputs) -> TypeGuard[Activation]:
+def is_fused(
+    activation: Activation | Unfused, contractions: Mapping[str, Contraction], inputs: Inputs
+) -> TypeGuard[Activation]:
     """Float16 may lack the range for hidden values that are not yet weighted."""
-    is_quantized = any(w.block_scales is not None for w in inputs.matrices.values())
+    is_quantized = contractions["down"].float8 or any(w.block_scales is not None for w in inputs.matrices.values())
     return not (isinstance(activation, Unfused) or inputs.x.dtype == jnp.float16 or is_quantized)
 
 
@@ -39,12 +41,12 @@ def run(contractions: Mapping[str, Contraction], activation: Activation | Unfuse
     weights = jnp.where((experts >= 0) & (experts < len(ids)), weights.astype(wide), 0)
     shared = {name: w.values.astype(x.dtype) if w.block_scales is None else w.values for name, w in matrices.items()}
     shared |= {own: biases[name].astype(x.dtype) for name, own in fused.BIASES.items() if name in biases}
-    blocks = {f"{name}_{own}": getattr(w, own) for name, w in matrices.items() for own in params.BLOCKS}
+    blocks = {f"{name}_{own}": getattr(w, own) for name, w in matrices.items() for own in params.RHS_BLOCKS}
     blocks = {name: entries for name, entries in blocks.items() if entries is not None}
     shared |= {**blocks, "ids": _sharded_with(matrices["down"].values, ids)}
     arrays = {"x": x, "experts": experts, "weights": weights}
     arrays |= {name: layers.shared(array, x.ndim - 1) for name, array in shared.items()}
-    if is_fused(activation, inputs):
+    if is_fused(activation, contractions, inputs):
         output = fused.run(fused.Options(tuple(contractions.items()), activation, _plain), arrays)
     else:
         output = _by_products(contractions, activation, arrays)
@@ -75,7 +77,7 @@ def _by_products(
     def product(name: str, rows: jax.Array, choices: int) -> jax.Array:
         contraction, w = contractions[name], arrays[name]
         sizes = dict(zip(contraction.rhs, w.shape[rank:], strict=True))
-        parts = [arrays.get(own) for own in (name, *(f"{name}_{own}" for own in params.BLOCKS))]
+        parts = [arrays.get(own) for own in (name, *(f"{name}_{own}" for own in params.RHS_BLOCKS))]
         w, *blocks = jax.tree.map(lambda array: jnp.expand_dims(array, rank), parts)
         operands = routed.Operands(rows, w, experts, arrays["ids"][..., None, :], *blocks)
         return routed.product(contraction, operands, (*tokens, choices, *(sizes[axis] for axis in contraction.result)))

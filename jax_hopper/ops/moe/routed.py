@@ -21,7 +21,7 @@ from jax_hopper.ops.transforms.operation import Arrays, Axes, Operation, Types
 from jax_hopper.ops.transforms.platform import Platform
 from jax_hopper.spec import blocks
 from jax_hopper.spec.broadcasting import sum_to
-from jax_hopper.spec.matmul.params import BLOCKS
+from jax_hopper.spec.matmul.params import RHS_BLOCKS
 from jax_hopper.spec.precision import wide_type
 
 
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
     zero_points: jax.Array | None = None
 
     def blocks(self) -> dict[str, jax.Array]:
-        return {name: entries for name in BLOCKS if (entries := getattr(self, name)) is not None}
+        return {name: entries for name in RHS_BLOCKS if (entries := getattr(self, name)) is not None}
 
 
 def product(contraction: Contraction, operands: Operands, shape: tuple[int, ...]) -> jax.Array:
@@ -79,7 +79,7 @@ def _on_device(platform: Platform, contraction: Contraction, operands: Operands,
 
 def _axes(contraction: Contraction) -> Axes:
     names = {"lhs": contraction.lhs, "rhs": contraction.rhs, "result": contraction.result}
-    names |= dict.fromkeys(BLOCKS, contraction.rhs)
+    names |= dict.fromkeys(RHS_BLOCKS, contraction.rhs)
     # Split along `FEATURES`, weights that FSDP has sharded would lead XLA to gather the tokens.
     return Axes(names | {"experts": (), "ids": (GROUPS,)}, (GROUPS, HIDDEN))
 

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Routing:
     platform: Platform
-    contraction: Contraction  # For its precision and its request.
+    contraction: Contraction  # For all but its axes.
     shape: tuple[int, ...]  # Of the rows, before they are flattened and sorted.
     order: jax.Array  # For each sorted row, its place in that shape.
     group_sizes: jax.Array
@@ -88,7 +88,8 @@ class Routing:
         return self.between(Rows(jnp.ones((len(rows), _NARROWEST), rows.dtype)), Rows(rows))[:, 0]
 
     def _run(self, inputs: Inputs, shape: tuple[int, ...], **fields: Any) -> Mapping[str, jax.Array]:
-        spec = MatmulSpec(inputs, shape, inputs.lhs.dtype, self.contraction.precision, **fields)
+        float8 = None if self.contraction.float8 is None else (False, fields["ragged"] == "rows")
+        spec = MatmulSpec(inputs, shape, inputs.lhs.dtype, self.contraction.precision, float8=float8, **fields)
         return layers.run(self.platform, self.contraction, spec)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -88,7 +87,7 @@ class Quantized:
         entries = entries.reshape(entries.shape or (1,) * len(block))
         for axis, (size, own) in enumerate(zip(self.shape, block, strict=True)):
             if size % own and size > own:
-                entries = blocks.keeping_sharding(functools.partial(_cut_evenly, axis, size, own), entries)
+                entries = blocks.keeping_sharding(functools.partial(blocks.cut_evenly, axis, size, own), entries)
         return entries
 
     def _block(self, name: str, counts: tuple[int, ...]) -> tuple[int, ...]:
@@ -122,10 +121,6 @@ class Quantized:
         quantized = object.__new__(cls)
         vars(quantized).update(zip(_LEAVES, leaves, strict=True), block_shape=block_shape)
         return quantized
-
-
-def _cut_evenly(axis: int, size: int, block: int, entries: jax.Array) -> jax.Array:
-    return jnp.take(entries, jnp.arange(0, size, math.gcd(size, block), dtype=jnp.int32) // block, axis, mode="clip")
 
 
 def checked_block_shape(given: Any) -> tuple[int, ...]:

@@ -40,18 +40,24 @@ class Inputs(NamedTuple):
     # For blocks of `rhs`, as in `spec/blocks.py`. Its true values are `(rhs - zero_points) * block_scales`.
     block_scales: jax.Array | None = None
     zero_points: jax.Array | None = None
+    lhs_block_scales: jax.Array | None = None  # Only where both are float8, with no zero points.
 
     @property
     def is_quantized(self) -> bool:
-        """Whether `rhs` has yet to be widened to the dtype of `lhs`. There is then no `up`."""
+        """Whether it has blocks, or `rhs` has yet to be widened to the dtype of `lhs`. There is then no `up`."""
         is_narrow = self.lhs.dtype in HALF_TYPES and self.rhs.dtype in NARROW_TYPES and self.up is None
-        return is_narrow or self.block_scales is not None
+        return is_narrow or bool(self.blocks())
 
     def dequantized(self) -> "Inputs":
         if not self.is_quantized:
             return self
-        rhs = dequantized(self.rhs, self.block_scales, self.zero_points, self.lhs.dtype)
-        return self._replace(rhs=rhs, block_scales=None, zero_points=None)
+        lhs = (
+            dequantized(self.lhs, self.lhs_block_scales, None, jnp.bfloat16)
+            if self.lhs.dtype in FLOAT8_TYPES
+            else self.lhs
+        )
+        rhs = dequantized(self.rhs, self.block_scales, self.zero_points, lhs.dtype)
+        return self._replace(lhs=lhs, rhs=rhs, block_scales=None, zero_points=None, lhs_block_scales=None)
 
     def bare(self) -> "Inputs":
         """Those of `lhs @ rhs` alone."""
@@ -69,7 +75,9 @@ class Inputs(NamedTuple):
 
 # The inputs that meet the sums element by element.
 EPILOGUE_OPERANDS = ("lhs_scale", "rhs_scale", "bias")
-BLOCKS = ("block_scales", "zero_points")
+RHS_BLOCKS = ("block_scales", "zero_points")
+# With the operand whose blocks they are for.
+BLOCKS = {**dict.fromkeys(RHS_BLOCKS, "rhs"), "lhs_block_scales": "lhs"}
 # What the activation is given.
 SUMS = ("preactivation", "up_sums")
 _RESULTS = ("result", *SUMS)
@@ -104,6 +112,8 @@ class MatmulSpec:
     saves_preactivation: bool = False
     indices: Indices = dataclasses.field(default_factory=Indices)
     is_packed: bool = False  # `rhs` holds `up` too, in the second half of its columns.
+    # If the operands are to be quantised first, whether each is a weight. See `float8.py`.
+    float8: tuple[bool, bool] | None = None
     # The layers ask for at most one of the rest.
     second: tuple[jax.Array, jax.Array] | None = None  # Like `lhs` and `rhs`. Their product is added.
     addend: jax.Array | None = None  # Like the result, which may overwrite it.

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_hopper.spec.matmul import float8
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, Activation, Inputs, MatmulSpec, finish, group_bounds
 from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.spec.precision import Settled, is_algorithm
@@ -54,7 +55,7 @@ def ragged_dot(lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, precision
 
 
 def multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
-    return unfused(spec.dequantized(), _multiply)
+    return unfused(float8.quantized(spec).dequantized(), _multiply)
 
 
 def _multiply(spec: MatmulSpec) -> dict[str, jax.Array]:

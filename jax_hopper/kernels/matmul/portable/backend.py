@@ -13,6 +13,7 @@ from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.common.strided import strided
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
 from jax_hopper.kernels.matmul.portable.kernel import Matrix, portable_matmul
+from jax_hopper.spec.matmul import float8
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, MatmulSpec
 from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.toolchain import launch
@@ -46,7 +47,7 @@ def _config(spec: MatmulSpec, target: Target) -> PortableConfig:
 
 
 def _run(spec: MatmulSpec, target: Target, config: PortableConfig) -> dict[str, jax.Array]:
-    spec = spec.dequantized()
+    spec = float8.quantized(spec).dequantized()
     if spec.inputs.lhs.dtype in FLOAT8_TYPES:
         # Not every GPU has these types, and bfloat16 holds both exactly.
         widened = jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype in FLOAT8_TYPES else x, spec.inputs)

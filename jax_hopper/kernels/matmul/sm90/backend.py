@@ -11,9 +11,10 @@ from triton import cdiv
 
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors, heuristics, indexed, pullback, softmax, stream_k
+from jax_hopper.kernels.matmul.sm90 import block_scales, descriptors, heuristics, indexed, pullback, softmax, stream_k
 from jax_hopper.kernels.matmul.sm90.kernel import hopper_matmul
-from jax_hopper.spec.matmul import unfused
+from jax_hopper.kernels.matmul.sm90.quantize import quantize
+from jax_hopper.spec.matmul import float8, unfused
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.launch import launch
@@ -26,6 +27,7 @@ _SCATTERED = "scattered_"
 
 
 def _why_not(spec: MatmulSpec, _: Target) -> str | None:
+    spec = float8.types_of(spec)
     lhs, rhs = spec.inputs[:2]
     if lhs.dtype not in HALF_TYPES + FLOAT8_TYPES:
         return f"takes bfloat16, float16 and float8, got {lhs.dtype}"
@@ -35,13 +37,16 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
             return f"takes and makes rows of a multiple of {_ROW_ALIGNMENT} bytes, got one of {length} in {dtype}"
     if spec.ragged and (rows := math.prod(lhs.shape[:-1])) > descriptors.MOST_ROWS:
         return f"takes up to {descriptors.MOST_ROWS} ragged rows, got {rows}"
-    return tile_scheduler.why_too_large(spec)
+    return (block_scales.why_not(spec) if block_scales.are_given(spec) else None) or tile_scheduler.why_too_large(spec)
+
+
+def _config(spec: MatmulSpec, target: Target) -> heuristics.Sm90Config:
+    return heuristics.choose(float8.types_of(spec), target)
 
 
 def _run(spec: MatmulSpec, target: Target, config: heuristics.Sm90Config) -> dict[str, jax.Array]:
-    spec = spec.dequantized()
-    if spec.inputs.lhs.dtype in FLOAT8_TYPES:
-        spec = _k_major(spec)
+    spec = float8.quantized(spec, functools.partial(quantize, target))
+    spec = _k_major(spec) if spec.inputs.lhs.dtype in FLOAT8_TYPES else spec.dequantized()
     if spec.is_gated and spec.inputs.bias is not None:
         spec = dataclasses.replace(spec, inputs=spec.inputs._replace(bias=_in_boxes(spec.inputs.bias)))
     others = {"lhs": spec.shape[-1] << spec.is_gated, "rhs": spec.shape[-2]}
@@ -52,12 +57,10 @@ def _run(spec: MatmulSpec, target: Target, config: heuristics.Sm90Config) -> dic
 
 def _k_major(spec: MatmulSpec) -> MatmulSpec:
     """`wgmma` transposes only 16-bit operands."""
-    lhs, rhs, up = spec.inputs[:3]
-    if spec.lhs_transposed:
-        lhs = lhs.mT
-    if not spec.rhs_transposed:
-        rhs, up = jax.tree.map(jnp.matrix_transpose, (rhs, up))
-    inputs = spec.inputs._replace(lhs=lhs, rhs=rhs, up=up)
+    names = ("lhs", "lhs_block_scales") * spec.lhs_transposed + ("rhs", "up", "block_scales") * (
+        not spec.rhs_transposed
+    )
+    inputs = spec.inputs._replace(**{name: x.mT for name, x in spec.inputs.given().items() if name in names})
     return dataclasses.replace(spec, inputs=inputs, lhs_transposed=False, rhs_transposed=True)
 
 
@@ -119,7 +122,8 @@ def _results(spec: MatmulSpec, written: dict[str, jax.Array]) -> dict[str, jax.A
 
 def _operands(spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, Any]:
     (lhs, rhs, up), result = spec.inputs[:3], jax.ShapeDtypeStruct(spec.shape, spec.dtype)
-    described = functools.partial(descriptors.descriptor, ragged=spec.ragged == "k")
+    # In float8, the groups of a ragged K are whole steps.
+    described = functools.partial(descriptors.descriptor, ragged=spec.ragged == "k" and spec.lhs_transposed)
 
     def gather(array: jax.Array, indices: jax.Array | None) -> indexed.Gather | None:
         return None if indices is None else indexed.Gather(array, indexed.rows_of(indices, array.shape[-1]))
@@ -131,6 +135,7 @@ def _operands(spec: MatmulSpec, config: heuristics.Sm90Config) -> dict[str, Any]
         "lhs": described(lhs, box_rows=config.lhs_rows),
         "second": (None, None) if spec.second is None else tuple(map(described, spec.second)),
         "stacks": tuple(descriptors.stack(x, spec.batch) for x in (lhs, rhs, result)),
+        "scales": block_scales.arguments(spec) or (None, None),
         "gathers": (gather(lhs, spec.indices.lhs), gather(rhs, spec.indices.rhs)),
     }
 
@@ -156,4 +161,4 @@ def _writes(spec: MatmulSpec, config: heuristics.Sm90Config, columns: int) -> tu
     return reads, outputs
 
 
-MATMUL = Backend("hopper", Feature.WGMMA, _why_not, heuristics.choose, _run)
+MATMUL = Backend("hopper", Feature.WGMMA, _why_not, _config, _run)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
+from jax_hopper.kernels.matmul.sm90 import block_scales
 from jax_hopper.kernels.matmul.sm90.pullback import PullbackStores
 from jax_hopper.kernels.matmul.sm90.stages import OutputTile, Stages
 from jax_hopper.kernels.matmul.sm90.stores import Stores
@@ -125,13 +126,16 @@ def _sum_in_registers(
             early = exchanges[0].load(CONSUMER, 0, stores.columns)
             late = exchanges[0].load(CONSUMER, stores.columns, stores.columns)
         for _ in range(out.steps):
-            early = _add(early, _awaited(_start_float8(stages, CONSUMER, step, 0, stores.columns)))
-            running = _start_float8(stages, CONSUMER, step, stores.columns, stores.columns)
-            # Beside a product, where its latency is hidden. There is always a next step, if only to mark the end.
-            stages.pipeline.consumer_wait(step + 1)
-            part = _awaited(running)
-            stages.pipeline.consumer_release(step)
-            late = _add(late, part)
+            if len(CONFIG.scale_words) > 0:
+                early, late = _add_scaled_step(stages, CONSUMER, step, early, late)
+            else:
+                early = _add(early, _awaited(_start_float8(stages, CONSUMER, step, 0, stores.columns)))
+                running = _start_float8(stages, CONSUMER, step, stores.columns, stores.columns)
+                # Beside a product, which hides its latency. There is always a next step, if only to mark the end.
+                stages.pipeline.consumer_wait(step + 1)
+                part = _awaited(running)
+                stages.pipeline.consumer_release(step)
+                late = _add(late, part)
             step += 1
         if stages.cuts_tiles and out.is_sent:
             exchanges[0].send(CONSUMER, (early, late))
@@ -141,6 +145,24 @@ def _sum_in_registers(
             stores.write(out, 0, early, operands[0])
             stores.write(out, 1, late, operands[1])
         out = stages.receive_tile(step, CONSUMER)
+
+
+@gluon.jit
+def _add_scaled_step(
+    stages: Stages, CONSUMER: gl.constexpr, step: gl.tensor, early: gl.tensor, late: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    COLUMNS: gl.constexpr = early.shape[1]
+    running = _start_float8(stages, CONSUMER, step, 0, COLUMNS)
+    factors = block_scales.of_rows(stages.pipeline, step, CONSUMER, early)
+    part = warpgroup_mma_wait(0, deps=[running])
+    early = block_scales.add(early, part, factors, stages.pipeline, step, 0)
+    # It never uses `part`. But the assembler must then give it those registers, where others would spill.
+    lhs, rhs = stages.lhs(step, CONSUMER), stages.rhs(step, COLUMNS, COLUMNS)
+    running = warpgroup_mma(lhs, rhs, part, use_acc=step < 0, is_async=True)
+    stages.pipeline.consumer_wait(step + 1)
+    late = block_scales.add(late, warpgroup_mma_wait(0, deps=[running]), factors, stages.pipeline, step, 1)
+    stages.pipeline.consumer_release(step)
+    return early, late
 
 
 @gluon.jit

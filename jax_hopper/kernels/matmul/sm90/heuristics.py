@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from triton import cdiv, next_power_of_2
 
+from jax_hopper.kernels.matmul.sm90 import block_scales
 from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROW_BYTES, BOX_ROWS, STAGED_BOXES
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, MatmulSpec
 from jax_hopper.toolchain.target import Target
 
 _BOX_BYTES = BOX_ROWS.value * BOX_ROW_BYTES.value
-_BOOKKEEPING_BYTES = 3072
+_BOOKKEEPING_BYTES = 960
 _SWIZZLED_ROWS = 8
 _WARP_ROWS = 16
 _LARGEST_CLUSTER = 8
@@ -47,6 +48,7 @@ class Sm90Config:
     stream_k: bool = False
     lhs_rows: int = BOX_ROWS.value  # Loaded for a consumer. Its other rows hold anything, and are never stored.
     is_strip: bool = False  # Whether the whole result is one row of tiles, which lets the kernel start sooner.
+    scale_words: tuple[int, ...] = ()  # In a stage, if float8 operands have scales for blocks.
     stages: int = 0
 
     @property
@@ -93,8 +95,9 @@ def _part_bytes(config: Sm90Config) -> int:
 
 def _stages(config: Sm90Config, target: Target) -> int:
     parts = (config.cluster_k - 1) * _part_bytes(config)
-    boxes = (target.shared_memory - _BOOKKEEPING_BYTES - parts) // _BOX_BYTES - config.consumers * STAGED_BOXES.value
-    return boxes // (config.consumers + config.block_n // BOX_ROWS.value)
+    room = target.shared_memory - parts - config.consumers * STAGED_BOXES.value * _BOX_BYTES
+    stage = (config.consumers + config.block_n // BOX_ROWS.value) * _BOX_BYTES
+    return (room - _BOOKKEEPING_BYTES) // (stage + 4 * sum(config.scale_words))
 
 
 def _shapes(spec: MatmulSpec) -> list[Sm90Config]:
@@ -110,7 +113,8 @@ def _shapes(spec: MatmulSpec) -> list[Sm90Config]:
 
 def _candidates(spec: MatmulSpec, target: Target) -> Iterator[Sm90Config]:
     most_splits = min(_steps(spec), target.multiprocessors)
-    for shape in _shapes(spec):
+    for bare in _shapes(spec):
+        shape = replace(bare, scale_words=block_scales.words(spec, bare.consumers * BOX_ROWS.value, bare.block_n))
         yield shape
         if spec.can_split_k:
             yield from (replace(shape, split_k=splits) for splits in range(2, most_splits + 1))

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_hopper.kernels.matmul import tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors, indexed, stream_k
+from jax_hopper.kernels.matmul.sm90 import block_scales, descriptors, indexed, stream_k
 from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROWS
 from jax_hopper.kernels.matmul.sm90.stages import OutputTile, Stages
 from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
@@ -24,6 +24,7 @@ class Producer:
     results: gl.tuple  # The first, if there is any, is the result's descriptor.
     stacks: gl.tuple  # Of `lhs`, `rhs` and the result.
     gathers: gl.tuple  # For `lhs` and `rhs`, each in place of its descriptor, or None.
+    scales: gl.tuple  # For the blocks of two float8 operands, or none.
     schedule: gl.tuple
     shares: gl.tuple  # Of stream-K, or none.
     counters: gl.tuple  # One that hands out the tiles, or none if each CTA takes every so many.
@@ -61,11 +62,17 @@ class Producer:
         batch = tile.batch if self.schedule.row_groups is None else gl.where(tile.start < tile.stop, tile.group + 1, 0)
         out = OutputTile(total, batch, row, tile.column, result, gl.to_tensor(resumes), gl.to_tensor(is_sent))
         indices = self._look_up(tile, start, CONFIG)
+        firsts = block_scales.origins(self.scales, tile, row, CONFIG)
         self.stages.send_tile(step, out)
         for done in range(steps):
             along, own = start + done * BLOCK_K, indices
             if self.stages.lhs_transposed:
                 indices = self._look_up(tile, along + BLOCK_K, CONFIG)
+            if len(self.scales) > 0:
+                pipeline = self.stages.pipeline
+                pipeline.producer_acquire(step + done)
+                block_scales.copy(self.scales, firsts, along, along >= tile.stop, pipeline, step + done)
+                indexed.await_loads(pipeline.for_assembly(pipeline.full(step + done)))
             self._load_step(step + done, self.lhs, self.rhs_arrays, (lhs, rhs), (row, tile.column, along), own, CONFIG)
         if len(self.second) > 0:
             for done in range(steps):

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from jax_hopper.kernels.matmul.sm90 import block_scales
 from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROWS
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.pipeline import Pipeline
@@ -25,7 +26,7 @@ class OutputTile:
 
 @aggregate
 class Stages:
-    """A stage holds one step: a tile of `rhs`, then a box of `lhs` for each consumer."""
+    """A stage holds one step: a tile of `rhs`, a box of `lhs` for each consumer, and any scales of the two."""
 
     pipeline: Pipeline
     lhs_transposed: gl.constexpr
@@ -44,7 +45,9 @@ class Stages:
         for _ in gl.static_range(gl.constexpr(CONFIG.consumers)):
             buffers += (allocate_tiles(TYPES[0], CONFIG.stages, BOX_ROWS, BLOCK_K),)
         return Stages(
-            Pipeline.over(buffers, 4 * CONFIG.consumers, WARPS, CONFIG.ctas, CONFIG.cluster > 1),
+            Pipeline.over(
+                buffers + block_scales.allocate(CONFIG), 4 * CONFIG.consumers, WARPS, CONFIG.ctas, CONFIG.cluster > 1
+            ),
             TRANSPOSED[0],
             TRANSPOSED[1],
             CONFIG.stream_k or CONFIG.cluster_k > 1,

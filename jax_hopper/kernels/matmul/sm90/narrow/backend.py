@@ -9,11 +9,11 @@ from triton import cdiv
 
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.kernels.matmul import epilogue, tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors, stream_k
-from jax_hopper.kernels.matmul.sm90.narrow import entries, heuristics, widening
+from jax_hopper.kernels.matmul.sm90 import descriptors, entries, stream_k
+from jax_hopper.kernels.matmul.sm90.narrow import heuristics, widening
 from jax_hopper.kernels.matmul.sm90.narrow.kernel import hopper_narrow_matmul
 from jax_hopper.kernels.matmul.sm90.narrow.weights import SHORTEST_PIECE
-from jax_hopper.spec.matmul.params import HALF_TYPES, MatmulSpec
+from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, MatmulSpec
 from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.launch import launch
@@ -24,7 +24,7 @@ _CHUNK = 8  # Columns.
 
 
 def _applies(spec: MatmulSpec, target: Target) -> bool:
-    return spec.inputs.is_quantized and target.has(Feature.WGMMA)
+    return spec.inputs.is_quantized and spec.inputs.lhs.dtype not in FLOAT8_TYPES and target.has(Feature.WGMMA)
 
 
 def _why_not(spec: MatmulSpec, _: Target) -> str | None:
@@ -35,7 +35,7 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
         if length * jax.dtypes.itemsize_bits(dtype) % _ROW_ALIGNMENT:
             return f"takes and makes rows of a multiple of 16 bytes, got one of {length} in {dtype}"
     for array in spec.inputs.blocks().values():
-        if (size := entries.block_k(spec, array)) and size % SHORTEST_PIECE:
+        if (size := entries.block_k(spec, array, spec.rhs_transposed)) and size % SHORTEST_PIECE:
             return f"takes blocks of all of K, or blocks and a K of multiples of {SHORTEST_PIECE}, got a run of {size}"
         if array.size >= 2**31:
             return f"takes fewer than 2**31 blocks, got {array.size}"
@@ -69,7 +69,7 @@ def _launch(target: Target, config: heuristics.NarrowConfig, spec: MatmulSpec) -
         rhs=descriptors.descriptor(entries.as_bytes(rhs), box_rows=rows, box_row_bytes=box_row_bytes),
         lhs=descriptors.descriptor(lhs, box_rows=config.block_m),
         stacks=tuple(descriptors.stack(x, spec.batch) for x in (lhs, rhs)),
-        blocks=tuple(entries.entries(spec, x) for x in blocks if x is not None),
+        blocks=tuple(entries.entries(spec, x, spec.rhs_transposed, spec.shape[-1]) for x in blocks if x is not None),
         format=widening.format_of(spec, config.scales_runs),
         schedule=schedule,
         shares=stream_k.make_shares(schedule.tiles, ctas, cdiv(spec.k, config.block_k)) if config.stream_k else None,

@@ -8,7 +8,7 @@ import jax
 from triton import cdiv, next_power_of_2
 
 from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROWS
-from jax_hopper.kernels.matmul.sm90.narrow.entries import block_k
+from jax_hopper.kernels.matmul.sm90.entries import block_k
 from jax_hopper.kernels.matmul.sm90.narrow.stores import STAGED_ROWS
 from jax_hopper.spec.matmul.params import MatmulSpec
 from jax_hopper.toolchain.target import Target
@@ -70,8 +70,9 @@ def _candidates(spec: MatmulSpec, target: Target, bits: int) -> Iterator[NarrowC
     block_m = min(max(next_power_of_2(min(cdiv(2 * rows, groups), rows)), _FEWEST_ROWS), _MOST_ROWS)
     # Long steps share their overhead, but a stage must stay small.
     step = 64 if block_m == _MOST_ROWS else 256 if bits == 4 and block_m < _MOST_ROWS_FOR_FOUR else 128
-    run = math.gcd(step, *(block_k(spec, x) or step for x in spec.inputs.blocks().values()))
-    for consumers in (4, 2) if block_m <= _MOST_ROWS_FOR_FOUR else (2,):
+    run = math.gcd(step, *(block_k(spec, x, spec.rhs_transposed) or step for x in spec.inputs.blocks().values()))
+    # With short runs, the producer could not stage the scales for four.
+    for consumers in (4, 2) if block_m <= _MOST_ROWS_FOR_FOUR and step <= 2 * run else (2,):
         shape = NarrowConfig(consumers, block_m, step, run, min(run, step // 2, _LONGEST_PIECE))
         yield shape
         if spec.can_split_k:

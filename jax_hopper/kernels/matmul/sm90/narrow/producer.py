@@ -5,20 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_hopper.kernels.matmul import tile_scheduler
-from jax_hopper.kernels.matmul.sm90 import descriptors, stream_k
-from jax_hopper.kernels.matmul.sm90.narrow import entries, widening
+from jax_hopper.kernels.matmul.sm90 import descriptors, entries, stream_k
+from jax_hopper.kernels.matmul.sm90.narrow import widening
 from jax_hopper.kernels.matmul.sm90.narrow.stages import PRODUCER_WARPS, Stages, steps_of
 from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.tiles import READ_ONCE
-
-# A step's entries are fetched into L2 so many steps ahead, and loaded one step ahead.
-_PREFETCHED_STEPS = gl.constexpr(4)
-# Each lane's prefetch is a request of its own, so only the first entry of a sector makes one.
-_PREFETCH = gl.constexpr(
-    "{ .reg .pred first; cvt.u32.u64 $0, $1; and.b32 $0, $0, 31; setp.eq.b32 first, $0, 0;"
-    " @first prefetch.global.L2 [$1]; }"
-)
 
 
 @aggregate
@@ -47,8 +39,6 @@ class Producer:
         columns, offsets = self.stages.places_of_entries(CONFIG)
         firsts = [entries.origin(each, tile, tile.column + columns) for each in self.blocks]
         loaded = self._load_entries(firsts, tile.start + offsets)
-        for ahead in range(1, _PREFETCHED_STEPS):
-            self._prefetch(firsts, tile.start + ahead * STEP + offsets)
         pipeline.producers_acquire(first_step, tile)
         for done in range(steps):
             step, along = first_step + done, tile.start + done * STEP
@@ -60,23 +50,16 @@ class Producer:
                 values = entries.converted(self.blocks[at], firsts[at], along + offsets, loaded[at])
                 pipeline.tile(step, 2 + at).store(widening.staged(values, at, self.stages.format, self.lhs.dtype))
             pipeline.producer_commit(step, BYTES // PRODUCER_WARPS)
+            # A step ahead, which hides their latency.
             loaded = self._load_entries(firsts, along + STEP + offsets)
-            self._prefetch(firsts, along + _PREFETCHED_STEPS * STEP + offsets)
         return first_step + steps
 
     @gluon.jit
     def _load_entries(self, firsts: gl.tuple, along: gl.tensor) -> gl.tuple:
         loaded: gl.tuple = ()
         for at in gl.static_range(len(self.blocks)):
-            loaded += (gl.load(entries.address(self.blocks[at], firsts[at], along)),)
+            loaded += (gl.load(entries.address(self.blocks[at], firsts[at], along), eviction_policy="evict_first"),)
         return loaded
-
-    @gluon.jit
-    def _prefetch(self, firsts: gl.tuple, along: gl.tensor) -> None:
-        for at in gl.static_range(len(self.blocks)):
-            if self.blocks[at].block_k is not None:
-                address = entries.address(self.blocks[at], firsts[at], along)
-                gl.inline_asm_elementwise(_PREFETCH, "=&r,l", [address], gl.int32, False, pack=1)
 
 
 @gluon.jit
@@ -121,7 +104,8 @@ def _load_share(producer: Producer, handover: stream_k.Handover, step: gl.tensor
             tile, start = producer.locate(index, CONFIG), gl.to_tensor(0)
             if index == first_tile and cut > 0:
                 start = cut * _in_all_warps(handover.can_resume(cut))
-            part = WorkTile(*tile[:6], start * CONFIG.block_k, gl.minimum(stop * CONFIG.block_k, tile.stop))
+            span = start * CONFIG.block_k, gl.minimum(stop * CONFIG.block_k, tile.stop)
+            part = WorkTile(tile.batch, tile.group, tile.split, tile.row, tile.row_stop, tile.column, span[0], span[1])
             step = producer.load_tile(step, part, CONFIG)
         index, stop = index - 1, producer.shares[0].steps
     return step

@@ -25,7 +25,7 @@ class Stages:
     @gluon.jit
     def allocate(DTYPE: gl.constexpr, format: gl.tuple, TRANSPOSED: gl.constexpr, CONFIG: gl.constexpr) -> "Stages":
         ROWS: gl.constexpr = CONFIG.block_n if TRANSPOSED else CONFIG.block_k
-        buffers = (
+        buffers: gl.tuple = (
             allocate_tiles(gl.uint8, CONFIG.stages, ROWS, CONFIG.block_n * CONFIG.block_k * format.bits // 8 // ROWS),
             allocate_tiles(DTYPE, CONFIG.stages, CONFIG.block_m, CONFIG.block_k),
         )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.matmul.sm90.narrow.entries import block_k
+from jax_hopper.kernels.matmul.sm90.entries import block_k
 from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, MatmulSpec
 
@@ -34,7 +34,7 @@ def format_of(spec: MatmulSpec, scales_runs: bool) -> Format:
         stays_paired = is_held and (rhs.dtype not in FLOAT8_TYPES or lhs.dtype == jnp.float16)
         if subtracted == "floats":
             multiplied = "floats"
-        elif block_k(spec, scales) is None:
+        elif block_k(spec, scales, spec.rhs_transposed) is None:
             multiplied = "tile"
         else:
             multiplied = "run" if scales_runs else "pairs" if stays_paired else "floats"

@@ -1,4 +1,4 @@
-"""Scales and zero points, as the producer finds them in global memory."""
+"""Scales and zero points, as a producer finds them in global memory."""
 
 import math
 from typing import NamedTuple
@@ -16,6 +16,8 @@ _NIBBLES, _POWERS = ("int4", "uint4"), "float8_e8m0fnu"
 
 
 class Entries(NamedTuple):
+    """Those of `lhs` have its rows for their columns."""
+
     base: jax.Array
     batch: BatchMap
     batch_stride: int
@@ -36,30 +38,24 @@ def as_bytes(array: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(array, jnp.uint8)
 
 
-def block_k(spec: MatmulSpec, array: jax.Array) -> int | None:
-    count = array.shape[-1 if spec.rhs_transposed else -2]
+def block_k(spec: MatmulSpec, array: jax.Array, is_k_last: bool) -> int | None:
+    count = array.shape[-1 if is_k_last else -2]
     return None if count == 1 else spec.k // count
 
 
-def entries(spec: MatmulSpec, array: jax.Array) -> Entries:
+def entries(spec: MatmulSpec, array: jax.Array, is_k_last: bool, length: int) -> Entries:
+    """`length` is that of the operand's side that is not K."""
     groups, rows, columns = array.shape[-3:]
     if array.dtype.name == _POWERS or (array.dtype.name in _NIBBLES and columns % 2 == 0):
         base, dtype = as_bytes(array), array.dtype.name
     else:
         is_read = array.dtype in WRITTEN_TYPES or array.dtype.name in ("int8", "uint8", "int32")
         base, dtype = array if is_read else array.astype(jnp.float32), None
-    (along, k_stride), (across, column_stride) = ((rows, columns), (columns, 1))[:: -1 if spec.rhs_transposed else 1]
+    (along, k_stride), (across, column_stride) = ((rows, columns), (columns, 1))[:: -1 if is_k_last else 1]
     strides = math.prod(array.shape[-3:]), rows * columns * (groups > 1), column_stride, k_stride
-    constants = map(gl.constexpr, (block_k(spec, array), dtype))
-    return Entries(
-        base,
-        batch_map(array.shape[:-3], spec.batch),
-        *strides,
-        spec.shape[-1] // across,
-        across - 1,
-        along - 1,
-        *constants,
-    )
+    sizes = length // across, across - 1, along - 1
+    constants = gl.constexpr(block_k(spec, array, is_k_last)), gl.constexpr(dtype)
+    return Entries(base, batch_map(array.shape[:-3], spec.batch), *strides, *sizes, *constants)
 
 
 @gluon.jit
