@@ -113,6 +113,7 @@ FAMILIES = {
         "float8_blocks": _hopper(
             quantized.in_float8, quantized.matmul((500, 768), (488, 768), E4M3, (1, 128), transpose_b=True), (1, 128)
         ),
+        "float8_experts": _hopper(quantized.ExpertsInFloat8.of, (130,), 2, 3, 136, 72, gated=False),
         "narrow_ragged": _hopper(quantized.ragged, (300, 352), [0, 1, 290], (352, 160), quantized.I8, (32, 32)),
     },
     "layers": {
@@ -133,7 +134,7 @@ def _announcing(build):
         binary = build(*arguments)
         print(f"kernel {binary.name}", flush=True)
         if binary.name.startswith("hopper"):
-            # Triton tells each worker warp its role in one byte. No other shared load of these kernels is so narrow.
+            # Triton tells each worker warp its role in one byte. No other shared load of these calls is so narrow.
             for offset in re.findall(r"/\*0*(\w+)\*/ +LDS\.U8 ", machine.disassemble(binary)):
                 print(f"role {binary.name}+0x{offset}", flush=True)
         return binary

@@ -29,6 +29,7 @@ _KINDS = {
     "paged": (decoding.paged, {"hopper": 46, "portable": 16}),
     "latent": (decoding.latent, {"hopper": 12}),
     "quantized": (quantized.product, {"hopper": 30}),
+    "blocks": (quantized.block_scaled, {"hopper": 14}),
     "moe": (layers.moe, {"hopper": 14, "portable": 3}),
     "loss": (layers.loss, {"hopper": 14, "portable": 3}),
 }

@@ -64,7 +64,7 @@ CORNERS = {
     "short": attention(batch=(500,), T=40),
     "wide": attention(batch=(2,), D=512, is_causal=True),
     "float32": attention(D=128, is_causal=True, dtype=np.float32),
-    **{name: quantized.HUGE[name] for name in ("int4_prefill", "int4_decode")},
+    **{name: quantized.HUGE[name] for name in ("int4_prefill", "int4_decode", "blocks_by_column")},
 }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import jax_hopper
 from tests import accuracy
+from tests.layers import cases as layers
 from tests.matmul import cases, reference
 from tests.matmul.judge import FLOAT8_ERROR, normal
 
@@ -107,6 +108,23 @@ class Call:
                 error = np.abs(result.astype(np.float64) - exact[name]).max()
                 allowed = accuracy.allowed_error(exact[name], naive[name], dtype)
             assert error <= allowed, f"{label} is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+class ExpertsInFloat8(layers.Call):
+    @classmethod
+    def of(cls, *arguments, **options):
+        return cls(**vars(layers.moe(*arguments, float8=True, **options)))
+
+    def check(self, implementation):
+        """Near the true results, but not as near as bfloat16 would be."""
+        function, (arrays, cotangents) = self.program(implementation)
+        want, got = self.reference(arrays, self.options, cotangents), jax.jit(function)(arrays, cotangents)
+        errors = {name: relative_error(x, want[name]) for name, x in got.items() if name != "b_down"}
+        assert all(0.01 < error < 0.08 for error in errors.values()), errors
+
+
+def relative_error(got, want):
+    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
 
 
 def _is_narrow(array):

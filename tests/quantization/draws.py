@@ -19,3 +19,14 @@ def product(rng, _):
     groups = length(rng, 1, 6)
     sizes = rng.multinomial(rows, rng.dirichlet([0.5] * (groups + 1)))[:groups]
     return cases.ragged((rows, k), sizes, (k, n)[turned], *format, inputs=inputs, transpose_rhs=is_transposed)
+
+
+def block_scaled(rng, _):
+    rows, k, n = length(rng, 1, 1500), 128 * length(rng, 1, 16), 8 * length(rng, 1, 250)
+    format = one_of(rng, E4M3, E4M3, E5M2), (one_of(rng, 1, 128, 128, 256), one_of(rng, 128, 128, k)), F32
+    if chance(rng, 0.7):
+        call = cases.matmul((rows, k), (n, k), *format, transpose_b=True)
+    else:
+        sizes = rng.multinomial(rows, rng.dirichlet([0.5] * 4))[:3]
+        call = cases.ragged((rows, k), sizes, (n, k), *format, transpose_rhs=True)
+    return cases.in_float8(call, (one_of(rng, 1, 1, 128), 128))

@@ -13,7 +13,7 @@ from jax_hopper import float8
 from tests import accuracy, machine
 from tests.layers import cases as layers
 from tests.matmul.judge import normal
-from tests.quantization.cases import BF16, E4M3, F16, F32
+from tests.quantization.cases import BF16, E4M3, F16, F32, ExpertsInFloat8, relative_error
 
 LINEAR = ((2,), (0,)), ((), ())
 
@@ -24,10 +24,6 @@ def rounded(x, block):
     blocked = x.reshape([n for size, own in zip(x.shape, block, strict=True) for n in (size // own, own)])
     scales = np.abs(blocked).max(tuple(range(1, blocked.ndim, 2)), keepdims=True) / F32(448)
     return ((blocked / scales).astype(E4M3).astype(np.float64) * scales).reshape(x.shape)
-
-
-def relative_error(got, want):
-    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
 
 
 def with_gradients(product, x, w, cotangent):
@@ -118,13 +114,8 @@ def test_mapped_group_sizes_are_as_a_loop():
 
 @pytest.mark.parametrize("implementation", [None, machine.HOPPER])
 @pytest.mark.parametrize("options", [{}, {"packed": True, "transpose_w": True, "biases": layers.BIASES}])
-def test_experts_in_float8_are_near_the_true_ones_but_not_as_near_as_in_bfloat16(options, implementation):
-    call = layers.moe((300,), 2, 4, 256, 136, **options)
-    cotangents = call.cotangents()
-    want = call.reference(call.arrays, call.options, cotangents)
-    got = jax.jit(functools.partial(call.with_gradients, implementation, float8=True))(call.arrays, cotangents)
-    errors = {name: relative_error(x, want[name]) for name, x in got.items() if name != "b_down"}
-    assert all(0.01 < error < 0.08 for error in errors.values()), errors
+def test_experts(options, implementation):
+    ExpertsInFloat8.of((300,), 2, 4, 256, 136, **options).check(implementation)
 
 
 def test_three_products_run_on_float8_tensor_cores(unbuilt):
