@@ -21,8 +21,7 @@ from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
 _ROW_ALIGNMENT = 16
-# Gathering slows the kernel down, so rows that meet so many of the other operand's are sorted into a copy first.
-_WORTH_A_COPY = 8192
+_COLUMNS_WORTH_A_COPY = 8192
 _SCATTERED = "scattered_"
 
 
@@ -49,10 +48,17 @@ def _run(spec: MatmulSpec, target: Target, config: heuristics.Sm90Config) -> dic
     spec = _k_major(spec) if spec.inputs.lhs.dtype in FLOAT8_TYPES else spec.dequantized()
     if spec.is_gated and spec.inputs.bias is not None:
         spec = dataclasses.replace(spec, inputs=spec.inputs._replace(bias=_in_boxes(spec.inputs.bias)))
-    others = {"lhs": spec.shape[-1] << spec.is_gated, "rhs": spec.shape[-2]}
-    spec = unfused.gathered(spec, [name for name, other in others.items() if other >= _WORTH_A_COPY])
+    spec = unfused.gathered(spec, _worth_a_copy(spec))
     compiled = dataclasses.replace(config, split_k=1)  # One kernel serves any number.
     return epilogue.with_split_k(spec, config.split_k, lambda spec: _launch(target, spec, compiled))
+
+
+def _worth_a_copy(spec: MatmulSpec) -> list[str]:
+    """Gathering slows each step down, so an operand whose rows take many steps is sorted into a copy first."""
+    others = {"lhs": spec.shape[-1] << spec.is_gated, "rhs": spec.shape[-2]}
+    # Each group of a ragged K takes a step, however few its rows.
+    padding = max(descriptors.BOX_ROWS.value * spec.shape[-3] // spec.k, 1) if spec.ragged == "k" else 1
+    return [name for name, other in others.items() if other * padding >= _COLUMNS_WORTH_A_COPY]
 
 
 def _k_major(spec: MatmulSpec) -> MatmulSpec:
