@@ -182,6 +182,12 @@ def test_sizes_that_32_bits_cannot_count_are_refused(shapes, implementation, off
         lower_for_cuda(functools.partial(jax_hopper.matmul, implementation=implementation), *like(*shapes))
 
 
+def test_up_must_start_on_16_bytes_even_where_the_sums_are_float32(offline):
+    function = kept(functools.partial(jax_hopper.gated_matmul, implementation="hopper"))
+    with pytest.raises(ValueError, match="rows of a multiple of 16 bytes, got one of 36 in float16"):
+        lower_for_cuda(function, *like((128, 64), (64, 2, 36), dtype=np.float16))
+
+
 def test_default_matmul_precision_counts_where_the_call_was_traced():
     def precisions(**options):
         jaxpr = jax.make_jaxpr(gradients(functools.partial(jax_hopper.matmul, **options)))

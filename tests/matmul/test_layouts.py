@@ -128,6 +128,13 @@ def test_derivatives_are_those_of_the_function_as_it_was_when_called():
             assert_close(jax.jit(ours)(0.0), jax.jit(theirs)(0.0))
 
 
+def test_function_whose_rule_raises_serves_a_call_with_no_gradient():
+    doubled = jax.custom_jvp(lambda x: 2 * x)
+    doubled.defjvp(lambda *_: 1 / 0)
+    ones = jnp.ones((8, 8), jnp.bfloat16)
+    assert (jax_hopper.matmul(ones, ones, activation=doubled) == 16).all()
+
+
 def test_functions_that_differ_in_their_rule_alone_are_told_apart():
     straight_through = jax.custom_jvp(jnp.floor)
     straight_through.defjvps(lambda tangent, *_: tangent)

@@ -103,6 +103,20 @@ def test_each_group_is_a_product_of_its_own(transposed, implementation):
             assert relative_error(got, np.asarray(own, np.float64)) < 4 * 2**-9
 
 
+@pytest.mark.parametrize("implementation", machine.ROUTES)
+@pytest.mark.parametrize(("shape", "axis"), [((3, 128, 8), 0), ((3, 64, 128), 1)])
+def test_no_block_spans_the_weights_of_two_models(shape, axis, implementation):
+    def results(w):
+        product = functools.partial(
+            float8.dot_general, dimension_numbers=(((1,), (axis,)), ((), ())), implementation=implementation
+        )
+        return with_gradients(product, normal((16, 128)), w, normal((16, shape[2 - axis])))
+
+    w = normal(shape)
+    w[0, 0, 0] = np.nan
+    accuracy.assert_close([x[1] for x in jax.jit(jax.vmap(results))(w)], [*jax.jit(results)(w[1])])
+
+
 def test_mapped_group_sizes_are_as_a_loop():
     sizes, arrays = np.array([[3, 130], [140, 0]]), (normal((150, 16)), normal((2, 16, 24)), normal((150, 24)))
 

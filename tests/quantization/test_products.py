@@ -220,6 +220,18 @@ def test_differentiating_by_a_quantized_raises(function, k):
         jax.grad(lambda w: function(jnp.ones((4, k)), w).sum())(w)
 
 
+@pytest.mark.parametrize("implementation", ["xla", None, machine.HOPPER])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_float16_gradient_holds_where_its_two_shares_would_overflow(quantized, implementation):
+    """The gate's share and that of `up` cancel, and each is over 65,504."""
+    x, gate, up = np.zeros((8, 16), F16), np.zeros((16, 16), I8), np.zeros((16, 16), I8)
+    x[:, 0], gate[0], up[0], gate[1], up[1] = 1, 1, 1, 100, -100
+    both = [jax_hopper.Quantized(w, 1.0) if quantized else w for w in (gate, up)]
+    function = functools.partial(jax_hopper.gated_matmul, activation="relu", implementation=implementation)
+    (grad,) = jax.vjp(lambda x: function(x, *both), x)[1](np.full((8, 16), 100, F16))
+    assert (grad[:, 0] == 3200).all() and not grad[:, 1:].any()
+
+
 def test_unsuitable_input_says_why():
     with pytest.raises(TypeError, match="b is Quantized, so a must be floats or Quantized, got int32"):
         jax_hopper.matmul(np.ones((4, 32), np.int32), weights((32, 16), I8, ()))

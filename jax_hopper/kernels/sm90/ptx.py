@@ -78,6 +78,15 @@ def warp_in_group() -> gl.tensor:
 
 
 @gluon.jit
+def all_in_group(flag: gl.tensor) -> gl.tensor:
+    """For a scalar that differs between a warpgroup's warps. It takes the last barrier, which Triton leaves free."""
+    CODE: gl.constexpr = (
+        "{ .reg .pred all; setp.ne.b32 all, $1, 0; bar.red.and.pred all, 15, 128, all; selp.b32 $0, 1, 0, all; }"
+    )
+    return gl.inline_asm(CODE, "=r,r", [flag], gl.int32)
+
+
+@gluon.jit
 def log2(x: gl.tensor) -> gl.tensor:
     """One instruction, good to 2**-22, where `gl.log2` takes thirty."""
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)

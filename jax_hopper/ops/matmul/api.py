@@ -183,7 +183,7 @@ def general_product(inputs: Inputs, dimension_numbers: Any, dtype: Any, options:
 
 def _unfused(inputs: Inputs, transposed: bool, activation: Activation | None, dtype: Any, options: Any) -> jax.Array:
     """`matmul` as a `dot_general` and then an epilogue, since what Qwix adds must come before the activation."""
-    if inputs.blocks() or isinstance(inputs.rhs, Quantized):
+    if inputs.blocks():
         raise ValueError(
             "A Qwix rule matches matmul, which has a Quantized operand. Leave this module out of the rule."
         )

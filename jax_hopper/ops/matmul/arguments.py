@@ -37,7 +37,7 @@ def operands(**given: Any) -> dict[str, Parts]:
     if not quantized or all(x.values.dtype in FLOAT8_TYPES and x.zero_points is None for x in parts.values()):
         return parts
     if first in quantized or lhs.values.dtype in FLOAT8_TYPES:
-        wide = (x.values.dtype for _, x in weights if x.values.dtype in WRITTEN_TYPES)
+        wide = (x.values.dtype for _, x in weights if x.values.dtype in (*WRITTEN_TYPES, jnp.float64))
         return parts | {first: Parts(dequantized(*lhs, next(wide, jnp.bfloat16)))}
     if lhs.values.dtype.itemsize < 2 or not jnp.issubdtype(lhs.values.dtype, jnp.floating):
         raise TypeError(f"{quantized[0]} is Quantized, so {first} must be floats or Quantized, got {lhs.values.dtype}.")

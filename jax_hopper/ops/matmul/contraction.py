@@ -7,7 +7,7 @@ contraction with the names in other places.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -120,12 +120,15 @@ def arrange(
         )
     sizes = {name: sizes_of(name, x) for name, x in {**inputs.given(), "result": result}.items() if name not in BLOCKS}
     packing = (PAIR,) * contraction.is_packed
+    are_weights = contraction.lhs == contraction.float8, contraction.rhs == contraction.float8
     if inputs.group_sizes is not None:
         roles = _ragged_roles(contraction)
         # As in some second derivatives.
         swaps = roles.rows[0] not in contraction.lhs
     else:
-        roles = _dense_roles(sizes, packing)
+        # A square block of float8 must not span the weights of several models.
+        weights = itertools.compress((sizes["lhs"], sizes["rhs"]), are_weights)
+        roles = _dense_roles(sizes, packing, {axis for own in weights for axis in own if axis in mapped})
         may_swap = inputs.up is None and not packing and not inputs.is_quantized
         if swaps := may_swap and _ends_in(sizes["result"], roles.rows, roles.columns):
             roles = roles._replace(rows=roles.columns, columns=roles.rows)
@@ -151,7 +154,6 @@ def arrange(
         inputs = inputs._replace(**{name: blocks.for_matrices(entries, getattr(inputs, operand).shape, places)})
         sizes[name] = sizes_of(name, getattr(inputs, name))
     runs = {name: (*batch, roles.groups, *matrices[name]) for name in sizes}
-    are_weights = contraction.lhs == contraction.float8, contraction.rhs == contraction.float8
     spec = MatmulSpec(
         Inputs(**{name: _merge(x, sizes[name], runs[name]) for name, x in inputs.given().items()}),
         _shape(sizes["result"], runs["result"]),
@@ -182,14 +184,15 @@ def _ragged_roles(contraction: Contraction) -> _Roles:
     return _Roles(rows, free[len(rows) :], k, (GROUPS,))
 
 
-def _dense_roles(sizes: Mapping[str, Mapping[str, int]], packing: Names) -> _Roles:
+def _dense_roles(sizes: Mapping[str, Mapping[str, int]], packing: Names, batch: Collection[str]) -> _Roles:
+    """Axes in `batch` stay out of the rows and the columns."""
     lhs, rhs, result = sizes["lhs"], sizes["rhs"], sizes["result"]
 
     def merges(first: str, second: str) -> bool:
         return all((first, second) in itertools.pairwise(x) or not (first in x or second in x) for x in sizes.values())
 
     runs: list[Names] = []
-    for axis in result:
+    for axis in (axis for axis in result if axis not in batch):
         runs += [(*runs.pop(), axis) if runs and merges(runs[-1][-1], axis) else (axis,)]
 
     def best_run(own: Mapping[str, int], other: Mapping[str, int]) -> Names:

@@ -91,7 +91,8 @@ def why_only_jax(inputs: Inputs, result: Any, precision: Settled, reduction_orde
         return f"each kernel takes a precision of default, high or highest, got {precision}."
     if reduction_order is not None:
         return "the kernels take no reduction_order."
-    operands = [inputs.lhs] if inputs.is_quantized else inputs.operands().values()
+    is_widened = inputs.blocks() or (inputs.is_quantized and result in WRITTEN_TYPES)
+    operands = [inputs.lhs] if is_widened else inputs.operands().values()
     for dtype in (*(x.dtype for x in operands), result):
         if dtype not in WRITTEN_TYPES + FLOAT8_TYPES:
             return f"the kernels take bfloat16, float16, float32, float8_e4m3fn and float8_e5m2, got {dtype}."

@@ -1,6 +1,8 @@
 """The public call for a gated product, in each layout of its weights."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +15,9 @@ from jax_hopper.ops.matmul import activations, arguments, dtypes
 from jax_hopper.ops.matmul.contraction import PAIR, Names, halves, matmul_axes, paired, paired_like
 from jax_hopper.ops.matmul.evaluation import evaluate
 from jax_hopper.ops.quantization.quantized import Quantized
+from jax_hopper.ops.transforms.derivatives import Arrays, differentiated_as
 from jax_hopper.spec import interception
-from jax_hopper.spec.matmul.params import Inputs
+from jax_hopper.spec.matmul.params import SUMS, Inputs
 
 
 def gated_matmul(
@@ -70,7 +73,33 @@ def gated_matmul(
     like = result.update(dtype=jnp.promote_types(dtype, jnp.float32) if is_quantized else dtypes.of_sums(dtype))
     if inputs.up is None:
         return activations.after_product(checked, dtype, _packed(axes, inputs, like, options, None), halves)
-    return activations.after_product(checked, dtype, [evaluate(product, axes, x, like, options) for x in each], tuple)
+    return activations.after_product(
+        checked, dtype, _both_sums(product, axes, each, like, options), operator.itemgetter(*SUMS)
+    )
+
+
+def _both_sums(
+    product: Callable[..., Any], axes: tuple[Names, ...], each: list[Inputs], like: jax.ShapeDtypeStruct, options: Any
+) -> Arrays:
+    """Of separate weights, by their names in `SUMS`."""
+
+    def factors(arrays: Arrays, name: str) -> Inputs:
+        return Inputs._make([arrays["x"], *(arrays.get(f"{name} {field}") for field in Inputs._fields[1:])])
+
+    def apart(arrays: Arrays) -> Arrays:
+        return {name: evaluate(product, axes, factors(arrays, name), like, options) for name in SUMS}
+
+    def together(arrays: Arrays) -> Arrays:
+        both = jnp.stack([factors(arrays, name).dequantized().rhs for name in SUMS], axes[1].index("columns"))
+        return dict(zip(SUMS, halves(_packed(axes, Inputs(arrays["x"], both), like, options, None)), strict=True))
+
+    arrays = {"x": each[0].lhs}
+    for name, own in zip(SUMS, each, strict=True):
+        arrays |= {f"{name} {field}": array for field, array in own.given().items() if field != "lhs"}
+    # The gradient of `x` has two shares, which may each overflow float16 where their sum does not.
+    if arrays["x"].dtype == jnp.float16 and "columns" in axes[1]:
+        return differentiated_as(together, apart, arrays)
+    return apart(arrays)
 
 
 def _unpacked_shape(packed: tuple[int, ...], x: tuple[int, ...], transposed: bool) -> tuple[int, ...]:

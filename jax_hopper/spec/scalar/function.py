@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jax_hopper.spec.scalar import lowering
+from jax_hopper.spec.scalar.graph import UnsupportedError
 from jax_hopper.spec.scalar.program import Program
 
 # Derivatives are traced wherever they are needed, which may be under another mesh than the call's.
@@ -27,7 +28,13 @@ class ScalarFunction:
     def of(cls, function: Callable[..., jax.Array], arity: int) -> "ScalarFunction":
         """Raises `UnsupportedError`."""
         jaxpr = _traced(lambda *scalars: function(*scalars).astype(jnp.float32), arity)
-        return cls(_program(jaxpr), tuple(_program(_slope(jaxpr, at)) for at in range(arity)), jaxpr)
+        value = _program(jaxpr)
+        try:
+            slopes = [_slope(jaxpr, at) for at in range(arity)]
+        except Exception as error:
+            # A call that is never differentiated must not fail on that.
+            raise UnsupportedError("a derivative rule that raises", None) from error
+        return cls(value, tuple(map(_program, slopes)), jaxpr)
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return _on_arrays(self.jaxpr, *arrays)

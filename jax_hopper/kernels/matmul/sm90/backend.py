@@ -30,7 +30,10 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
     lhs, rhs = spec.inputs[:2]
     if lhs.dtype not in HALF_TYPES + FLOAT8_TYPES:
         return f"takes bfloat16, float16 and float8, got {lhs.dtype}"
-    lengths = (spec.k,) if lhs.dtype in FLOAT8_TYPES else (lhs.shape[-1], rhs.shape[-1])
+    lengths: tuple[int, ...] = (spec.k,) if lhs.dtype in FLOAT8_TYPES else (lhs.shape[-1], rhs.shape[-1])
+    if spec.is_packed and not spec.rhs_transposed and lhs.dtype in HALF_TYPES:
+        # TMA starts to read `up` so far into each row.
+        lengths += (spec.shape[-1],)
     for length, dtype in (*((length, lhs.dtype) for length in lengths), (spec.shape[-1], spec.dtype)):
         if length * dtype.itemsize % _ROW_ALIGNMENT:
             return f"takes and makes rows of a multiple of {_ROW_ALIGNMENT} bytes, got one of {length} in {dtype}"

@@ -12,8 +12,6 @@ from jax_hopper.kernels.common.strided import BatchMap, batch_map, divide, own_b
 from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
 from jax_hopper.spec.matmul.params import WRITTEN_TYPES, MatmulSpec
 
-_NIBBLES, _POWERS = ("int4", "uint4"), "float8_e8m0fnu"
-
 
 class Entries(NamedTuple):
     """Those of `lhs` have its rows for their columns."""
@@ -46,7 +44,7 @@ def block_k(spec: MatmulSpec, array: jax.Array, is_k_last: bool) -> int | None:
 def entries(spec: MatmulSpec, array: jax.Array, is_k_last: bool, length: int) -> Entries:
     """`length` is that of the operand's side that is not K."""
     groups, rows, columns = array.shape[-3:]
-    if array.dtype.name == _POWERS or (array.dtype.name in _NIBBLES and columns % 2 == 0):
+    if array.dtype.name == "float8_e8m0fnu" or (array.dtype.name in ("int4", "uint4") and columns % 2 == 0):
         base, dtype = as_bytes(array), array.dtype.name
     else:
         is_read = array.dtype in WRITTEN_TYPES or array.dtype.name in ("int8", "uint8", "int32")

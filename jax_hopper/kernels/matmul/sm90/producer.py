@@ -81,6 +81,11 @@ class Producer:
         return step + total
 
     @gluon.jit
+    def load_part(self, step: gl.tensor, tile: WorkTile, span: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
+        """For stream-K."""
+        return self.load_tile(step, tile, span, span[0] > 0, span[1] < self.shares[0].steps, CONFIG)
+
+    @gluon.jit
     def _look_up(self, tile: WorkTile, along: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
         """The gathered rows of `rhs`, and of `lhs` for each consumer. Along a ragged K, each step has its own."""
         if self.stages.lhs_transposed:
@@ -159,7 +164,7 @@ def produce(producer: Producer, exchanges: gl.tuple, CONFIG: gl.constexpr) -> No
             cluster.join()
         step = _load_whole_tiles(producer, CONFIG)
     if CONFIG.stream_k:
-        step = _load_share(producer, exchanges[0], step, CONFIG)
+        step = stream_k.load_share(producer, exchanges[0], step, CONFIG)
     producer.stages.send_words(step, (0,))
     producer.stages.pipeline.producer_commit(step)
     if CONFIG.cluster > 1:
@@ -192,19 +197,3 @@ def _load_split(producer: Producer, CONFIG: gl.constexpr) -> gl.tensor:
     tile, rank = producer.locate(gl.program_id(0) // CONFIG.cluster_k, CONFIG), cluster.rank(CONFIG.cluster_k)
     steps = gl.cdiv(tile.stop, CONFIG.cluster_k * producer.lhs.block_shape[-1])
     return producer.load_tile(gl.to_tensor(0), tile, (rank * steps, (rank + 1) * steps), False, rank > 0, CONFIG)
-
-
-@gluon.jit
-def _load_share(producer: Producer, handover: stream_k.Handover, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    """Last tile first. A head is then ready before it is wanted, and all CTAs stay near each other along K."""
-    index, clusters = gl.program_id(0) // CONFIG.cluster, gl.num_programs(0) // CONFIG.cluster
-    first_tile, cut = stream_k.cut(producer.shares[0], index, clusters)
-    tile_index, stop = stream_k.cut(producer.shares[0], index + 1, clusters)
-    while tile_index >= first_tile:
-        if stop > 0:
-            tile, start = producer.locate(tile_index, CONFIG), gl.to_tensor(0)
-            if tile_index == first_tile and cut > 0:
-                start = cut * handover.can_resume(cut)
-            step = producer.load_tile(step, tile, (start, stop), start > 0, stop < producer.shares[0].steps, CONFIG)
-        tile_index, stop = tile_index - 1, producer.shares[0].steps
-    return step

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.common.strided import divide
 from jax_hopper.kernels.matmul.sm90 import partial_sums
-from jax_hopper.kernels.sm90 import atomics, cluster, fragments
+from jax_hopper.kernels.sm90 import atomics, cluster, fragments, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 
 # A poll takes about as long as a step. A CTA makes twice as many as the head has steps, and so many for its stores.
@@ -40,7 +40,7 @@ def workspace(clusters: int, block_m: int, block_n: int) -> dict[str, Any]:
 
 
 @gluon.jit
-def cut(shares: Shares, index: gl.tensor, clusters: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _cut(shares: Shares, index: gl.tensor, clusters: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The tile and the step at which the share of the cluster with that index begins."""
     tiles, fraction = divide(index * shares.spare_tiles, clusters)
     return shares.whole_tiles + index + tiles, divide(fraction * shares.steps, clusters)[0]
@@ -56,11 +56,12 @@ class Handover:
     ctas: gl.constexpr
     consumers: gl.constexpr
     block_n: gl.constexpr
+    producer_warps: gl.constexpr
 
     @gluon.jit
     def allocate(heads: gl.tensor, semaphores: gl.tensor, CONFIG: gl.constexpr) -> "Handover":
         channels = () if CONFIG.cluster == 1 else (cluster.Channel.allocate(),)
-        return Handover(heads, semaphores, channels, CONFIG.cluster, CONFIG.consumers, CONFIG.block_n)
+        return Handover(heads, semaphores, channels, CONFIG.cluster, CONFIG.consumers, CONFIG.block_n, 1)
 
     @gluon.jit
     def _semaphore(self, AHEAD: gl.constexpr) -> gl.tensor:
@@ -84,6 +85,8 @@ class Handover:
         if cluster.rank(self.ctas) == 0:
             WARPS: gl.constexpr = 4 * self.consumers * self.ctas
             has_come = atomics.try_wait(self._semaphore(0), WARPS, 2 * head_steps + _EXTRA_POLLS)
+        if self.producer_warps > 1:
+            has_come = ptx.all_in_group(has_come)
         if self.ctas > 1:
             has_come = self.channels[0].from_first(gl.to_tensor(0), has_come)
         return has_come
@@ -97,3 +100,19 @@ class Handover:
         for index in gl.static_range(len(parts)):
             partial_sums.store_global(self._sums(1, CONSUMER, index * parts[0].shape[1]), parts[index])
         atomics.signal(self._semaphore(1))
+
+
+@gluon.jit
+def load_share(producer: "Any", handover: Handover, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """Last tile first. A head is then ready before it is wanted, and all CTAs stay near each other along K."""
+    index, clusters = gl.program_id(0) // handover.ctas, gl.num_programs(0) // handover.ctas
+    first_tile, cut = _cut(producer.shares[0], index, clusters)
+    tile_index, stop = _cut(producer.shares[0], index + 1, clusters)
+    while tile_index >= first_tile:
+        if stop > 0:
+            tile, start = producer.locate(tile_index, CONFIG), gl.to_tensor(0)
+            if tile_index == first_tile and cut > 0:
+                start = cut * handover.can_resume(cut)
+            step = producer.load_part(step, tile, (start, stop), CONFIG)
+        tile_index, stop = tile_index - 1, producer.shares[0].steps
+    return step

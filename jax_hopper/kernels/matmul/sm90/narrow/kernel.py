@@ -40,7 +40,9 @@ def hopper_narrow_matmul(
     producer = Producer(stages, rhs, lhs, stacks, blocks, schedule, (shares,) if CONFIG.stream_k else ())
     results = (result,) if preactivation is None else (result, preactivation)
     stores = Stores(results, epilogue_params, schedule, gl.to_tensor(chunks), format.bits, TRANSPOSED)
-    handovers = (Handover(heads, semaphores, (), 1, CONFIG.consumers, CONFIG.block_m),) if CONFIG.stream_k else ()
+    handovers: gl.tuple = ()
+    if CONFIG.stream_k:
+        handovers = (Handover(heads, semaphores, (), 1, CONFIG.consumers, CONFIG.block_m, PRODUCER_WARPS),)
     if CONFIG.consumers == 2:
         gl.warp_specialize(
             [

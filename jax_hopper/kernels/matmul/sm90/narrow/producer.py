@@ -55,6 +55,13 @@ class Producer:
         return first_step + steps
 
     @gluon.jit
+    def load_part(self, step: gl.tensor, tile: WorkTile, span: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
+        """For stream-K."""
+        start, stop = span[0] * CONFIG.block_k, gl.minimum(span[1] * CONFIG.block_k, tile.stop)
+        part = WorkTile(tile.batch, tile.group, tile.split, tile.row, tile.row_stop, tile.column, start, stop)
+        return self.load_tile(step, part, CONFIG)
+
+    @gluon.jit
     def _load_entries(self, firsts: gl.tuple, along: gl.tensor) -> gl.tuple:
         loaded: gl.tuple = ()
         for at in gl.static_range(len(self.blocks)):
@@ -88,33 +95,7 @@ def produce(producer: Producer, handovers: gl.tuple, CONFIG: gl.constexpr) -> No
         if tile.row < tile.row_stop:
             step = producer.load_tile(step, tile, CONFIG)
     if CONFIG.stream_k:
-        step = _load_share(producer, handovers[0], step, CONFIG)
+        step = stream_k.load_share(producer, handovers[0], step, CONFIG)
     # A tile of no rows is the end.
     producer.stages.pipeline.producers_acquire(step, (0, 0, 0, 0, 0))
     producer.stages.pipeline.producer_commit(step)
-
-
-@gluon.jit
-def _load_share(producer: Producer, handover: stream_k.Handover, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    """Last tile first, so that a head is ready before it is wanted."""
-    first_tile, cut = stream_k.cut(producer.shares[0], gl.program_id(0), gl.num_programs(0))
-    index, stop = stream_k.cut(producer.shares[0], gl.program_id(0) + 1, gl.num_programs(0))
-    while index >= first_tile:
-        if stop > 0:
-            tile, start = producer.locate(index, CONFIG), gl.to_tensor(0)
-            if index == first_tile and cut > 0:
-                start = cut * _in_all_warps(handover.can_resume(cut))
-            span = start * CONFIG.block_k, gl.minimum(stop * CONFIG.block_k, tile.stop)
-            part = WorkTile(tile.batch, tile.group, tile.split, tile.row, tile.row_stop, tile.column, span[0], span[1])
-            step = producer.load_tile(step, part, CONFIG)
-        index, stop = index - 1, producer.shares[0].steps
-    return step
-
-
-@gluon.jit
-def _in_all_warps(flag: gl.tensor) -> gl.tensor:
-    """Triton takes a scalar to be the same in all, so it has no such reduction. It leaves the last barrier free."""
-    CODE: gl.constexpr = (
-        "{ .reg .pred all; setp.ne.b32 all, $1, 0; bar.red.and.pred all, 15, $2, all; selp.b32 $0, 1, 0, all; }"
-    )
-    return gl.inline_asm(CODE, "=r,r,n", [flag, 32 * PRODUCER_WARPS], gl.int32)
