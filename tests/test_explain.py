@@ -22,7 +22,7 @@ from tests.kernels.variants import F32, I32, VARIANTS, like
 
 QKV = [like(2, 512, 4, 128)] * 3
 _MAIN_KERNEL = re.compile(
-    r"(hopper|portable)_(?:matmul|attention_(?:forward|backward|tangent|key_value_grads))"
+    r"(hopper|portable|narrow)_(?:matmul|attention_(?:forward|backward|tangent|key_value_grads))"
     r"|(?:hopper_)?attention_(latent|decode(?!_combine)|short|block|float32)\w*"
 )
 
@@ -38,7 +38,11 @@ def test_kernels_are_those_that_are_lowered(name, launched, offline):
     variant.lower()
     # A backward pass in two launches is one call.
     calls = (x for x in launched if getattr(x.get("CONFIG"), "computes_dk", True))
-    lowered = {match[1] or match[2] for x in calls if (match := _MAIN_KERNEL.fullmatch(x["name"]))}
+    lowered = {
+        match[1] or match[2]
+        for x in calls
+        if (match := _MAIN_KERNEL.fullmatch(x["name"].replace("hopper_narrow", "narrow")))
+    }
     named = {"materialized" if name == "block" else name for name in lowered}
     assert named and {record.kernel for record in explain(variant.function, variant.arrays)} == named
 

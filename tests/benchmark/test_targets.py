@@ -120,7 +120,7 @@ def test_each_target_is_judged_once_beside_its_figure(factor):
     run.suites["training"] += whole["training"][len(run.suites["training"]) :]
     for row in (row for rows in run.suites.values() for row in rows):
         for rates in (row[key] for key in ("tflops", "microseconds", "seconds") if key in row):
-            rates["ours" if "ours" in rates else OURS] *= factor
+            rates |= {name: x * factor for name, x in rates.items() if name.partition(",")[0] in ("ours", OURS)}
     met = [ratio.is_met for ratio in suites.ratios(run).values() if ratio.target]
     tables = " ".join(" ".join(suites.tables(run).values()).split())
     assert tables.count("| yes |") + tables.count("It is met.") == met.count(True)

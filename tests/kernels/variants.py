@@ -263,6 +263,7 @@ VARIANTS = {
         jax_hopper.matmul, a=like(16, 8192, dtype=F16), b=like(8192, 57344, dtype=jnp.float4_e2m1fn)
     ),
     "narrow, groups of many rows": narrow(4096, jnp.int4, (8, 1024)),
+    "narrow, float8 of few rows": narrow(16, E4M3),
     "narrow, float8": narrow(128, E4M3, (8, 8), F32, transpose_b=True),
     "matmul, block-scaled float8": _variant(
         jax_hopper.float8.dot_general, ("rhs",), lhs=like(4096, 4096), rhs=like(4096, 4096), dimension_numbers=_LINEAR
