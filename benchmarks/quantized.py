@@ -60,7 +60,7 @@ WORKLOADS = [
 
 
 def _by_xla(x: jax.Array, w: Any) -> jax.Array:
-    """These are the forms that XLA fuses into one kernel."""
+    """A scale for each column comes after the product, which lets XLA fuse the widening."""
     if not isinstance(w, jax_hopper.Quantized):
         return x @ w
     if len(w.scales) == 1:

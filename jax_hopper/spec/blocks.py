@@ -74,7 +74,8 @@ def quantized(block: tuple[int, ...], dtype: Any, x: jax.Array) -> tuple[jax.Arr
     if dtype == jnp.uint4:
         zero = jnp.round(-low / step)
         values, zero_points = values + zero, zero.squeeze(inner).astype(dtype)
-    values = jnp.clip(values, least, most).astype(dtype)
+    # XLA may drop a cast to a narrow float that is widened again in the same program.
+    values = jax.lax.optimization_barrier(jnp.clip(values, least, most).astype(dtype))
     for axis in range(x.ndim):
         values = jax.lax.collapse(values, axis, axis + 2)
     return jax.lax.slice(values, (0,) * x.ndim, x.shape), step.squeeze(inner).astype(stored.dtype), zero_points

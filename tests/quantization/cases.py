@@ -91,6 +91,9 @@ class Call:
         first, true = next(iter(arrays.values())), {name: true_values(x) for name, x in arrays.items()}
         dtype = BF16 if _is_narrow(first) else first.dtype
         rounded = true | {name: x.astype(dtype) for name, x in true.items() if _is_narrow(arrays[name])}
+        if _is_narrow(first) and self.kernel == "narrow":
+            # XLA dequantises such an input before the product.
+            true |= {name: rounded[name] for name in [*arrays][:1]}
         exact, of_rounded, naive = (
             reference.results(self.function, own, self.options, cotangent, steps)
             for own, steps in ((true, None), (rounded, None), (rounded, dtype))
