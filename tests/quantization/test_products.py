@@ -232,6 +232,12 @@ def test_float16_gradient_holds_where_its_two_shares_would_overflow(quantized, i
     assert (grad[:, 0] == 3200).all() and not grad[:, 1:].any()
 
 
+def test_it_holds_for_weights_that_are_vectors_too():
+    x, gate, up = np.array([1, 0], F16), np.array([1, 100], I8), np.array([1, -100], I8)
+    (grad,) = jax.vjp(lambda x: jax_hopper.gated_matmul(x, gate, up, activation="relu"), x)[1](F16(1000))
+    assert grad.tolist() == [2000, 0]
+
+
 def test_unsuitable_input_says_why():
     with pytest.raises(TypeError, match="b is Quantized, so a must be floats or Quantized, got int32"):
         jax_hopper.matmul(np.ones((4, 32), np.int32), weights((32, 16), I8, ()))

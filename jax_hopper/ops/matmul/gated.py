@@ -90,14 +90,20 @@ def _both_sums(
         return {name: evaluate(product, axes, factors(arrays, name), like, options) for name in SUMS}
 
     def together(arrays: Arrays) -> Arrays:
-        both = jnp.stack([factors(arrays, name).dequantized().rhs for name in SUMS], axes[1].index("columns"))
-        return dict(zip(SUMS, halves(_packed(axes, Inputs(arrays["x"], both), like, options, None)), strict=True))
+        x, weights = arrays["x"], [factors(arrays, name).dequantized().rhs for name in SUMS]
+        if "columns" in axes[1]:
+            both = _packed(axes, Inputs(x, jnp.stack(weights, axes[1].index("columns"))), like, options, None)
+            return dict(zip(SUMS, halves(both), strict=True))
+        # Two vectors are the columns of a matrix.
+        pair, columns = like.update(shape=(*like.shape, 2)), Inputs(x, jnp.stack(weights, 1))
+        both = evaluate(product, matmul_axes(x.ndim, 2, False), columns, pair, options)
+        return dict(zip(SUMS, jnp.unstack(both, axis=-1), strict=True))
 
     arrays = {"x": each[0].lhs}
     for name, own in zip(SUMS, each, strict=True):
         arrays |= {f"{name} {field}": array for field, array in own.given().items() if field != "lhs"}
     # The gradient of `x` has two shares, which may each overflow float16 where their sum does not.
-    if arrays["x"].dtype == jnp.float16 and "columns" in axes[1]:
+    if arrays["x"].dtype == jnp.float16:
         return differentiated_as(together, apart, arrays)
     return apart(arrays)
 
