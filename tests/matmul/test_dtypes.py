@@ -31,6 +31,9 @@ def ragged_dot(module, a, b, **options):
 
 
 def matmul(module, a, b, **options):
+    if module is jax.lax and a.dtype in (jnp.bfloat16, np.float16) and b.dtype in (jnp.int4, E4M3):
+        # `jnp.matmul` refuses these weights. Ours takes them as `jax.lax` does.
+        return dot_general(module, a, b, **options)
     return (jnp if module is jax.lax else module).matmul(a, b, **options)
 
 
