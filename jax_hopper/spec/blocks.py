@@ -44,8 +44,7 @@ def _by_block(function: Callable[..., jax.Array], values: jax.Array, entries: ja
     """`function` of each value and its block's entry. An axis that `vmap` has added may be the entries' alone."""
     if entries is None or not values.size:
         return values
-    shape = tuple(count if size == 1 else size for size, count in zip(values.shape, entries.shape, strict=True))
-    cut = [axis for axis, count in enumerate(entries.shape) if count not in (1, shape[axis])]
+    cut = [axis for axis, count in enumerate(entries.shape) if 1 < count < values.shape[axis]]
     for axis in reversed(cut):
         values = values.reshape(*values.shape[:axis], entries.shape[axis], -1, *values.shape[axis + 1 :])
         entries = jnp.expand_dims(entries, axis + 1)

@@ -45,12 +45,10 @@ def operands(**given: Any) -> dict[str, Parts]:
 
 
 def inputs_of(lhs: Parts, rhs: Parts, **others: Any) -> Inputs:
-    blocks: Any = {
-        "block_scales": rhs.block_scales,
-        "zero_points": rhs.zero_points,
-        "lhs_block_scales": lhs.block_scales,
-    }
-    return Inputs(lhs.values, rhs.values, **blocks, **others)
+    inputs = Inputs(lhs.values, rhs.values, **others)
+    return inputs._replace(
+        block_scales=rhs.block_scales, zero_points=rhs.zero_points, lhs_block_scales=lhs.block_scales
+    )
 
 
 def _without_derivative(message: str, array: jax.Array) -> jax.Array:

@@ -35,7 +35,9 @@ type Quantize = Callable[[Operand], tuple[jax.Array, jax.Array]]
 
 
 def by_xla(operand: Operand) -> tuple[jax.Array, jax.Array]:
-    array = operand.array if operand.rows is None else _taken(operand.array, operand.rows)
+    array = operand.array
+    if operand.rows is not None:
+        array = jnp.take(array, operand.rows, -2, mode="fill", fill_value=0)
     array = array.mT if operand.is_k_first else array
     array = jnp.pad(array, [(0, whole - size) for size, whole in zip(array.shape, operand.shape, strict=True)])
     block = *[1] * (array.ndim - 2), BLOCK if operand.is_weight else 1, BLOCK
@@ -103,7 +105,3 @@ def _reading(operand: Operand, rows: jax.Array) -> Operand:
     if operand.rows is not None:
         rows = jnp.take(operand.rows, rows, mode="fill", fill_value=operand.array.shape[-2])
     return operand._replace(rows=rows.ravel())
-
-
-def _taken(array: jax.Array, rows: jax.Array) -> jax.Array:
-    return jnp.take(array, rows, -2, mode="fill", fill_value=0)
