@@ -17,6 +17,7 @@ from benchmarks import (
     mods,
     overrides,
     quantized,
+    quantized_attention,
     record,
     scaling,
     serving,
@@ -64,6 +65,9 @@ SUITES = {
     "layers": Suite(LAYER_WORKLOADS, layers.measure, summaries.layers),
     "quantized": Suite(quantized.WORKLOADS, quantized.measure, summaries.quantized),
     "float8": Suite(float8.WORKLOADS, float8.measure, summaries.float8),
+    "quantized_attention": Suite(
+        quantized_attention.WORKLOADS, quantized_attention.measure, summaries.quantized_attention
+    ),
     "serving": Suite(serving.WORKLOADS, serving.measure, summaries.serving),
     "latent": Suite(latent.WORKLOADS, latent.measure, summaries.latent),
 }

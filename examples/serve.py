@@ -20,11 +20,21 @@ CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 PROMPTS = ["What is the capital of France?", "Name three primary colours.", "Why is the sky blue?", "Write a haiku."]
 
 
-@functools.partial(jax.jit, static_argnames="config", donate_argnames="pools")
-def step(
+def empty_pools(config: llama.Config, pages: int, dtype: Any) -> Any:
+    """For the keys and for the values. In int8, each token of each head has a scale."""
+    shape = pages * config.layers, PAGE_SIZE, config.key_heads
+
+    def pool() -> Any:
+        values = jnp.empty((*shape, config.head_size), dtype)
+        return jax_hopper.Quantized(values, jnp.empty((*shape, 1), jnp.float32)) if dtype == jnp.int8 else values
+
+    return pool(), pool()
+
+
+def extend(
     config: llama.Config, params: Any, pools: Any, tokens: Any, positions: Any, table: Any, lengths: Any, counts: Any
 ) -> tuple[jax.Array, Any]:
-    """Each sequence's likeliest next token, and the pools with this step's keys and values in them."""
+    """Each token's last hidden state, and the pools with these tokens' keys and values in them."""
 
     def attend(pools: Any, layer: jax.Array, query: jax.Array, *new: jax.Array) -> tuple[jax.Array, Any]:
         # The layers take turns in one pool. An unused entry, -1, stays negative.
@@ -32,8 +42,14 @@ def step(
         pools = tuple(jax_hopper.append_pages(pool, x, *places) for pool, x in zip(pools, new, strict=True))
         return jax_hopper.ragged_paged_attention(query, *pools, *places), pools
 
-    x, pools = llama.hidden(config, params, tokens, positions, attend, pools)
-    return llama.logits(config, params, x[jnp.cumsum(counts) - 1]).argmax(-1), pools
+    return llama.hidden(config, params, tokens, positions, attend, pools)
+
+
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="pools")
+def step(config: llama.Config, params: Any, pools: Any, *batch: Any) -> tuple[jax.Array, Any]:
+    """As `extend`, but it gives each sequence's likeliest next token."""
+    x, pools = extend(config, params, pools, *batch)
+    return llama.logits(config, params, x[jnp.cumsum(batch[-1]) - 1]).argmax(-1), pools
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,11 +68,19 @@ class Request:
 class Server:
     """A step takes up to `rows` tokens from up to `slots` requests, each of which is at most `context` tokens long."""
 
-    def __init__(self, config: llama.Config, params: Any, slots: int, rows: int, context: int, pages: int) -> None:
+    def __init__(
+        self,
+        config: llama.Config,
+        params: Any,
+        slots: int,
+        rows: int,
+        context: int,
+        pages: int,
+        cache_dtype: Any = None,
+    ) -> None:
         self.config, self.params, self.slots, self.rows = config, params, slots, rows
         self.columns, self.free = min(-(-context // PAGE_SIZE), pages), list(range(pages))
-        shape = pages * config.layers, PAGE_SIZE, config.key_heads, config.head_size
-        self.pools = tuple(jnp.empty(shape, params["embedding"].dtype) for _ in range(2))
+        self.pools = empty_pools(config, pages, cache_dtype or params["embedding"].dtype)
         self._advance([])  # The only compilation.
 
     def serve(self, requests: Iterable[Request]) -> Iterator[Request]:
@@ -100,7 +124,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=40, help="the most to generate for each prompt")
     parser.add_argument("--slots", type=int, default=8, help="the most requests in a step")
     parser.add_argument("--rows", type=int, default=32, help="the most tokens in a step")
-    parser.add_argument("--int8", action="store_true", help="quantise the layers' weights")
+    parser.add_argument("--int8", action="store_true", help="quantise the layers' weights and the cache")
     arguments = parser.parse_args()
     if min(arguments.tokens, arguments.slots, arguments.rows) < 1:
         parser.error("--tokens, --slots and --rows must be at least 1")
@@ -108,7 +132,8 @@ def main() -> None:
     params = llama.in_int8(params) if arguments.int8 else params
     requests = [Request(tokenizer.encode(CHAT.format(text)).ids, arguments.tokens) for text in arguments.prompts]
     each = max(request.pages_needed for request in requests)
-    server = Server(config, params, arguments.slots, arguments.rows, each * PAGE_SIZE, each * arguments.slots)
+    sizes = arguments.slots, arguments.rows, each * PAGE_SIZE, each * arguments.slots
+    server = Server(config, params, *sizes, jnp.int8 if arguments.int8 else None)
     start = time.perf_counter()
     for request in server.serve(requests):
         print(tokenizer.decode(request.prompt + request.answer), end="\n\n")

@@ -46,15 +46,24 @@ def test_smollm2_gives_the_greedy_tokens_of_no_cache():
     assert tokenizer.decode(requests[0].answer) == "The capital of France is Paris."
 
 
-def test_int8_weights_keep_smollm2s_perplexity_within_two_percent():
+def test_int8_weights_and_cache_keep_smollm2s_perplexity_within_two_percent():
     _, (config, params, tokenizer) = downloaded("llama", "HuggingFaceTB/SmolLM2-135M-Instruct", jnp.bfloat16)
     tokens = np.array([tokenizer.encode(topics[name]).ids[:256] for name in ("objects", "naming")])
 
-    def perplexity(params):
-        log_p = jax.nn.log_softmax(logits_without_a_cache(config, params, tokens)[:, :-1])
+    def logits(params, cache_dtype):
+        pools, table, lengths = (
+            serve.empty_pools(config, 32, cache_dtype),
+            np.arange(32).reshape(2, 16),
+            np.full(2, 256),
+        )
+        x, _ = serve.extend(config, params, pools, tokens.ravel(), np.arange(512) % 256, table, lengths, lengths)
+        return llama.logits(config, params, x).reshape(2, 256, -1)
+
+    def perplexity(params, cache_dtype):
+        log_p = jax.nn.log_softmax(jax.jit(logits, static_argnums=1)(params, cache_dtype)[:, :-1])
         return float(jnp.exp(-jnp.take_along_axis(log_p, tokens[:, 1:, None], -1).mean()))
 
-    wide, narrow = perplexity(params), perplexity(llama.in_int8(params))
+    wide, narrow = perplexity(params, jnp.bfloat16), perplexity(llama.in_int8(params), jnp.int8)
     print(wide, narrow)
     assert wide < 40 and 0 < abs(narrow / wide - 1) < 0.02
 
@@ -77,16 +86,20 @@ def random_model(dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "allowed"), [(jnp.float32, 1e-4), pytest.param(jnp.bfloat16, 0.25, marks=pytest.mark.gpu("hopper"))]
+    ("dtype", "cache_dtype", "allowed"),
+    [
+        (jnp.float32, None, 1e-4),
+        *(pytest.param(jnp.bfloat16, x, 0.25, marks=pytest.mark.gpu("hopper")) for x in (None, jnp.int8)),
+    ],
 )
-def test_requests_come_and_go_in_one_compiled_program(dtype, allowed):
+def test_requests_come_and_go_in_one_compiled_program(dtype, cache_dtype, allowed):
     """In bfloat16, rounding may choose among the likeliest tokens."""
     (config, params), rng = random_model(dtype), np.random.default_rng(1)
     sizes = zip(rng.integers(1, 150, 12), rng.integers(1, 30, 12), strict=True)
     requests = [serve.Request(rng.integers(50, size=length).tolist(), most) for length, most in sizes]
     with jax.default_matmul_precision("highest"):
-        server = serve.Server(config, params, slots=4, rows=80, context=180, pages=24)
-        server.pools = jax.tree.map(lambda x: x * jnp.nan, server.pools)
+        server = serve.Server(config, params, slots=4, rows=80, context=180, pages=24, cache_dtype=cache_dtype)
+        server.pools = jax.tree.map(lambda x: (x * jnp.nan).astype(x.dtype), server.pools)
         with jax.no_tracing():
             order = [requests.index(request) for request in server.serve(requests)]
         assert max(shortfalls(config, params, requests)) <= allowed

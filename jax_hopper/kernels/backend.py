@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 
@@ -19,3 +20,13 @@ class Backend[Spec, Config]:
     self_test: Callable[[Spec, Target, Config], str | None] = lambda *_: None  # What is wrong with it as built here.
     # A back end that is the fastest for one kind of call alone is passed over for any other, and owes no reason.
     applies: Callable[[Spec, Target], bool] = lambda *_: True
+
+    def after(self, prepare: Callable[[Spec, Target], Spec]) -> "Backend[Spec, Config]":
+        """The same back end, for calls that `prepare` must change first."""
+
+        def prepared(function: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda spec, target, *rest: function(prepare(spec, target), target, *rest)
+
+        names = "why_not", "config", "run", "self_test", "applies"
+        functions: dict[str, Any] = {name: prepared(getattr(self, name)) for name in names}
+        return dataclasses.replace(self, **functions)

@@ -23,16 +23,24 @@ class Op[Spec]:
 
 def _attention() -> Sequence[Backend[ForwardSpec, Any]]:
     from jax_hopper.kernels.attention.decode import backend as decode
+    from jax_hopper.kernels.attention.dequantizing import of_all_but_pages, of_query
     from jax_hopper.kernels.attention.materialized import backend as materialized
     from jax_hopper.kernels.attention.pack_gqa import around
     from jax_hopper.kernels.attention.portable import backend as portable
     from jax_hopper.kernels.attention.short import backend as short
     from jax_hopper.kernels.attention.sm90 import backend as sm90
+    from jax_hopper.kernels.attention.sm90.float8 import backend as float8
     from jax_hopper.kernels.attention.sm90.float32 import backend as float32
     from jax_hopper.kernels.attention.sm90.latent import backend as latent
 
-    specialised = latent.FORWARD, around(short.FORWARD), decode.FORWARD, around(materialized.FORWARD)
-    return *specialised, sm90.FORWARD, decode.FOR_FEW_TILES, around(float32.FORWARD), around(portable.FORWARD)
+    return (
+        float8.FORWARD,
+        *map(of_all_but_pages, (latent.FORWARD, around(short.FORWARD))),
+        of_query(decode.FORWARD),
+        *map(of_all_but_pages, (around(materialized.FORWARD), sm90.FORWARD)),
+        of_query(decode.FOR_FEW_TILES),
+        *map(of_all_but_pages, (around(float32.FORWARD), around(portable.FORWARD))),
+    )
 
 
 def _attention_tangent() -> Sequence[Backend[TangentSpec, Any]]:

@@ -20,12 +20,12 @@ from jax_hopper.toolchain import driver, stack, target
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.errors import ToolchainError
 
-_KERNELS = ("latent", "short", "decode", "materialized", "narrow", "hopper", "float32", "portable")
+_KERNELS = ("float8", "latent", "short", "decode", "materialized", "narrow", "hopper", "float32", "portable")
 # For each value of `implementation`, the back ends that it admits.
 _ADMITTED: dict[str | None, tuple[str, ...]] = {
     None: (*_KERNELS, "xla"),
     "triton": _KERNELS,
-    "hopper": ("latent", "decode", "narrow", "hopper"),
+    "hopper": ("float8", "latent", "decode", "narrow", "hopper"),
     "portable": ("decode", "portable"),
     "xla": (),
 }

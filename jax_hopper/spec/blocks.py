@@ -54,7 +54,9 @@ def _by_block(function: Callable[..., jax.Array], values: jax.Array, entries: ja
     return result
 
 
-def quantized(block: tuple[int, ...], dtype: Any, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+def quantized(
+    block: tuple[int, ...], dtype: Any, x: jax.Array, scale_type: Any = None
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The values, the scales and any zero points. Blocks at an edge may be partial."""
     blocked, inner = _in_blocks(x.astype(jnp.float32), block), tuple(range(1, 2 * x.ndim, 2))
     is_float = jnp.issubdtype(dtype, jnp.floating)
@@ -65,7 +67,7 @@ def quantized(block: tuple[int, ...], dtype: Any, x: jax.Array) -> tuple[jax.Arr
     else:
         least, step = -most, jnp.abs(blocked).max(inner, keepdims=True, initial=0) / most
     # Scales of the inputs' own dtype take the kernel one instruction. Float16 would lack the range for them.
-    stored = jnp.finfo(jnp.bfloat16 if x.dtype == jnp.bfloat16 and not is_float else jnp.float32)
+    stored = jnp.finfo(scale_type or (jnp.bfloat16 if x.dtype == jnp.bfloat16 and not is_float else jnp.float32))
     # XLA may skip the rounding of a cast.
     step = jax.lax.reduce_precision(jnp.maximum(step, float(stored.tiny)), stored.nexp, stored.nmant)
     step = jnp.where(jnp.isfinite(step), step, jnp.nan)

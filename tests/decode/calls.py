@@ -73,7 +73,7 @@ def ragged(page_size, lengths, counts, spare=3, **options):
     live, sinks = np.nonzero(is_live), options.get("sinks", -np.inf)
 
     def attend(query, **others):
-        rows = jnp.pad(query[live], [(0, spare), (0, 0), (0, 0)], constant_values=jnp.nan)
+        rows = jax.tree.map(lambda x: jnp.pad(x[live], [(0, spare), (0, 0), (0, 0)], constant_values=jnp.nan), query)
         return [
             jnp.full(is_live.shape + x.shape[1:], fill, x.dtype).at[live].set(x[: sum(counts)])
             for x, fill in zip(jax_hopper.ragged_paged_attention(rows, **others), (0, sinks), strict=True)

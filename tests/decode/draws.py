@@ -28,7 +28,7 @@ def _sinks(rng, heads):
 
 def contiguous(rng, implementation):
     queries, sizes = length(rng, 1, 16), draws.head_sizes(rng, implementation)
-    return _over_a_cache(rng, queries, sizes, draws.float_type(rng, implementation))
+    return over_a_cache(rng, queries, sizes, draws.float_type(rng, implementation))
 
 
 def few_queries(rng, implementation):
@@ -36,10 +36,10 @@ def few_queries(rng, implementation):
     dtype = draws.float_type(rng, implementation)
     is_wide = implementation != "hopper" and chance(rng, 0.4)
     sizes = draws.wide_sizes(rng, dtype) if is_wide else draws.head_sizes(rng, implementation)
-    return _over_a_cache(rng, length(rng, 17, 256), sizes, dtype)
+    return over_a_cache(rng, length(rng, 17, 256), sizes, dtype)
 
 
-def _over_a_cache(rng, queries, sizes, dtype):
+def over_a_cache(rng, queries, sizes, dtype):
     batch, keys, heads, key_heads = _shape(rng, queries, max(sizes))
     while True:
         options = draws.random_options(rng, batch, heads, queries, keys)
@@ -80,6 +80,15 @@ def paged(rng, implementation):
         ]
     shape = {"N": heads, "K": key_heads, "D": sizes[0], "Dv": sizes[1]}
     return calls.paged(page_size, lengths, queries, **shape, dtype=dtype, **options)
+
+
+def over_pages(rng, queries, sizes, dtype):
+    batch, keys, heads, key_heads = _shape(rng, queries, max(sizes))
+    lengths, options = _lengths_and_options(rng, batch, keys, heads)
+    page_size = one_of(rng, 8, 16, 48, 64, 256)
+    return calls.paged(
+        page_size, lengths, queries, N=heads, K=key_heads, D=sizes[0], Dv=sizes[1], dtype=dtype, **options
+    )
 
 
 def latent(rng, _):

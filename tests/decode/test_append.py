@@ -154,3 +154,24 @@ def test_bad_arguments_are_named(bad, error, message):
     sound = {"pages": normal(2, 4, 2, 8), "new": normal(1, 3, 2, 8), "page_table": [[0, 1]], "lengths": [5]}
     with pytest.raises(error, match=message):
         jax_hopper.append_pages(**sound | bad)
+
+
+@pytest.mark.parametrize(("dtype", "scale_type"), [(np.int8, F32), (E4M3, jnp.bfloat16)])
+def test_a_quantised_pool_gets_each_tokens_own_scale(dtype, scale_type, device):
+    (*_, old, table, lengths), new = drawn(0), normal(6, 7, 2, 8, dtype=F32) * 10.0 ** np.arange(-3, 4)[:, None, None]
+    pool = jax_hopper.quantize(old, (1, 8), dtype)
+    pool = jax_hopper.Quantized(pool.values, pool.scales.astype(scale_type))
+    got, want = append(pool, new, table, lengths), one_at_a_time(np.asarray(pool.dequantize()), new, table, lengths)
+    assert jax.tree.map(jax.typeof, got.parts()) == jax.tree.map(jax.typeof, pool.parts())
+    assert jax.tree.structure(got) == jax.tree.structure(pool)
+    step = np.abs(want).max(-1, keepdims=True) / (253 if dtype == np.int8 else 27)
+    assert (np.abs(got.dequantize() - want) <= step).all()
+
+
+def test_scales_for_each_head_stay_fixed_and_those_for_each_page_are_refused():
+    values, new = np.zeros((2, 2, 2, 3), np.int8), np.array([[[[1.3, -900, 900]] * 2]], F32)
+    pool = jax_hopper.Quantized(values, np.array([0.5, 2], F32).reshape(1, 1, 2, 1))
+    got = append(pool, new, ints([1]), ints(1))
+    assert got.dequantize()[1, 0].tolist() == [[1.5, -63.5, 63.5], [2, -254, 254]]
+    with pytest.raises(ValueError, match=r"need scales of shape \(2, 2, 2, 1\).* got \(2, 1, 2, 1\)"):
+        append(jax_hopper.Quantized(values, np.ones((2, 1, 2, 1), F32)), new, ints([1]), ints(1))

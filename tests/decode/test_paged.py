@@ -251,7 +251,7 @@ def test_only_xla_has_a_gradient():
         ({"query": normal(1, 4, 64)}, ValueError, r"Expected query \[B, T, N, D\], .* got query \(1, 4, 64\)"),
         ({"value_pages": normal(5, 8, 2, 64)}, ValueError, r"value_pages \(5, 8, 2, 64\)"),
         ({"query": normal(1, 1, 3, 64)}, ValueError, "3 heads of query must be a multiple of the 2"),
-        ({"query": normal(1, 1, 4, 64, dtype=E4M3)}, TypeError, "query must be one of .* got float8_e4m3fn"),
+        ({"query": normal(1, 1, 4, 64, dtype=jnp.float8_e4m3fnuz)}, TypeError, "query must be one of .* got .*fnuz"),
         ({"page_table": ints(0, 1)}, ValueError, r"page_table must have shape .* B = 1, got \(2,\)"),
         ({"page_table": normal(1, 3)}, TypeError, "page_table must be an array of integers"),
         ({"lengths": 20}, ValueError, r"lengths must have shape \[B\]"),

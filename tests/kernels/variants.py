@@ -63,11 +63,11 @@ def decode(T=1, S=4096, **options):
     return attention(T=T, S=S, wrt=(), **options)
 
 
-def paged(B=2, T=1, page_size=16, dtype=BF16, D=128, **options):
+def paged(B=2, T=1, page_size=16, dtype=BF16, D=128, op=jax_hopper.paged_attention, **options):
     pool = like(64, page_size, 2, D, dtype=dtype)
     tables = {"page_table": like(B, 32, dtype=I32), "lengths": like(B, dtype=I32)}
     query = like(B, T, 4, D)
-    return _variant(jax_hopper.paged_attention, query=query, key_pages=pool, value_pages=pool, **tables, **options)
+    return _variant(op, query=query, key_pages=pool, value_pages=pool, **tables, **options)
 
 
 def latent(B=2, N=128, D=576, **options):
@@ -129,6 +129,16 @@ def _tangent(*moving):
     return {"op": op, "wrt": ()}
 
 
+def _scaled(op, *names):
+    """The op, with a scale for each row of the named arguments."""
+
+    def scaled(**arguments):
+        own = {name: jax_hopper.Quantized(arguments[name], arguments[name][..., :1].astype(F32)) for name in names}
+        return op(**arguments | own)
+
+    return scaled
+
+
 def _masks(T=512, S=512):
     ranges, ids = (like(2, T, dtype=I32),) * 2, (like(2, T, dtype=I32), like(2, S, dtype=I32))
     return {"mask": like(2, 1, T, S, dtype=F32), "key_ranges": ranges, "segment_ids": ids}
@@ -179,6 +189,8 @@ _DROPOUT = {"dropout_rate": 0.1, "dropout_rng": like(2, dtype=jnp.uint32)}
 _LONG = {"B": 4, "T": 4096, "N": 16, "is_causal": True}
 _SCALES = {"a_scale": like(512, 1, dtype=F32), "b_scale": like(dtype=F32)}
 _PORTABLE = {"implementation": "portable"}
+_FLOAT8 = {"dtype": E4M3, "wrt": ()}
+_INT8 = {"dtype": jnp.int8, "op": _scaled(jax_hopper.paged_attention, "key_pages", "value_pages")}
 
 VARIANTS = {
     "attention, head size 64": attention(D=64, K=16, **_LONG),
@@ -242,6 +254,14 @@ VARIANTS = {
         **dict.fromkeys(("lengths", "query_lengths"), like(2, dtype=I32)),
     ),
     "prefill, portable": paged(T=256, page_size=20, dtype=jnp.float8_e5m2, key_scale=like(2), value_scale=like()),
+    "decode, int8 pages": paged(**_INT8),
+    "prefill, int8 pages": paged(T=256, **_INT8),
+    "prefill, int8 pages, portable": paged(T=256, **_INT8, **_PORTABLE),
+    "float8 attention": attention(T=24, S=8192, bias=like(8192), **_FLOAT8),
+    "float8 attention, everything": attention(
+        op=_scaled(_by_distance, *QKV), table=like(4, 100), **_scores(), **_DROPOUT, **_FLOAT8
+    ),
+    "float8 attention, largest scores": attention(return_max_logits=True, **_FLOAT8),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
     "matmul, few rows": matmul(16, 4096, 4096),
     "matmul, split K": matmul(768, 32768, 768),

@@ -24,6 +24,7 @@ from tests.matmul.cases import E4M3, E5M2
 from tests.mods.cases import CASES, learned, learned_arrays, relative
 from tests.mods.judge import Case
 from tests.node.trial import Trial
+from tests.quantization import attention as narrow
 from tests.quantization import cases as quantized
 
 MULTIPROCESSORS = 2
@@ -95,6 +96,12 @@ FAMILIES = {
         "ragged_batch": _hopper(ragged, 16, (200, 70, 40), (130, 1, 9), N=2, K=1, D=128),
         "widened": _hopper(paged, 16, (400, 70), T=140, N=2, K=1, D=128, stored=(E4M3, E5M2), scales=(0.7, 0.3)),
         "prefill_float8": _portable(paged, 20, (270,), T=70, N=2, stored=(E4M3, E4M3)),
+    },
+    "quantized_attention": {
+        "float8_pages": _hopper(lambda: narrow.float8(paged(48, (700, 70), T=140, N=2, K=1, D=128))),
+        "float8_by_token": _hopper(lambda: narrow.float8(_forward((1,), 140, 600, D=144), *[narrow.TOKEN] * 3)),
+        "int8_decoding": _hopper(lambda: narrow.cache(paged(16, (700, 0, 333), D=128))),
+        "int8_prefill": _hopper(lambda: narrow.cache(paged(16, (900, 70), T=140, N=2, K=1, D=128))),
     },
     "matmul": {
         "portable": _portable(products.matmul, (130, 263), (263, 264), **_EPILOGUE),

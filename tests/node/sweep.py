@@ -30,6 +30,8 @@ _KINDS = {
     "latent": (decoding.latent, {"hopper": 12}),
     "quantized": (quantized.product, {"hopper": 30}),
     "blocks": (quantized.block_scaled, {"hopper": 14}),
+    "cache": (quantized.cache, {"hopper": 16, "portable": 4}),
+    "float8": (quantized.float8_attention, {"hopper": 24}),
     "moe": (layers.moe, {"hopper": 14, "portable": 3}),
     "loss": (layers.loss, {"hopper": 14, "portable": 3}),
 }

@@ -13,6 +13,7 @@ from tests.attention.judge import random_call, random_tangent
 from tests.decode.calls import contiguous, latent, paged
 from tests.matmul.cases import E4M3, HUGE
 from tests.node.trial import Trial
+from tests.quantization import attention as narrow
 from tests.quantization import cases as quantized
 
 REPEATS = 200
@@ -64,6 +65,10 @@ CORNERS = {
     "short": attention(batch=(500,), T=40),
     "wide": attention(batch=(2,), D=512, is_causal=True),
     "float32": attention(D=128, is_causal=True, dtype=np.float32),
+    "float8": lambda: narrow.float8(contiguous(attention(D=128, is_causal=True)())),
+    "float8_by_token": lambda: narrow.float8(paged(48, uneven(16, 2000), T=500, N=8, D=256), *[narrow.TOKEN] * 3),
+    "int8_decoding": lambda: narrow.cache(paged(16, uneven(40, 2000), N=8, D=128)),
+    "int8_prefill": lambda: narrow.cache(paged(48, uneven(16, 2000), T=500, N=8, D=128)),
     **{name: quantized.HUGE[name] for name in ("int4_prefill", "int4_decode", "blocks_by_column")},
 }
 

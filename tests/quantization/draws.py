@@ -1,7 +1,9 @@
-"""Random products with quantised weights, which the Hopper kernel takes in place."""
+"""Random calls with quantised operands, which the Hopper kernels take in place."""
 
+from tests.decode import draws as decoding
 from tests.draws import chance, length, one_of
-from tests.quantization import cases
+from tests.quantization import attention, cases
+from tests.quantization.attention import HEAD, TENSOR, TOKEN
 from tests.quantization.cases import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, I4, I8, U4
 
 
@@ -30,3 +32,23 @@ def block_scaled(rng, _):
         sizes = rng.multinomial(rows, rng.dirichlet([0.5] * 4))[:3]
         call = cases.ragged((rows, k), sizes, (n, k), *format, transpose_rhs=True)
     return cases.in_float8(call, (one_of(rng, 1, 1, 128), 128))
+
+
+def _sizes(rng):
+    size = one_of(rng, 64, 128, 128, 256, 16 * length(rng, 1, 16))
+    return size, one_of(rng, size, size, 16 * length(rng, 1, 16))
+
+
+def _kinds(rng, count):
+    return [one_of(rng, TOKEN, TOKEN, HEAD, TENSOR) for _ in range(count)]
+
+
+def cache(rng, _):
+    queries = one_of(rng, length(rng, 1, 16), length(rng, 17, 300))
+    case = decoding.over_pages(rng, queries, _sizes(rng), one_of(rng, BF16, BF16, F16))
+    return attention.cache(case, one_of(rng, I8, I8, E4M3, E5M2), *_kinds(rng, 2), one_of(rng, F32, F32, BF16))
+
+
+def float8_attention(rng, _):
+    over = decoding.over_pages if chance(rng, 0.3) else decoding.over_a_cache
+    return attention.float8(over(rng, length(rng, 17, 400), _sizes(rng), BF16), *_kinds(rng, 3))

@@ -26,6 +26,7 @@ class ForwardParams(NamedTuple):
     query: PointerOperand
     key: PointerOperand
     value: PointerOperand
+    scales: pointers.TokenScales
     mask: BlockMask
     score_fn: ScoreFunction
     precision: tl.constexpr
@@ -42,7 +43,7 @@ def of(spec: ForwardSpec, target: Target, tile: tuple[int, int] | None) -> Forwa
     operands = pointers.qkv(options, inputs, inputs.batch, (None, None, padding.live_keys(summary, options, inputs)))
     query, key, value = (pointers.split(spec, x) for x in operands)
     return ForwardParams(
-        *(query, key, value),
+        *(query, key, value, pointers.token_scales(inputs, (key, value), inputs.batch)),
         block_mask.for_tiles(target, *masking, tile, transposed=False) if tile else block_mask.elementwise(*masking),
         score.function_of(options, inputs, inputs.batch),
         tl.constexpr(pointers.precision(spec)),
@@ -83,6 +84,8 @@ def scores(params: ForwardParams, pairs: tl.tuple, block: tl.tuple, queries: Loa
     bias = score.load_bias(params.score_fn, *pairs)
     products = pointers.product(params.key, queries, keys, params.precision)
     products *= score.key_scale_of(params.score_fn, pairs[0], pairs[1] // params.key.group_size)
+    if params.scales.key is not None:
+        products *= tl.trans(pointers.load_scales(params.scales.key, pairs[:2], block[0], products.shape[1]))
     return from_products(params, pairs, block, bias, products)
 
 

@@ -65,16 +65,13 @@ def pays(spec: Spec, _: Target) -> bool:
 
 def around[S: Spec](backend: Backend[S, Any], when: Callable[[S, Target], bool] = pays) -> Backend[S, Any]:
     """For kernels that know nothing of it: XLA packs their operands and unpacks their results."""
-
-    def on_packed(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda spec, target, *rest: function(_packed_spec(spec) if when(spec, target) else spec, target, *rest)
+    on_packed = backend.after(lambda spec, target: _packed_spec(spec) if when(spec, target) else spec)
 
     def run(spec: S, target: Target, config: Any) -> Mapping[str, jax.Array]:
-        results = on_packed(backend.run)(spec, target, config)
+        results = on_packed.run(spec, target, config)
         return {name: _unpacked(spec.inputs, name, x) for name, x in results.items()} if when(spec, target) else results
 
-    others: dict[str, Any] = {name: on_packed(getattr(backend, name)) for name in ("applies", "config", "self_test")}
-    return dataclasses.replace(backend, run=run, **others)
+    return dataclasses.replace(on_packed, run=run, why_not=backend.why_not)
 
 
 def _packed_spec[S: Spec](spec: S) -> S:

@@ -4,6 +4,7 @@ A head that is wider than a tile comes in parts. Products over the head loop ove
 has a CTA of its own, so registers and shared memory do not grow with the head.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -13,8 +14,9 @@ import triton.language as tl
 from jax.lax import Precision
 
 from jax_hopper.kernels.attention.lookups import per_position
+from jax_hopper.kernels.common import intrinsics
 from jax_hopper.kernels.common.strided import BatchMap, Strided, address, batch_map, divide, own_batch, strided
-from jax_hopper.spec.attention.params import Inputs, Options, Spec, is_inference, is_short
+from jax_hopper.spec.attention.params import Inputs, Options, Spec, is_by_token, is_inference, is_short
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
@@ -43,6 +45,11 @@ class PointerOperand(NamedTuple):
     width: tl.constexpr  # Of its tiles.
     stages: tl.constexpr = tl.constexpr(1)  # Of a loop over the parts.
     terms: tl.constexpr = tl.constexpr(1)  # Two if it is `split`: each head's high term, and then its low one.
+
+
+class TokenScales(NamedTuple):
+    key: PointerOperand | None
+    value: PointerOperand | None
 
 
 class LoadedTile(NamedTuple):
@@ -155,6 +162,18 @@ def qkv(
     )
 
 
+def token_scales(inputs: Inputs, operands: Sequence[PointerOperand], batch: tuple[int, ...]) -> TokenScales:
+    """For the key and the value. Each is an operand of one column, whose padding reads as zeros."""
+
+    def of(scale: jax.Array | None, own: PointerOperand) -> PointerOperand | None:
+        if scale is None or not is_by_token(scale):
+            return None
+        column = operand_of(scale[..., None], inputs.query, batch, None, own.pages)
+        return column._replace(live=own.live, width=tl.constexpr(1))
+
+    return TokenScales(*map(of, (inputs.key_scale, inputs.value_scale), operands))
+
+
 @triton.jit
 def between(operand: PointerOperand, batch: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tl.tuple:
     """One head of one sequence. Its rows outside those bounds read as zeros."""
@@ -188,6 +207,8 @@ def _load_part(
     if high.dtype == tl.float8e5:
         # Triton's cast to bfloat16 would make NaN and infinities finite.
         high = high.to(tl.float16)
+    elif high.dtype == tl.int8:
+        high = intrinsics.int8_to_float16(high)
     if operand.terms == 1:
         return LoadedTile(high, rows, exist, None)
     else:
@@ -234,6 +255,13 @@ def load(
 def load_at(operand: PointerOperand, place: tl.tuple, ROWS: tl.constexpr, is_partial: tl.tensor = True) -> LoadedTile:
     batch, row, head, part = place
     return load(operand, at(operand, batch, head), row, part, ROWS, is_partial)
+
+
+@triton.jit
+def load_scales(scales: PointerOperand, place: tl.tuple, row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A column of `token_scales`. `place` is the batch, the head and any bounds."""
+    head = at(scales, *place) if len(place) == 2 else between(scales, *place)
+    return load(scales, head, row, 0, ROWS).part.to(tl.float32)
 
 
 @triton.jit

@@ -47,7 +47,8 @@ class ScoreFunction(NamedTuple):
     bias: Bias | None
     sinks: Strided | None  # As scores.
     dropout: Dropout | None
-    key_scale: Strided | None
+    query_scale: Strided | None  # Its columns are the heads.
+    key_scale: Strided | None  # These two only if all of a head's tokens share one.
     value_scale: Strided | None
     mod: mods.Function | None
     is_batch_invariant: tl.constexpr
@@ -59,6 +60,10 @@ def bias_of(array: jax.Array | None, queries: int, keys: int, batch: tuple[int, 
     readable = array.dtype in (jnp.bfloat16, jnp.float16, jnp.float32)
     values = strided(array if readable else array.astype(jnp.float32), batch)
     return Bias(values, queries - 1, keys // values.alignment.value)
+
+
+def _head_scale(scale: jax.Array | None, batch: tuple[int, ...]) -> Strided | None:
+    return None if scale is None or params.is_by_token(scale) else per_head(scale.astype(jnp.float32), batch)
 
 
 def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> ScoreFunction:
@@ -79,7 +84,8 @@ def function_of(options: Options, inputs: Inputs, batch: tuple[int, ...]) -> Sco
     unit_log2, mod = unit(options, inputs) * LOG2E.value, mods.function_of(options.score_mod, inputs, batch)
     return ScoreFunction(
         *(unit_log2, options.fixed_scale, scale, is_product, softcap, bias, sinks, dropout),
-        *(per_head(inputs.key_scale, batch), per_head(inputs.value_scale, batch), mod),
+        None if inputs.query_scale is None else strided(inputs.query_scale.astype(jnp.float32)[..., None, :, :], batch),
+        *(_head_scale(inputs.key_scale, batch), _head_scale(inputs.value_scale, batch), mod),
         tl.constexpr(options.request.batch_invariant),
     )
 

@@ -25,6 +25,25 @@ def absolute(x: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
+def int8_code(word: str, low: str, high: str) -> str:
+    """Four int8 as two pairs of float16. Each byte becomes the mantissa of 1024, which one subtraction takes away."""
+    pairs = "".join(
+        f" prmt.b32 {pair}, raised, 0x64646464, {bytes}; sub.rn.f16x2 {pair}, {pair}, least;"
+        for pair, bytes in ((low, 0x4140), (high, 0x4342))
+    )
+    return f"{{ .reg .b32 raised, least; mov.b32 least, 0x64806480; xor.b32 raised, {word}, 0x80808080;{pairs} }}"
+
+
+@triton.jit
+def int8_to_float16(x: tl.tensor) -> tl.tensor:
+    """A cast is too slow to keep up with memory."""
+    if IS_AVAILABLE:
+        return tl.inline_asm_elementwise(int8_code("$2", "$0", "$1"), "=r,=r,r", [x], tl.float16, True, 4)
+    else:
+        return x.to(tl.float16)
+
+
+@triton.constexpr_function
 def _load_code(bits: int) -> str:
     return f"{{ .reg .b64 at; mad.wide.s32 at, $2, {bits // 8}, $1; ld.global.nc.b{bits} $0, [at]; }}"
 

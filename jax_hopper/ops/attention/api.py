@@ -11,15 +11,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.attention import arguments, fused, returns
+from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.spec.attention import params, xla
 
 _HOOKS_NEED_XLA = "no kernel can call qk_attn_weights_einsum or attn_weights_value_einsum."
 
 
 def attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: ArrayLike | Quantized,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -56,7 +57,8 @@ def attention(
     a float32 softmax. A query that sees no key gives zeros, zero gradients and a residual of `-inf`.
 
     Args:
-        query: `[*batch, T, N, D]`, with any number of batch axes.
+        query: `[*batch, T, N, D]`, with any number of batch axes. It, the key and the value may each be float8, or
+            `Quantized` to 8 bits. If all are `float8_e4m3fn`, float8 tensor cores are used and the output is bfloat16.
         key: `[*batch, S, K, D]`. Query head `n` reads key head `n // (N // K)`.
         value: `[*batch, S, K, Dv]`.
         bias: Real numbers that broadcast to `[*batch, N, T, S]`.
@@ -106,6 +108,8 @@ def attention(
     with_residual = checks.flag("return_residual", return_residual)
     einsums = xla.Einsums(qk_attn_weights_einsum, attn_weights_value_einsum)
     reason = options.refusal if einsums == xla.Einsums() else _HOOKS_NEED_XLA
+    if module is not None or einsums != xla.Einsums():
+        inputs = inputs.dequantized()
     if module is not None:
         sown_type = jnp.float32 if checks.flag("force_fp32_for_softmax", force_fp32_for_softmax) else inputs.query.dtype
         _sow(module, xla.softmax(options, params.with_mask_checked(inputs), einsums)[0].astype(sown_type))

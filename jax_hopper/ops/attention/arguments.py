@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_hopper.ops import checks, dispatch
-from jax_hopper.ops.attention import masks, mods, window
+from jax_hopper.ops.attention import masks, mods, scaled, window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec import precision
-from jax_hopper.spec.attention.params import MOST_SHORT_KEYS, Inputs, Options, is_decoding, lengths
+from jax_hopper.spec.attention.params import MOST_SHORT_KEYS, Inputs, Options, computed_type, is_decoding, lengths
 from jax_hopper.spec.precision import wide_type
 
 type Fields = dict[str, Any]
@@ -33,7 +33,8 @@ def checked(
     sides = given.is_causal, given.local_window_size
     fields |= window.fields(sizes, positions, *sides, given.query_offset, given.key_ranges)
     fields |= padding(sizes, given.query_seq_lengths, given.key_value_seq_lengths, given.segment_ids, given.mask)
-    fields |= scores(sizes, fields["query"].dtype, given.scale, given.softcap, given.bias, given.sinks)
+    dtype = computed_type(fields["query"])
+    fields |= scores(sizes, dtype, given.scale, given.softcap, given.bias, given.sinks)
     varying = typed.varying([field for field in fields.values() if isinstance(field, jax.Array)])
     fields |= dropout(
         sizes, varying, given.dropout_rng, given.dropout_rate, given.broadcast_dropout, given.deterministic
@@ -42,7 +43,7 @@ def checked(
         sizes, fields, positions, given.query_offset, score_mod=given.score_mod, mask_mod=given.mask_mod
     )
     fields["with_max_logits"] = checks.flag("return_max_logits", given.return_max_logits)
-    fields["precision"] = precision.settled(given.precision, fields["query"].dtype)
+    fields["precision"] = precision.settled(given.precision, dtype)
     fields |= {"reproducible": checks.flag("reproducible", given.reproducible), "request": request}
     options, inputs = separated(fields)
     if given.query_offset is None:
@@ -57,22 +58,24 @@ def separated(fields: Fields) -> tuple[Options, Inputs]:
 
 def operands(query: Any, key: Any, value: Any, dtype: Any) -> tuple[Fields, Sizes]:
     given = {"query": query, "key": key, "value": value}
-    arrays = {name: checks.floats(name, array) for name, array in given.items()}
-    shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+    arrays = {name: scaled.checked(name, array) for name, array in given.items()}
+    shapes = ", ".join(f"{name} {array.values.shape}" for name, array in arrays.items())
     for name in ("key", "value"):
-        arrays[name] = _batched_like(arrays["query"], arrays[name])
-    q, k, v = (array.shape for array in arrays.values())
+        arrays[name] = _batched_like(arrays["query"].values, arrays[name])
+    q, k, v = (array.values.shape for array in arrays.values())
     if len(q) < 3 or len(k) != len(q) or k[:-3] != q[:-3] or k[-1] != q[-1] or v[:-1] != k[:-1]:
         raise ValueError(
             f"Expected query [*batch, T, N, D], key [*batch, S, K, D] and value [*batch, S, K, Dv], got {shapes}."
         )
     check_heads(q, k, shapes)
-    common = jnp.result_type(*arrays.values()) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    common = scaled.common_type(*arrays.values()) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     if common not in DTYPES:
         source = "query, key and value" if dtype is None else "dtype"
         raise TypeError(f"{source} must be one of {', '.join(map(str, DTYPES))}, got {common}.")
-    sizes = Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1])
-    return {name: array.astype(common) for name, array in arrays.items()}, sizes
+    if dtype is not None or not scaled.are_float8(*arrays.values()):
+        # A cache stays narrow, for the kernels that read it so.
+        arrays |= {name: scaled.widened(x, common) for name, x in arrays.items() if name == "query" or not x.is_narrow}
+    return scaled.fields(**arrays), Sizes(q[:-3], q[-2], q[-3], k[-3], q[-1])
 
 
 def with_narrow_cache(options: Options, inputs: Inputs, key: Any, value: Any) -> Inputs:
@@ -81,15 +84,17 @@ def with_narrow_cache(options: Options, inputs: Inputs, key: Any, value: Any) ->
     is_decoded = is_decoding(queries, keys) and keys > MOST_SHORT_KEYS and not options.with_max_logits
     if inputs.query.dtype != jnp.float32 or not is_decoded:
         return inputs
-    given = {name: _batched_like(inputs.query, checks.floats(name, x)) for name, x in (("key", key), ("value", value))}
+    given = {"key": key, "value": value}
+    given = {name: _batched_like(inputs.query, scaled.checked(name, x)).values for name, x in given.items()}
     return inputs.updated({name: x for name, x in given.items() if x.dtype in (jnp.bfloat16, jnp.float16)})
 
 
-def _batched_like(query: jax.Array, array: jax.Array) -> jax.Array:
+def _batched_like(query: jax.Array, operand: scaled.Scaled) -> scaled.Scaled:
     """To `jax.nn`, an array with no batch axis is a batch of one."""
-    if {query.ndim, array.ndim} == {3, 4} and query.shape[:-3] + array.shape[:-3] == (1,):
-        return array.reshape(query.shape[:-3] + array.shape[-3:])
-    return array
+    batch = operand.values.shape[:-3]
+    if {query.ndim, operand.values.ndim} == {3, 4} and query.shape[:-3] + batch == (1,):
+        return jax.tree.map(lambda x: x.reshape(query.shape[:-3] + x.shape[len(batch) :]), operand)
+    return operand
 
 
 def check_heads(query: tuple[int, ...], key: tuple[int, ...], shapes: str) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jax_hopper.ops import backends, dispatch, records
 from jax_hopper.ops.attention import returns
-from jax_hopper.ops.attention.passes import QKV, AttentionPasses
+from jax_hopper.ops.attention.passes import AttentionPasses
 from jax_hopper.ops.transforms import derivatives, per_shard
 from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.ops.transforms.meshes.shard import Shard
@@ -99,7 +99,7 @@ def backward(
     if delta_error.LOGIT_GRADS in names:
         types[delta_error.LOGIT_GRADS] = params.saved_types(inputs, False)["log_sums"]
     # Kernels give these three for the whole batch, though `vmap` may have shared them.
-    whole = {name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in QKV}
+    whole = {name: x.update(shape=inputs.batch + x.shape[-3:]) for name, x in types.items() if name in params.QKV}
     grads = _backward(options, (inputs, saved, cotangents, {DQ_ACCUM: accum}), types | whole)
     return {name: sum_to(grads[name], like) for name, like in types.items()}
 
@@ -139,7 +139,7 @@ def _with_derivatives(options: Options, inputs: Inputs, wanted: Types) -> Arrays
     if options.page_size:
         name = options.request.function
         raise TypeError(f'The kernels of {name} have no derivatives. Pass implementation="xla" for them.')
-    return derivatives.differentiable(_Passes(options), inputs.widened().given(), tuple(wanted))
+    return derivatives.differentiable(_Passes(options), inputs.dequantized().given(), tuple(wanted))
 
 
 @dataclasses.dataclass(frozen=True)

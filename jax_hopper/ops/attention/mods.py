@@ -19,7 +19,7 @@ from jax_hopper.ops import checks, dispatch
 from jax_hopper.ops.attention import window
 from jax_hopper.ops.attention.sizes import Sizes
 from jax_hopper.ops.transforms.meshes import typed
-from jax_hopper.spec.attention.params import Derivative, Mod, operand_name
+from jax_hopper.spec.attention.params import Derivative, Mod, computed_type, operand_name
 from jax_hopper.spec.precision import wide_type
 from jax_hopper.spec.scalar import lowering
 from jax_hopper.spec.scalar.graph import GATHER, Graph, Table, UnsupportedError
@@ -78,7 +78,7 @@ class _Traced:
         if not callable(function):
             raise TypeError(f"{name} must be a function of {_SIGNATURES[name]}, got {type(function).__name__}.")
         self.name, self.function, self.sizes, self.query, self.indices = name, function, sizes, query, indices
-        self.dtype = wide_type(query.dtype) if name == "score_mod" else np.dtype(bool)
+        self.dtype = wide_type(computed_type(query)) if name == "score_mod" else np.dtype(bool)
         self.graph = Graph({_BATCH: math.prod(sizes.batch), _HEAD: sizes.heads})
         self.closed = self._jaxpr()
 

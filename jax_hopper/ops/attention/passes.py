@@ -12,7 +12,7 @@ from jax_hopper import checkpoint_policies
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.derivatives import Arrays
 from jax_hopper.spec.attention.params import (
-    DIFFERENTIABLE,
+    QKV,
     Cotangents,
     Inputs,
     Options,
@@ -21,8 +21,6 @@ from jax_hopper.spec.attention.params import (
     has_remainder,
     is_differentiable,
 )
-
-QKV = DIFFERENTIABLE[:3]
 
 
 @dataclasses.dataclass(frozen=True)

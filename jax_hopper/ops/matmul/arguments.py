@@ -1,6 +1,5 @@
 """Checks of the products' arguments. Each error names the argument, what was given and what is expected."""
 
-import functools
 import operator
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_hopper.ops import checks
+from jax_hopper.ops.quantization.constant import constant_parts, without_derivative
 from jax_hopper.ops.quantization.quantized import Parts, Quantized
 from jax_hopper.spec.blocks import NARROW_TYPES, dequantized
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, WRITTEN_TYPES, Inputs
@@ -16,10 +16,7 @@ from jax_hopper.spec.matmul.params import FLOAT8_TYPES, WRITTEN_TYPES, Inputs
 
 def operand(name: str, given: Any) -> Parts:
     if isinstance(given, Quantized):
-        message = (
-            f"{name} is Quantized and cannot be differentiated. Leave it out of the arguments that have gradients."
-        )
-        return jax.tree.map(functools.partial(_without_derivative, message), given.parts())
+        return constant_parts(name, given)
     array = checks.array(name, given, (jnp.number, jnp.bool_), "numbers")
     if array.dtype not in NARROW_TYPES:
         return Parts(array)
@@ -27,7 +24,7 @@ def operand(name: str, given: Any) -> Parts:
         f"{name} is {array.dtype.name.split('_')[0]} and cannot be differentiated, since its gradient would "
         "need a scale. Use jax_hopper.float8, a custom_vjp of your own, or jax.lax.stop_gradient."
     )
-    return Parts(_without_derivative(message, array))
+    return Parts(without_derivative(message, array))
 
 
 def operands(**given: Any) -> dict[str, Parts]:
@@ -49,20 +46,6 @@ def inputs_of(lhs: Parts, rhs: Parts, **others: Any) -> Inputs:
     return inputs._replace(
         block_scales=rhs.block_scales, zero_points=rhs.zero_points, lhs_block_scales=lhs.block_scales
     )
-
-
-def _without_derivative(message: str, array: jax.Array) -> jax.Array:
-    return _refusing(message, array) if jnp.issubdtype(array.dtype, jnp.floating) else array
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _refusing(message: str, array: jax.Array) -> jax.Array:
-    return array
-
-
-@_refusing.defjvp
-def _refuse_derivative(message: str, *_: Any) -> Any:
-    raise TypeError(message)
 
 
 def product_shape(names: tuple[str, str, str], lhs: tuple[int, ...], rhs: tuple[int, ...], transposed: bool) -> Any:

@@ -9,13 +9,14 @@ from jax.typing import ArrayLike
 from jax_hopper.ops import checks
 from jax_hopper.ops.attention import returns
 from jax_hopper.ops.paged import arguments, batch, ragged, rows
+from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.spec.attention import pages
 
 
 def paged_attention(
-    query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike | None,
+    query: ArrayLike | Quantized,
+    key_pages: ArrayLike | Quantized,
+    value_pages: ArrayLike | Quantized | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
@@ -41,13 +42,13 @@ def paged_attention(
 
     Args:
         query: `[B, T, N, D]`. Query `i` is token `lengths[b] - T + i`. A causal one gives zeros if that is negative.
-        key_pages: `[pages, page_size, K, D]`, in a float type that may be float8.
+        key_pages: `[pages, page_size, K, D]`, in a float type that may be float8, or `Quantized` to 8 bits.
         value_pages: `[pages, page_size, K, Dv]`, or None for a latent cache.
         page_table: `[B, pages_per_sequence]` integers: the page of each stretch of `page_size` tokens.
         lengths: `[B]` integers.
         value_size: For a latent cache, `Dv`. The values are the first so many columns of the keys.
         is_causal: If False, each query sees all of its sequence, wherever the query stands.
-        key_scale: For float8 pages, a scalar or `[K]`. A key is its stored value times this.
+        key_scale: For plain float8 pages, a scalar or `[K]`. A key is its stored value times this.
         value_scale: Likewise, for values. A latent cache has only `key_scale`, which serves for both.
         batch_invariant: Whether a query's results are the same bit for bit whatever else is in the batch, and however
             its sequence was cut into calls. It needs a GPU.
@@ -55,8 +56,8 @@ def paged_attention(
     The other arguments, the results and the errors are those of `attention`.
     """
     given, with_residual = SimpleNamespace(**locals()), checks.flag("return_residual", return_residual)
-    operands = arguments.operands(query, key_pages, value_pages, value_size, "B", "T")
-    count, queries = operands[0].shape[:2]
+    operands = arguments.operands(given, "B", "T")
+    count, queries = operands[0].values.shape[:2]
     table, held = arguments.sequences(page_table, lengths, count)
     whole = batch.Batch(*operands, table, held, held - queries, score_mod, mask_mod)
     options, inputs = batch.checked("paged_attention", given, whole)
@@ -65,9 +66,9 @@ def paged_attention(
 
 
 def ragged_paged_attention(
-    query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike | None,
+    query: ArrayLike | Quantized,
+    key_pages: ArrayLike | Quantized,
+    value_pages: ArrayLike | Quantized | None,
     page_table: ArrayLike,
     lengths: ArrayLike,
     query_lengths: ArrayLike,
@@ -102,9 +103,9 @@ def ragged_paged_attention(
             traced, a negative one counts as 0, and the rows of a sequence with too many are NaN.
     """
     given, with_residual = SimpleNamespace(**locals()), checks.flag("return_residual", return_residual)
-    operands = arguments.operands(query, key_pages, value_pages, value_size, "tokens")
+    operands = arguments.operands(given, "tokens")
     table, held = arguments.sequences(page_table, lengths)
-    rows.refuse_sharded(query=operands[0], page_table=table)
-    layout, is_contradicted = rows.checked(query_lengths, lengths, "query", len(operands[0]))
+    rows.refuse_sharded(query=operands[0].values, page_table=table)
+    layout, is_contradicted = rows.checked(query_lengths, lengths, "query", len(operands[0].values))
     whole = batch.Batch(*operands, table, held, held - layout.counts, score_mod, mask_mod)
     return returns.returned(ragged.attend(given, whole, layout, is_contradicted, with_residual), with_residual)

@@ -1,38 +1,49 @@
 """The public call that writes to a paged cache."""
 
+import dataclasses
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jax_hopper.ops import checks
+from jax_hopper.ops.attention.scaled import Scaled
 from jax_hopper.ops.paged import arguments, rows
+from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.ops.transforms.meshes import typed
+from jax_hopper.spec import blocks
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES
 
 
 def append_pages(
-    pages: ArrayLike,
+    pages: ArrayLike | Quantized,
     new: ArrayLike,
     page_table: ArrayLike,
     lengths: ArrayLike,
     query_lengths: ArrayLike | None = None,
     *,
     scale: ArrayLike | None = None,
-) -> jax.Array:
+) -> Any:
     """The pool with `new` written as the last tokens of each sequence. A donated pool is updated in place.
 
     A token is dropped if its position is negative or past the table's end, or if its entry names no page of the pool.
 
     Args:
-        pages: `[pages, page_size, K, D]`, in a float type that may be float8.
+        pages: `[pages, page_size, K, D]`, in a float type that may be float8, or `Quantized` to 8 bits. With scales of
+            `[pages, page_size, K, 1]`, each new token is quantised. Scales for the whole pool or each head stay fixed.
         new: Keys or values: `[B, T, K, D]`, or `[tokens, K, D]` with `query_lengths`.
         page_table: `[B, pages_per_sequence]` integers.
         lengths: `[B]` integers, which include the new tokens.
         query_lengths: As in `ragged_paged_attention`. A sequence with more than its length or its rows writes nothing.
-        scale: For float8 pages, a scalar or `[K]`. They store `new / scale`, saturated at their largest number.
+        scale: For plain float8 pages, a scalar or `[K]`. They store `new / scale`, saturated at their largest number.
     """
-    pool, tokens = arguments.pool("pages", pages), arguments.pool("new", new)
+    if isinstance(new, Quantized):
+        raise TypeError("new must be an array of floats, got a Quantized. A Quantized pool quantises it.")
+    own, tokens = arguments.operand("pages", pages), arguments.operand("new", new).values
+    pool = own.values
     axes = ("B", "T") if query_lengths is None else ("tokens",)
     if pool.ndim != 4 or tokens.shape[len(axes) :] != pool.shape[2:] or 0 in pool.shape[:2]:
         raise ValueError(
@@ -50,16 +61,23 @@ def append_pages(
         layout, is_contradicted = rows.checked(query_lengths, lengths, "new", len(tokens))
         sequence = jnp.where(rows.take(is_contradicted, layout.sequence, True), -1, layout.sequence)
         position = rows.take(held - layout.counts, sequence, 0) + layout.place
-    stored = _stored(tokens, pool.dtype, arguments.scale("", scale, pool))
     _refuse_unusable(checks.known(scale))
+    stored, scales = _stored(tokens, arguments.with_scale("", scale, own), pages)
     if table.size == 0:
-        return pool
+        return pages if isinstance(pages, Quantized) else pool
     column, slot = jnp.divmod(position, pool.shape[1])
     page = table.at[sequence, column].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
     # Or each thread of the scatter would compute them again, and go through every sequence to do so.
     page, slot = jax.lax.optimization_barrier((page, slot))
-    # Allowing for two tokens in one slot, XLA would store each number by an atomic loop.
-    return pool.at[page, slot].set(stored, unique_indices=True, mode="drop", wrap_negative_indices=False)
+
+    def written(old: ArrayLike, rows: jax.Array) -> jax.Array:
+        # Allowing for two tokens in one slot, XLA would store each number by an atomic loop.
+        return jnp.asarray(old).at[page, slot].set(rows, unique_indices=True, mode="drop", wrap_negative_indices=False)
+
+    if not isinstance(pages, Quantized):
+        return written(pool, stored)
+    scales = pages.scales if scales is None else written(pages.scales, scales)
+    return dataclasses.replace(pages, values=written(pool, stored), scales=scales)
 
 
 def _refuse_unusable(scale: np.ndarray | None) -> None:
@@ -68,11 +86,26 @@ def _refuse_unusable(scale: np.ndarray | None) -> None:
         raise ValueError(f"scale must be finite and not zero in float32, got {scale}.")
 
 
-def _stored(tokens: jax.Array, dtype: jnp.dtype, scale: jax.Array | None) -> jax.Array:
-    if dtype not in FLOAT8_TYPES:
-        return tokens.astype(dtype)
-    wide, most = tokens.astype(jnp.float32), float(jnp.finfo(dtype).max)
-    if scale is not None:
-        wide /= jax.lax.broadcast_to_rank(scale[..., None], wide.ndim)
+def _stored(tokens: jax.Array, pool: Scaled, given: Any) -> Scaled:
+    """With scales, [..., K, 1], if the pool has them for each token. It was `given` so."""
+    dtype, by_token = pool.values.dtype, (*pool.values.shape[:3], 1)
+    if not pool.is_narrow:
+        return Scaled(tokens.astype(dtype))
+    if isinstance(given, Quantized) and jnp.shape(given.scales) == by_token:
+        if given.scales.dtype not in (jnp.float32, jnp.bfloat16):
+            raise TypeError(f"The scales of each token must be float32 or bfloat16, got {given.scales.dtype}.")
+        block = (*[1] * (tokens.ndim - 1), tokens.shape[-1])
+        rounded = functools.partial(blocks.quantized, block, dtype, scale_type=given.scales.dtype)
+        return Scaled(*blocks.keeping_sharding(rounded, tokens)[:2])
+    wide = tokens.astype(jnp.float32)
+    if pool.scale is not None:
+        if pool.scale.shape[:2] != (1, 1):
+            raise ValueError(
+                f"Tokens that share a scale cannot be written one by one. Pages of shape {pool.values.shape} need "
+                f"scales of shape {by_token}, or one for each head or for all, got {jnp.shape(given.scales)}."
+            )
+        wide /= jax.lax.broadcast_to_rank(pool.scale[0, 0, :, None].astype(jnp.float32), wide.ndim)
+    is_float = dtype in FLOAT8_TYPES
+    most = float((jnp.finfo if is_float else jnp.iinfo)(dtype).max)
     # A cast would give NaN or infinity.
-    return jnp.clip(wide, -most, most).astype(dtype)
+    return Scaled(jnp.clip(wide if is_float else jnp.round(wide), -most, most).astype(dtype))

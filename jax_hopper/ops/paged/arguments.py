@@ -1,5 +1,6 @@
 """Checks the arguments of the calls on a paged cache."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -7,29 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_hopper.ops import checks
+from jax_hopper.ops.attention import scaled
 from jax_hopper.ops.attention.arguments import DTYPES, check_heads
+from jax_hopper.ops.attention.scaled import Scaled
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES
 
 
-def floats(name: str, given: Any, allowed: tuple[Any, ...] = DTYPES) -> jax.Array:
-    if (array := checks.floats(name, given)).dtype not in allowed:
-        raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, got {array.dtype}.")
-    return array
+def operand(name: str, given: Any) -> Scaled:
+    own, allowed = scaled.checked(name, given), DTYPES + FLOAT8_TYPES
+    if own.scale is None and own.values.dtype not in allowed:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, allowed))}, got {own.values.dtype}.")
+    return own
 
 
-def pool(name: str, given: Any) -> jax.Array:
-    return floats(name, given, DTYPES + FLOAT8_TYPES)
-
-
-def operands(
-    query: Any, key_pages: Any, value_pages: Any, value_size: Any, *axes: str
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def operands(given: SimpleNamespace, *axes: str) -> tuple[Scaled, Scaled, Scaled]:
     """`axes` are those of the query before its heads. The pages keep their types, since a cast would copy the cache."""
-    if (value_pages is None) == (value_size is None):
+    value_pages = given.value_pages
+    if (value_pages is None) == (given.value_size is None):
         raise ValueError("Give either value_pages or, for a latent cache, value_size with value_pages=None.")
-    query, key = floats("query", query), pool("key_pages", key_pages)
-    value = key if value_pages is None else pool("value_pages", value_pages)
-    q, k, v = query.shape, key.shape, value.shape
+    query, key = operand("query", given.query), operand("key_pages", given.key_pages)
+    value = key if value_pages is None else operand("value_pages", value_pages)
+    q, k, v = query.values.shape, key.values.shape, value.values.shape
     shapes = f"query {q}, key_pages {k}, value_pages {None if value_pages is None else v}"
     if len(q) != len(axes) + 2 or len(k) != 4 or k[-1] != q[-1] or v[:-1] != k[:-1] or 0 in k[:2]:
         raise ValueError(
@@ -37,7 +36,13 @@ def operands(
             f"[pages, page_size, K, Dv] with at least one slot, got {shapes}."
         )
     check_heads(q, k, shapes)
-    return query.astype(jnp.result_type(*(x for x in (query, key, value) if x.dtype not in FLOAT8_TYPES))), key, value
+    if value_pages is None and given.value_scale is not None:
+        raise ValueError("A latent cache takes no value_scale, since key_scale serves for its values too.")
+    key = with_scale("key_", given.key_scale, key)
+    value = key if value_pages is None else with_scale("value_", given.value_scale, value)
+    if not scaled.are_float8(query, key, value):
+        query = scaled.widened(query, scaled.common_type(query, key, value))
+    return query, key, value
 
 
 def value_size(given: Any, key_pages: jax.Array) -> int | None:
@@ -46,18 +51,6 @@ def value_size(given: Any, key_pages: jax.Array) -> int | None:
     if not 0 < (size := checks.whole_number("value_size", given)) <= key_pages.shape[-1]:
         raise ValueError(f"value_size must be from 1 to the {key_pages.shape[-1]} columns of key_pages, got {size}.")
     return size
-
-
-def scales(key_scale: Any, value_scale: Any, key: jax.Array, value: jax.Array | None) -> dict[str, jax.Array | None]:
-    """`value` is None for a latent cache."""
-    if value is None and value_scale is not None:
-        raise ValueError("A latent cache takes no value_scale, since key_scale serves for its values too.")
-    own = scale("key_", key_scale, key)
-    checked = {"key_scale": own, "value_scale": own if value is None else scale("value_", value_scale, value)}
-    for name, given in zip(checked, map(checks.known, (key_scale, value_scale)), strict=True):
-        if given is not None and not np.isfinite(given.astype(float)).all():
-            raise ValueError(f"{name} must be finite, got {given}.")
-    return checked
 
 
 def sequences(page_table: Any, lengths: Any, batch: int | None = None) -> tuple[jax.Array, jax.Array]:
@@ -69,11 +62,16 @@ def sequences(page_table: Any, lengths: Any, batch: int | None = None) -> tuple[
     return table, checks.shaped("lengths", checks.positions("lengths", lengths), (len(table),), "[B]")
 
 
-def scale(prefix: str, given: Any, pages: jax.Array) -> jax.Array | None:
-    """[1, K], or it broadcasts to that. The names of the scale and of its pages begin with `prefix`."""
+def with_scale(prefix: str, given: Any, pages: Scaled) -> Scaled:
+    """The names of the scale and of its pages begin with `prefix`."""
     if given is None:
-        return None
+        return pages
     name = f"{prefix}scale"
-    if pages.dtype not in FLOAT8_TYPES:
-        raise ValueError(f"{name} is for float8 pages, and {prefix}pages is {pages.dtype}.")
-    return checks.broadcastable(name, checks.reals(name, given).astype(jnp.float32), pages.shape[2:3], "[K]")[None]
+    if pages.scale is not None:
+        raise ValueError(f"{name} is for plain float8 pages, and {prefix}pages is Quantized, with scales of its own.")
+    if pages.values.dtype not in FLOAT8_TYPES:
+        raise ValueError(f"{name} is for float8 pages, and {prefix}pages is {pages.values.dtype}.")
+    scale = checks.broadcastable(name, checks.reals(name, given).astype(jnp.float32), pages.values.shape[2:3], "[K]")
+    if (known := checks.known(given)) is not None and not np.isfinite(known.astype(float)).all():
+        raise ValueError(f"{name} must be finite, got {known}.")
+    return pages._replace(scale=scale[None, None])

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.ops import checks, dispatch
-from jax_hopper.ops.attention import arguments, fused, mods, window
+from jax_hopper.ops.attention import arguments, fused, mods, scaled, window
+from jax_hopper.ops.attention.scaled import Scaled
 from jax_hopper.ops.attention.sizes import Sizes
-from jax_hopper.ops.paged.arguments import scales, value_size
+from jax_hopper.ops.paged.arguments import value_size
 from jax_hopper.spec import precision
 from jax_hopper.spec.attention import xla
-from jax_hopper.spec.attention.params import Inputs, Options, lengths, with_nan_where
+from jax_hopper.spec.attention.params import Inputs, Options, computed_type, lengths, with_nan_where
 
 
 class Batch(NamedTuple):
-    query: jax.Array
-    key_pages: jax.Array
-    value_pages: jax.Array
+    query: Scaled
+    key_pages: Scaled
+    value_pages: Scaled
     page_table: jax.Array
     lengths: jax.Array
     query_offset: jax.Array
@@ -32,23 +33,30 @@ class Batch(NamedTuple):
 def checked(function: str, given: SimpleNamespace, batch: Batch) -> tuple[Options, Inputs]:
     """`given` has the options of `paged_attention`."""
     query, key, value, table = batch[:4]
-    (count, queries, heads, size), page_size = query.shape, key.shape[1]
+    (count, queries, heads, size), page_size = query.values.shape, key.values.shape[1]
+    dtype = computed_type(query.values)
     sizes = Sizes((count,), heads, queries, table.shape[1] * page_size, size)
     is_invariant = checks.flag("batch_invariant", given.batch_invariant)
     fields = {
         "request": dispatch.request(function, given.implementation, is_invariant),
-        "query": query,
-        **{name: x.reshape(1, len(x) * page_size, *x.shape[2:]) for name, x in (("key", key), ("value", value))},
+        **scaled.fields(query=query, key=_in_a_row(key), value=_in_a_row(value)),
         **{"page_table": table, "page_size": page_size, "key_length": batch.lengths},
         **{"ragged_query": batch.ragged_query, "ragged_rows": batch.ragged_rows},
-        "value_size": value_size(given.value_size, key),
-        **scales(given.key_scale, given.value_scale, key, None if given.value_pages is None else value),
+        "value_size": value_size(given.value_size, key.values),
         **window.fields(sizes, None, given.is_causal, given.local_window_size, batch.query_offset, None),
-        **arguments.scores(sizes, query.dtype, given.scale, given.softcap, None, given.sinks),
-        **{"precision": precision.settled(None, query.dtype), "dropout_rate": 0.0, "reproducible": False},
+        **arguments.scores(sizes, dtype, given.scale, given.softcap, None, given.sinks),
+        **{"precision": precision.settled(None, dtype), "dropout_rate": 0.0, "reproducible": False},
     }
     fields |= mods.fields(sizes, fields, None, batch.query_offset, score_mod=batch.score_mod, mask_mod=batch.mask_mod)
     return arguments.separated(fields)
+
+
+def _in_a_row(pages: Scaled) -> Scaled:
+    """The slots of all pages, for the whole batch."""
+    values, scale = pages
+    if scale is not None and scale.shape[:2] != (1, 1):
+        scale = jnp.broadcast_to(scale, values.shape[:2] + scale.shape[2:])
+    return jax.tree.map(lambda x: x.reshape(1, len(x) * x.shape[1], *x.shape[2:]), Scaled(values, scale))
 
 
 def attend(options: Options, inputs: Inputs, with_residual: bool, is_broken: jax.Array) -> dict[str, jax.Array]:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 
+from jax_hopper.ops.attention.scaled import Scaled
 from jax_hopper.ops.paged import batch
 from jax_hopper.ops.paged.batch import Batch, where
 from jax_hopper.ops.paged.rows import Rows, take
@@ -28,8 +29,8 @@ def attend(
     is_broken |= pages.lacks_a_page(*steps)
     results = batch.attend(*steps, with_residual, is_broken)
     outputs = {name: _rows(name, results, rows.sequence) for name in results}
-    if most_prefills := min(len(counts), len(whole.query) // 2):
-        most_chunks = (len(whole.query) + most_prefills * (size - 1)) // size
+    if most_prefills := min(len(counts), len(whole.query.values) // 2):
+        most_chunks = (len(whole.query.values) + most_prefills * (size - 1)) // size
         chunks = Rows.of(jnp.where(counts > 1, -(-counts // size), 0), most_chunks)
         prefill = batch.checked(_FUNCTION, given, _chunks(whole, rows, chunks, size))
         is_broken = is_broken.at[chunks.sequence].max(pages.lacks_a_page(*prefill), mode="drop")
@@ -46,17 +47,24 @@ def _rows(name: str, outputs: dict[str, jax.Array], places: jax.Array) -> jax.Ar
 
 def _chunk_size(whole: Batch, is_latent: bool) -> int:
     """Enough to fill a tile. The heads of a GQA group share one, unless the call has a function."""
-    (tokens, heads, _), key_heads = whole.query.shape, whole.key_pages.shape[2]
+    (tokens, heads, _), key_heads = whole.query.values.shape, whole.key_pages.values.shape[2]
     group = 1 if whole.score_mod or whole.mask_mod or not heads else heads // key_heads
     # A smaller chunk would take the decode kernel. The latent kernel takes any, and computes each one's empty rows.
     smallest = 1 if is_latent else _SMALLEST_CHUNK
     return min(tokens, max(smallest, _TILE_ROWS >> (group - 1).bit_length()))
 
 
+def _queries(whole: Batch, places: jax.Array) -> Scaled:
+    values, scale = whole.query
+    if scale is not None:
+        scale = scale[None] if len(scale) == 1 else take(scale, places, 1)
+    return Scaled(take(values, places, 0), scale)
+
+
 def _steps(whole: Batch, rows: Rows, is_decoding: jax.Array) -> Batch:
-    query = take(whole.query, jnp.where(is_decoding, rows.starts, -1), 0)
+    query = _queries(whole, jnp.where(is_decoding, rows.starts, -1)[:, None])
     lengths = jnp.where(is_decoding, whole.lengths, 0)
-    return whole._replace(query=query[:, None], lengths=lengths, query_offset=lengths - 1)
+    return whole._replace(query=query, lengths=lengths, query_offset=lengths - 1)
 
 
 def _chunks(whole: Batch, rows: Rows, chunks: Rows, size: int) -> Batch:
@@ -67,11 +75,11 @@ def _chunks(whole: Batch, rows: Rows, chunks: Rows, size: int) -> Batch:
     counts, lengths = jnp.clip(own(rows.counts) - before, 0, size), own(whole.lengths)
     places = jnp.where(within < counts[:, None], (own(rows.starts) + before)[:, None] + within, -1)
     return _with_functions(whole, own(jnp.arange(len(rows.counts), dtype=jnp.int32)), lengths)._replace(
-        query=take(whole.query, places, 0),
+        query=_queries(whole, places),
         page_table=own(whole.page_table),
         lengths=lengths,
         query_offset=own(whole.query_offset) + before,
-        ragged_query=whole.query[None],
+        ragged_query=whole.query.values[None],
         ragged_rows=places,
     )
 

@@ -57,7 +57,7 @@ def ring_attention(
         given.dropout_rng = jax.random.fold_in(checks.prng_key("dropout_rng", given.dropout_rng), device)
     positions = functools.partial(order.positions, device)
     options, inputs = arguments.checked("ring_attention", given, positions, order.devices)
-    with_residual = checks.flag("return_residual", given.return_residual)
+    inputs, with_residual = inputs.dequantized(), checks.flag("return_residual", given.return_residual)
     if reason := dispatch.why_types_suit_no_kernel(inputs):
         raise ValueError(f"ring_attention cannot run: {reason}")
     schedule = RingSchedule.plan(axis_name, order, options, inputs)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.ops.attention import fused, merge, returns
-from jax_hopper.ops.attention.passes import QKV, AttentionPasses
+from jax_hopper.ops.attention.passes import AttentionPasses
 from jax_hopper.ops.ring.schedule import RingSchedule, travelling
 from jax_hopper.ops.transforms import derivatives
 from jax_hopper.ops.transforms.derivatives import Arrays
@@ -17,6 +17,7 @@ from jax_hopper.spec.attention import delta_error
 from jax_hopper.spec.attention.delta_error import LOGIT_GRADS
 from jax_hopper.spec.attention.params import (
     DQ_ACCUM,
+    QKV,
     Cotangents,
     Inputs,
     Options,

@@ -1,5 +1,7 @@
 """A paged cache, in plain JAX. Keys and values are [*ones, pages * page_size, heads, size], shared by the batch."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 
@@ -34,8 +36,19 @@ def lacks_a_page(options: Options, inputs: Inputs) -> jax.Array:
     return (inputs.given()["key_length"] > lengths(options, inputs)[1]) | (is_seen & ~exists).any(-1)
 
 
-def gather(array: jax.Array, table: jax.Array, page_size: int, positions: jax.Array) -> jax.Array:
-    """The rows at `positions`, [*batch, count], of each sequence. Those with no live page are zeros."""
-    pages = jnp.take_along_axis(table, positions // page_size, -1, mode="fill", fill_value=-1)[..., None, None]
-    rows = pages * page_size + (positions % page_size)[..., None, None]
-    return jnp.where(pages < 0, jnp.zeros((), array.dtype), jnp.take_along_axis(array, rows, -3, mode="clip"))
+def by_sequence(options: Options, inputs: Inputs, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Each sequence's own rows of arrays that have one for each slot. Those with no live page are zeros."""
+    if options.page_size is None:
+        return dict(arrays)
+    table, size = live_table(options, inputs)[..., None], options.page_size
+    slots = jnp.where(
+        table < 0, -1, table * size + jax.lax.broadcasted_iota(jnp.int32, (*table.shape[:-1], size), table.ndim - 1)
+    )
+    slots = jax.lax.collapse(slots, -2)
+
+    def gather(array: jax.Array) -> jax.Array:
+        rows = jnp.expand_dims(slots, range(slots.ndim, array.ndim))
+        taken = jnp.take_along_axis(array, rows, slots.ndim - 1, mode="clip")
+        return jnp.where(rows < 0, jnp.zeros((), array.dtype), taken)
+
+    return {name: gather(x) for name, x in arrays.items()}

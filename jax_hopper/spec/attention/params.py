@@ -1,7 +1,7 @@
 """What every implementation of attention is given, once the public arguments have been checked."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax_hopper.spec.precision import wide_type
 from jax_hopper.spec.request import Request
 from jax_hopper.spec.scalar.program import Program
+
+QKV = ("query", "key", "value")
 
 
 class Derivative(NamedTuple):
@@ -95,6 +97,8 @@ class Inputs(NamedTuple):
     key_noise: jax.Array | None = None
     # For a paged cache, whose key and value hold the slots of all pages in a row.
     page_table: jax.Array | None = None
+    # For arrays of 8 bits: what multiplies each row. The query has 8 bits only if all three are float8_e4m3fn.
+    query_scale: jax.Array | None = None
     key_scale: jax.Array | None = None
     value_scale: jax.Array | None = None
     # For chunks of a ragged batch: the array that `query` was gathered from, and each query's row in it, or -1. A
@@ -116,9 +120,20 @@ class Inputs(NamedTuple):
     def updated(self, arrays: Mapping[str, jax.Array]) -> "Inputs":
         return Inputs.of({**self.given(), **arrays})
 
-    def widened(self) -> "Inputs":
-        """A cache may be narrower than the query."""
-        return self._replace(key=self.key.astype(self.query.dtype), value=self.value.astype(self.query.dtype))
+    def dequantized(self, names: Sequence[str] = QKV) -> "Inputs":
+        """With those arrays' true values, in `dtype`."""
+        arrays: dict[str, Any] = {}
+        for name in names:
+            array, scale = getattr(self, name), getattr(self, f"{name}_scale")
+            arrays |= {name: true_values(array, scale, self.dtype), f"{name}_scale": None}
+        if "query" in names and self.query.dtype != self.dtype:
+            arrays["ragged_query"] = None
+        return self._replace(**arrays)
+
+    @property
+    def dtype(self) -> Any:
+        """Of the output."""
+        return computed_type(self.query)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -142,8 +157,9 @@ AXES = {
     "query_noise": ("heads", "queries"),
     "key_noise": ("keys",),
     "page_table": ("pages",),
-    "key_scale": ("heads",),
-    "value_scale": ("heads",),
+    "query_scale": ("queries", "heads"),
+    "key_scale": ("keys", "heads"),
+    "value_scale": ("keys", "heads"),
     "ragged_query": ("tokens", "heads", "size"),
     "ragged_rows": ("queries",),
 }
@@ -153,7 +169,7 @@ RESULT_AXES = {
     **dict.fromkeys(("residual", "residual_grad"), ("queries", "heads")),
     **dict.fromkeys(("log_sums", "shifts", "max_logits"), ("heads", "queries")),
 }
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+DIFFERENTIABLE = (*QKV, "bias", "sinks", "scale")
 # Only a scale between these may join the exponent's factor.
 LEAST_UNIT, MOST_UNIT = 1e-20, 1e20
 MOST_SHORT_KEYS = 128
@@ -171,6 +187,25 @@ def axes_of(name: str) -> tuple[str, ...]:
 
 def is_differentiable(name: str, array: jax.Array) -> bool:
     return name in DIFFERENTIABLE or (name.startswith("score_mod") and jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def computed_type(query: jax.Array) -> Any:
+    return query.dtype if query.dtype.itemsize > 1 else jnp.dtype(jnp.bfloat16)
+
+
+def true_values(array: jax.Array, scale: jax.Array | None, dtype: Any) -> jax.Array:
+    if scale is None:
+        return array.astype(dtype)
+    return (array.astype(wide_type(dtype)) * scale.astype(wide_type(dtype))[..., None]).astype(dtype)
+
+
+def is_by_token(scale: jax.Array | None) -> bool:
+    return scale is not None and scale.shape[-2] != 1
+
+
+def token_scales(inputs: Inputs) -> dict[str, jax.Array]:
+    """Those of the keys and of the values that differ between tokens."""
+    return {name: x for name, x in inputs.given().items() if name in ("key_scale", "value_scale") and is_by_token(x)}
 
 
 def lengths(options: Options, inputs: Inputs) -> tuple[int, int]:
@@ -223,7 +258,7 @@ def has_remainder(inputs: Inputs) -> bool:
     the values once the output is taken away. That mean divides by the sum of the very weights that were multiplied,
     rounding and all, which keeps what the values have in common exact.
     """
-    return inputs.query.dtype.itemsize == 2
+    return inputs.dtype.itemsize == 2
 
 
 # Float16 lacks the range.
@@ -364,7 +399,7 @@ def is_inference(spec: Spec) -> bool:
 
 
 def saved_types(inputs: Inputs, with_remainder: bool) -> dict[str, jax.ShapeDtypeStruct]:
-    batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.query.dtype
+    batch, (length, heads, _), dtype = inputs.batch, inputs.query.shape[-3:], inputs.dtype
     per_query = jax.ShapeDtypeStruct((*batch, heads, length), wide_type(dtype))
     output = jax.ShapeDtypeStruct((*batch, length, heads, inputs.value.shape[-1]), dtype)
     remainder = {"remainder": output.update(dtype=REMAINDER_TYPE)} if with_remainder else {}

@@ -37,7 +37,7 @@ def forward(
     options: Options, inputs: Inputs, einsums: Einsums = _PLAIN, with_remainder: bool = False
 ) -> params.Outputs:
     """Only the backward pass of a part reads the remainder, and the weights of a part are not rounded."""
-    inputs = params.with_mask_checked(_unpaged(options, inputs).widened())
+    inputs = params.with_mask_checked(_widened(_unpaged(options, inputs)))
     outputs = functools.partial(_outputs, einsums=einsums, with_remainder=with_remainder)
     # A hook may keep state, or take a scale from its whole operands.
     return params.Outputs(
@@ -67,10 +67,14 @@ def _outputs(options: Options, inputs: Inputs, einsums: Einsums, with_remainder:
 def _unpaged(options: Options, inputs: Inputs) -> Inputs:
     if options.page_size is None:
         return inputs
-    table = pages.live_table(options, inputs)
-    positions = jnp.arange(params.lengths(options, inputs)[1], dtype=jnp.int32).reshape(*[1] * len(inputs.batch), -1)
-    key, value = (pages.gather(x, table, options.page_size, positions) for x in inputs[1:3])
-    return inputs._replace(key=key, value=value, page_table=None)
+    pooled = {"key": inputs.key, "value": inputs.value, **params.token_scales(inputs)}
+    return inputs.updated(pages.by_sequence(options, inputs, pooled))._replace(page_table=None)
+
+
+def _widened(inputs: Inputs) -> Inputs:
+    """A scale for a whole head is left to the scores or the output, which spares a rounding."""
+    inputs = inputs.dequantized(["query", *(name.removesuffix("_scale") for name in params.token_scales(inputs))])
+    return inputs._replace(key=inputs.key.astype(inputs.dtype), value=inputs.value.astype(inputs.dtype))
 
 
 def run_forward(spec: ForwardSpec) -> dict[str, jax.Array]:
@@ -187,7 +191,7 @@ def _scores(options: Options, inputs: Inputs, einsums: Einsums) -> tuple[jax.Arr
         scores = _einsum(options, "...tkgd,...skd->...kgts", _group(query, -2, key), key)
         scores = scores.reshape(*scores.shape[:-4], heads, *scores.shape[-2:])
     if inputs.key_scale is not None:
-        scores *= _repeat_heads(inputs.key_scale[..., None].astype(wide), heads)[..., None]
+        scores *= _repeat_heads(inputs.key_scale.mT.astype(wide), heads)[..., None]
     if options.softcap is None:
         scores *= scale / unit
     else:
@@ -219,7 +223,7 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
         output = _einsum(options, "...kgts,...skd->...tkgd", _group(weights, -3, value), value)
         output = output.reshape(*output.shape[:-3], heads, value.shape[-1])
     if inputs.value_scale is not None:
-        output *= _repeat_heads(inputs.value_scale[..., None, :, None].astype(output.dtype), heads)
+        output *= _repeat_heads(inputs.value_scale[..., None].astype(output.dtype), heads)
     return jnp.where(live_queries, output, jax.lax.stop_gradient(output))
 
 

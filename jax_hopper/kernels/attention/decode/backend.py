@@ -68,7 +68,8 @@ def _params(spec: ForwardSpec, config: heuristics.DecodeConfig) -> kernels.Decod
     in_float16 = is_float8 and inputs.query.dtype == jnp.bfloat16 and pointers.parts(key) == 1
     constants = config.block_m, config.block_n, pointers.parts(value), in_float16, pointers.precision(spec)
     bounds, score_fn = ranges.bounds(options, inputs), score.function_of(options, inputs, batch)
-    return kernels.DecodeParams(query, key, value, bounds, mask, segments, score_fn, *map(tl.constexpr, constants))
+    operands = query, key, value, pointers.token_scales(inputs, (key, value), batch)
+    return kernels.DecodeParams(*operands, bounds, mask, segments, score_fn, *map(tl.constexpr, constants))
 
 
 def _run(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> dict[str, jax.Array]:

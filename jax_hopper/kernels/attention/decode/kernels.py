@@ -16,11 +16,14 @@ from jax_hopper.kernels.attention.split_kv import ranges
 from jax_hopper.kernels.attention.split_kv.ranges import Bounds, Plan
 from jax_hopper.kernels.common.strided import Strided, address, divide
 
+_LEAST_SCALE = tl.constexpr(2.0**-120)
+
 
 class DecodeParams(NamedTuple):
     query: PointerOperand
     key: PointerOperand
     value: PointerOperand
+    scales: pointers.TokenScales
     bounds: Bounds
     dense_mask: Strided | None
     segments: tuple[Strided, Strided] | None
@@ -38,6 +41,11 @@ def _in_float16(queries: LoadedTile) -> tuple[LoadedTile, tl.tensor]:
     wide = queries.part.to(tl.float32)
     powers, inverses = score.float16_powers(tl.max(tl.abs(wide), 1, keep_dims=True))
     return LoadedTile((wide * inverses).to(tl.float16), queries.rows, queries.exist, None), powers
+
+
+@triton.jit
+def _scales(scales: PointerOperand, place: tl.tuple, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.trans(pointers.load_scales(scales, place, first, COLUMNS))
 
 
 @triton.jit
@@ -84,6 +92,9 @@ def _attend(
     row_max = tl.full([params.block_m, 1], float("-inf"), tl.float32)
     row_sum = tl.zeros([params.block_m, 1], tl.float32)
     acc = tl.zeros([params.block_m, params.value.width], tl.float32)
+    if params.scales.value is not None:
+        # The sums are in units of the largest scale so far, which keeps the scaled weights in float16's range.
+        largest = tl.full([1, 1], _LEAST_SCALE, tl.float32)
     for step in range(steps[0], steps[1]):
         first = (start // params.block_n + step) * params.block_n
         columns = first + tl.arange(0, params.block_n)[None, :]
@@ -94,6 +105,8 @@ def _attend(
         place = (sequence, heads, positions, columns)
         bias = score.load_bias(params.score_fn, *place)
         products = pointers.product(params.key, queries, keys, params.precision) * factors
+        if params.scales.key is not None:
+            products *= _scales(params.scales.key, (sequence, first_head, start, stop), first, params.block_n)
         visible = _allowed(params, place, (own_start <= columns) & (columns < own_stop))
         scores = score.modified(params.score_fn, place, score.apply(params.score_fn, scale, products, bias)[0])
         scores = tl.where(visible, scores, float("-inf"))
@@ -101,7 +114,15 @@ def _attend(
         row_max, row_sum = state[:2]
         if params.score_fn.dropout is not None:
             weights = tl.where(score.is_kept(params.score_fn.dropout, *place), weights, 0.0)
+        if params.scales.value is not None:
+            scales = _scales(params.scales.value, (sequence, first_head, start, stop), first, params.block_n)
+            earlier, largest = largest, tl.maximum(largest, tl.max(tl.abs(scales), 1, keep_dims=True))
+            inverse = 1.0 / largest
+            weights *= scales * inverse
+            rescale *= tl.where(earlier == largest, 1.0, earlier * inverse)
         acc = tl.dot(weights.to(values.dtype), values, acc * rescale, input_precision=params.precision)
+    if params.scales.value is not None:
+        acc *= largest
     rows = (slot.to(tl.int64) * params.query.length + positions) * params.query.heads + heads
     width = part * params.value.width + tl.arange(0, params.value.width)[None, :]
     tl.store(partial[0] + rows * params.value.size + width, acc * 2.0**-LIFT, exist & (width < params.value.size))

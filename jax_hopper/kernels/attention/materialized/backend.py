@@ -16,7 +16,7 @@ from jax_hopper.kernels.attention.materialized.chunks import Arrays, Chunk
 from jax_hopper.kernels.attention.summaries import summarise
 from jax_hopper.kernels.backend import Backend
 from jax_hopper.spec.attention import delta_error, dq_accum
-from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, lengths
+from jax_hopper.spec.attention.params import BackwardSpec, ForwardSpec, Spec, lengths, token_scales
 from jax_hopper.toolchain import launch
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
@@ -42,7 +42,7 @@ class MaterializedConfig:
 def _applies(spec: Spec, target: Target) -> bool:
     """Few queries would leave most of each block empty. No GPU but Hopper was timed."""
     has_queries = spec.inputs.query.shape[-3] > _BLOCK // 4 and not spec.options.request.batch_invariant
-    return pointers.is_wide(spec) and has_queries and target.has(Feature.WGMMA)
+    return pointers.is_wide(spec) and has_queries and not token_scales(spec.inputs) and target.has(Feature.WGMMA)
 
 
 def score_depth(spec: Spec) -> int:

@@ -36,6 +36,9 @@ def portable_attention_forward(
         pairs = (batch, head, rows, first + tl.arange(0, BLOCK_N)[None, :])
         keys = pointers.load(params.key, key_head, first, part, BLOCK_N)
         values = pointers.load(params.value, value_head, first, part, BLOCK_N, is_partial)
+        if params.scales.value is not None:
+            scaled = values.part.to(tl.float32) * pointers.load_scales(params.scales.value, pairs[:2], first, BLOCK_N)
+            values = pointers.LoadedTile(scaled.to(DTYPE), values.rows, values.exist, None)
         scores = forward_params.scores(params, pairs, (first, is_partial), queries, keys)
         if max_logits is not None:
             largest = tl.maximum(largest, tl.max(scores, 1))

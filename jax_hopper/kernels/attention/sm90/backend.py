@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax_hopper.kernels.attention import pack_gqa
 from jax_hopper.kernels.attention.sm90 import backward_launch, forward_launch, heuristics, self_test, tangent_launch
 from jax_hopper.kernels.backend import Backend
-from jax_hopper.spec.attention.params import Spec
+from jax_hopper.spec.attention.params import Spec, is_by_token
 from jax_hopper.toolchain.architectures import Feature
 from jax_hopper.toolchain.target import Target
 
@@ -24,9 +24,11 @@ def _why_not(spec: Spec, _: Target) -> str | None:
     if any(x.shape[-1] % 8 or x.shape[-1] > 256 for x in (query, value)):
         return f"takes head sizes that are multiples of 8 up to 256, got {query.shape[-1]} and {value.shape[-1]}"
     if options.page_size and not (key.dtype == value.dtype == query.dtype or key.itemsize == value.itemsize == 1):
-        return f"takes pages that are both float8 or both {query.dtype}, got {key.dtype} and {value.dtype}"
+        return f"takes pages that both have 8 bits or are both {query.dtype}, got {key.dtype} and {value.dtype}"
     if options.page_size and any(x.shape[-1] * x.itemsize % 16 for x in (key, value)):
-        return f"takes float8 heads whose sizes are multiples of 16, got {key.shape[-1]} and {value.shape[-1]}"
+        return f"takes 8-bit heads whose sizes are multiples of 16, got {key.shape[-1]} and {value.shape[-1]}"
+    if options.request.batch_invariant and is_by_token(spec.inputs.value_scale):
+        return "has no batch_invariant with a scale for each token's value"
     if options.page_size and options.page_size % 8:
         return f"takes only pages of a multiple of 8 slots, got {options.page_size}"
     return None

@@ -26,7 +26,7 @@ class ForwardConfig:
     reads_once: bool = False  # Each key and value, which L2 then evicts first.
     packs_gqa: bool = False
     splits: int = 1  # Of each tile's blocks of keys.
-    narrow_stages: int = 0  # Of float8 keys and values, which are widened into the others.
+    narrow_stages: int = 0  # Of 8-bit keys and values, which are widened into the others.
 
     @property
     def block_m(self) -> int:
@@ -63,6 +63,26 @@ class ForwardConfig:
 
         narrower = replace(self, most_output_width=self.output_width // 2)
         return next(filter(fits, (self, narrower)), replace(narrower, q_stages=1))
+
+
+@dataclass(frozen=True)
+class Float8Config(ForwardConfig):
+    """Only the values have narrow stages, from which they are transposed."""
+
+    transposed_stages: int = 2
+    part_width: int = 128  # Columns of the values in one product.
+    ping_pong: bool = True
+
+    @property
+    def shared_memory(self) -> int:
+        per_query = self.q_stages * self.key_width + 2 * self.output_width
+        values = self.narrow_stages * self.value_width + self.transposed_stages * (self.value_width + 8)
+        return self.block_m * per_query + self.block_n * (self.kv_stages * self.key_width + values)
+
+    @property
+    def by_key_stages(self) -> int:
+        """Vectors come with the values of the step before theirs."""
+        return int(next_power_of_2(self.narrow_stages + self.transposed_stages + 1))
 
 
 @dataclass(frozen=True)

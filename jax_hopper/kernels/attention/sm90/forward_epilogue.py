@@ -37,16 +37,16 @@ class Epilogue:
             rounded = gl.convert_layout(gl.max(acc[1], 1), fragments.PER_ROW, assert_trivial=True)
             row_sum = rounded + constant * unmultiplied
             factors += (gl.where(row_sum == 0, 0.0, gl.fdiv(constant * gain, row_sum)),)
-        self._write_columns(tile, CONSUMER, 0, acc[0], factors)
+        self.write_columns(tile, CONSUMER, 0, acc[0], factors)
 
     @gluon.jit
-    def _write_columns(
+    def write_columns(
         self, tile: WorkTile, CONSUMER: gl.constexpr, COLUMN: gl.constexpr, acc: gl.tensor, factors: gl.tuple
     ) -> None:
         if acc.shape[1] > self.staging.shape[2]:
             left, right = fragments.halves(acc)
-            self._write_columns(tile, CONSUMER, COLUMN, left, factors)
-            self._write_columns(tile, CONSUMER, COLUMN + left.shape[1], right, factors)
+            self.write_columns(tile, CONSUMER, COLUMN, left, factors)
+            self.write_columns(tile, CONSUMER, COLUMN + left.shape[1], right, factors)
         else:
             staging = self.staging.index(CONSUMER)
             place = (tile.batch, tile.head) + coordinates(self.arrays[0], tile.row) + (COLUMN,)

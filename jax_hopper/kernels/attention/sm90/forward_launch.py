@@ -1,4 +1,4 @@
-"""How the forward kernel is launched."""
+"""How the forward kernels are launched."""
 
 import dataclasses
 from typing import Any
@@ -9,7 +9,7 @@ from triton import cdiv
 from triton.language import constexpr
 
 from jax_hopper.kernels.attention import block_mask, dense_mask, pack_gqa, padding, results, score
-from jax_hopper.kernels.attention.sm90 import combine, mod_vectors, operands, promotion, schedule, vectors
+from jax_hopper.kernels.attention.sm90 import combine, mod_vectors, operands, promotion, schedule, token_scales, vectors
 from jax_hopper.kernels.attention.sm90.config import ForwardConfig
 from jax_hopper.kernels.attention.sm90.forward import hopper_attention_forward
 from jax_hopper.kernels.attention.summaries import Summary, summarise
@@ -25,7 +25,9 @@ def _argument_bytes(arguments: Any) -> int:
     return sum(4 if isinstance(x, int | float) else 12 * isinstance(x, jax.Array) for x in jax.tree.leaves(arguments))
 
 
-def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, jax.Array]:
+def run(
+    spec: ForwardSpec, target: Target, config: ForwardConfig, kernel: Any = hopper_attention_forward
+) -> dict[str, jax.Array]:
     options, inputs = spec.options, spec.inputs
     if options.page_size:
         inputs = inputs._replace(page_table=pages.live_table(options, inputs))
@@ -34,15 +36,17 @@ def run(spec: ForwardSpec, target: Target, config: ForwardConfig) -> dict[str, j
     own = None if config.packs_gqa or is_combined else summary
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
     live = padding.live_keys(own or summary._replace(packed=None), options, inputs)
+    inputs, scales = token_scales.as_vectors(options, inputs, live)
     if is_combined:
         # The splits are a further batch axis, along which the inputs are the same.
         batch = (*inputs.batch, config.splits)
-        inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
-        partial = _launch(spec._replace(inputs=inputs), target, config, None, live, batch)
+        arrays = inputs._replace(sinks=None), live, scales
+        inputs, live, scales = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), arrays)
+        partial = _launch(kernel, spec._replace(inputs=inputs), target, config, None, live, scales, batch)
         written = {"max_logits": partial.pop("max_logits").max(-3)} if options.with_max_logits else {}
         written |= combine.combine(spec, target, Saved(**partial))
     else:
-        written = _launch(spec._replace(inputs=inputs), target, config, own, live, inputs.batch)
+        written = _launch(kernel, spec._replace(inputs=inputs), target, config, own, live, scales, inputs.batch)
     if options.with_max_logits:
         # The kernel's maximum passes over NaN.
         written["max_logits"] = jnp.where(jnp.isnan(written["log_sums"]), jnp.nan, written["max_logits"])
@@ -58,11 +62,13 @@ def _score_function(options: Options, inputs: Inputs, batch: tuple[int, ...]) ->
 
 
 def _launch(
+    kernel: Any,
     spec: ForwardSpec,
     target: Target,
     config: ForwardConfig,
     summary: Summary | None,
     live: jax.Array | None,
+    scales: dict[str, jax.Array],
     batch: tuple[int, ...],
 ) -> dict[str, jax.Array]:
     options, inputs, group = spec.options, spec.inputs, pack_gqa.group_size(spec.inputs) if config.packs_gqa else 1
@@ -82,6 +88,7 @@ def _launch(
     )
     options, inputs = mod_vectors.tabulated(target, options, inputs)
     by_query, by_key = vectors.arrays(options, inputs, transposed=False)
+    by_key |= scales
     reads: dict[str, Any] = {
         "query": operands.tma_operand(query, batch, heads, (ROWS.value, config.key_width), None, starts, group),
         "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
@@ -102,20 +109,17 @@ def _launch(
     outputs: dict[str, Any] = {name: types.pop(name) for name in ("log_sums", "shifts")}
     if options.with_max_logits:
         outputs["max_logits"] = outputs["shifts"]
-    else:
-        reads["max_logits"] = None
     if spec.with_remainder:
         outputs["totals"] = promotion.totals_type(scheduled["ctas"] * config.consumers, config.value_width)
-    else:
-        reads |= {"totals": None, "remainder": None}
     outputs |= {name: operands.descriptor(like, ROWS.value, config.output_width, group) for name, like in types.items()}
+    reads |= {name: None for name in ("max_logits", "totals", "remainder") if name in {*kernel.arg_names} - {*outputs}}
     written = launch(
-        hopper_attention_forward,
+        kernel,
         target,
         **reads,
         **scheduled,
         outputs=outputs,
-        is_self_tested=paging is None and not options.mods,
+        is_self_tested=paging is None and not options.mods and query.itemsize > 1,
         CONFIG=dataclasses.replace(config, packs_gqa=False, splits=1),
     )
     return {name: x for name, x in written.items() if name in (*Saved._fields, "max_logits")}

@@ -1,6 +1,7 @@
 """Each call's config, as a pure function of the call. Tuned offline on an H100."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from triton import cdiv
@@ -33,7 +34,7 @@ from jax_hopper.toolchain.target import Target
 
 # Shared memory for barriers and metadata, and for the arguments that Triton passes to the worker warps through it.
 _BACKWARD_OVERHEAD, _BYTES_FOR_AN_ARRAY = 1280, 48
-_ROOM_FOR_VECTORS = 16 * 1024
+ROOM_FOR_VECTORS = 16 * 1024
 _MOST_SPLITS, _MOST_PACKED_QUERIES = 32, 384
 # In steps of the forward kernel: starting a tile, listing blocks, launching combine, and its pass over a tile.
 _TILE_COST, _LISTS_COST, _COMBINE_COST, _PASS_COST = 2, 6, 5, 0.03
@@ -85,9 +86,9 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
     is_ragged = 128 < keys <= 192 and not is_invariant
     has_light_mod = spec.options.score_mod is None if is_invariant else _has_light_mod(spec)
     has_registers = _is_narrow(*widths) and not has_bias_rows(inputs) and has_light_mod
-    is_float8 = inputs.key.itemsize == 1
-    # The stages of wider float8 keys would leave no room for vectors.
-    block_n = 128 if has_registers and not is_ragged and not (is_float8 and widths[0] > 128) else 64
+    is_8_bit = inputs.key.itemsize == 1
+    # The stages of wider 8-bit keys would leave no room for vectors.
+    block_n = 128 if has_registers and not is_ragged and not (is_8_bit and widths[0] > 128) else 64
     light = {"query", "key", "value", "sinks", "scale", "key_start", "key_stop", "bias"}
     # A third consumer hides more of the exponentials, but has few registers and wider partial blocks. A fourth loses.
     takes_three = max(widths) <= 64 and inputs.given().keys() <= light and not _has_terms_by_pair(spec)
@@ -97,23 +98,31 @@ def forward(spec: ForwardSpec, target: Target) -> ForwardConfig:
         # Three stages would take a division in every step.
         buffers = (2, 4, 128), (2, 2, 128), (1, 2, 128), (1, 2, 64)
         candidates = (
-            ForwardConfig(consumers, rows, *widths, q, kv, output, narrow_stages=kv // 2 * is_float8)
+            ForwardConfig(consumers, rows, *widths, q, kv, output, narrow_stages=kv // 2 * is_8_bit)
             for rows in (block_n, block_n // 2)
             for q, kv, output in buffers
         )
         config = next(x for x in candidates if x.shared_memory <= SHARED_MEMORY)
         # A step of few keys is over before TMA has refilled a single narrow stage.
-        deeper = replace(config, narrow_stages=2 * is_float8)
-        return deeper if deeper.shared_memory + _ROOM_FOR_VECTORS <= SHARED_MEMORY else config
+        deeper = replace(config, narrow_stages=2 * is_8_bit)
+        return deeper if deeper.shared_memory + ROOM_FOR_VECTORS <= SHARED_MEMORY else config
 
     counts = (2,) if not (takes_three and is_long) else (3,) if length > 1024 else (2, 3)
+    return with_packing_and_splits(spec, target, map(with_buffers, counts))
+
+
+def with_packing_and_splits[Config: ForwardConfig](
+    spec: ForwardSpec, target: Target, tilings: Iterable[Config]
+) -> Config:
+    inputs, is_invariant = spec.inputs, spec.options.request.batch_invariant
+    length = inputs.query.shape[-3]
     packings = (False, True) if length < _MOST_PACKED_QUERIES and pack_gqa.can_pack(spec) else (False,)
     if is_invariant and pack_gqa.has_sinks_by_head(inputs):
         # Packed heads get their sinks from the combine kernel, which rounds once more.
         packings = (pack_gqa.can_pack(spec) and pack_gqa.group_size(inputs) > 1,)
     candidates = (
         replace(tiles, packs_gqa=packs, splits=count)
-        for tiles in map(with_buffers, counts)
+        for tiles in tilings
         for packs in packings
         for count in range(1, 2 if is_invariant else _MOST_SPLITS + 1)
     )

@@ -19,7 +19,13 @@ from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tiles import READ_ONCE, Tile, allocate_tiles
 from jax_hopper.toolchain.launch import TensorDescriptor
 
-_ELEMENTS = {"bfloat16": gl.bfloat16, "float16": gl.float16, "float8_e4m3fn": gl.float8e4nv, "float8_e5m2": gl.float8e5}
+_ELEMENTS = {
+    "bfloat16": gl.bfloat16,
+    "float16": gl.float16,
+    "float8_e4m3fn": gl.float8e4nv,
+    "float8_e5m2": gl.float8e5,
+    "int8": gl.int8,
+}
 _WIDEST_BOX = gl.constexpr(64)  # The 128 bytes of a swizzled row, once any float8 is widened.
 
 

@@ -98,6 +98,40 @@ class Softmax:
         return state, weights, needs_rescale, rescale
 
     @gluon.jit
+    def settled(self) -> "Softmax":
+        """After `start`, it does what the first step would have to."""
+        return self._raised_to(gl.full_like(self.row_sum, float("-inf")), False)[0]
+
+    @gluon.jit
+    def weigh(self, thread_maxes: gl.tensor, maxes: gl.tensor) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
+        """As `update`, but it gives only the weight of each row's largest score, and adds nothing to the row sum."""
+        state, rescale = self, gl.full_like(self.offset, 1.0)
+        needs_rescale = ptx.any_in_warp(maxes > self.limit)
+        if needs_rescale:
+            state, rescale = self._raised_to(thread_maxes, False)
+            maxes -= state.shift()
+        largest = [gl.maximum(x, thread_maxes) for x in self.largest]
+        state = Softmax(
+            self.unit_log2,
+            state.row_max,
+            state.offset,
+            state.limit,
+            state.row_sum,
+            self.unmultiplied,
+            largest,
+            self.lift,
+        )
+        return state, gl.exp2(gl.fma(maxes, self.unit_log2, -state.offset)), needs_rescale, rescale
+
+    @gluon.jit
+    def plus(self, sums: gl.tensor) -> "Softmax":
+        """With more weights, of which each thread has a row's whole sum."""
+        row_sum = self.row_sum + 0.25 * sums
+        return Softmax(
+            self.unit_log2, self.row_max, self.offset, self.limit, row_sum, self.unmultiplied, self.largest, self.lift
+        )
+
+    @gluon.jit
     def drop(self, weights: gl.tensor, kept: gl.tensor) -> "Softmax":
         unmultiplied = self.unmultiplied + (fragments.thread_sum(weights) - fragments.thread_sum(kept))
         return Softmax(

@@ -13,6 +13,7 @@ from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.sm90 import mod_vectors
 from jax_hopper.kernels.attention.sm90.config import BackwardConfig
+from jax_hopper.kernels.common.strided import BatchMap, batch_map, own_batch
 from jax_hopper.kernels.sm90 import cluster, fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.spec.attention.params import Inputs, Options, has_bias_rows
@@ -29,6 +30,7 @@ class Vectors(NamedTuple):
     descriptors: tuple[TensorDescriptor, ...]
     names: gl.constexpr  # With spaces between them.
     block: gl.constexpr
+    key_heads: BatchMap | None = None  # From a batch-head index, the row of a vector of scales.
 
 
 def statistics_names(inputs: Inputs, config: BackwardConfig) -> tuple[str, ...]:
@@ -59,15 +61,20 @@ def arrays(options: Options, inputs: Inputs, transposed: bool) -> tuple[dict[str
 
 
 def describe(arrays: dict[str, jax.Array], batch: tuple[int, ...], heads: int, length: int, block: int) -> Vectors:
-    """Each of the `arrays` has that length, or more, or is broadcast to it."""
+    """Each of the `arrays` has that length, or more, or is broadcast to it. Scales have one shape, and stay so."""
 
     def descriptor(name: str, array: jax.Array) -> TensorDescriptor:
         size = max(length, array.shape[-1])
-        rows = jnp.broadcast_to(array, (*batch, *[heads] * _has_heads(name), size)).reshape(-1, size)
+        shape = array.shape if _is_scale(name) else (*batch, *[heads] * _has_heads(name), size)
+        rows = jnp.broadcast_to(array, shape).reshape(-1, size)
         aligned = jnp.pad(rows, [(0, 0), (0, -size % 4)])
         return TensorDescriptor.from_array(aligned, [1, words(name, block)], gl.NVMMASharedLayout(0, 32, rank=2))
 
-    return Vectors(tuple(map(descriptor, arrays, arrays.values())), gl.constexpr(" ".join(arrays)), gl.constexpr(block))
+    key_heads = None
+    if own := next((x.shape[:-1] for name, x in arrays.items() if _is_scale(name)), None):
+        key_heads = batch_map((*own, 1), (*batch, own[-1], heads // own[-1]))
+    descriptors = tuple(map(descriptor, arrays, arrays.values()))
+    return Vectors(descriptors, gl.constexpr(" ".join(arrays)), gl.constexpr(block), key_heads)
 
 
 def without_lookups(options: Options, inputs: Inputs, mask: BlockMask, fn: ScoreFunction) -> dict[str, Any]:
@@ -103,6 +110,11 @@ def has_distances(names: str) -> bool:
 def _has_heads(names: str, index: int = 0) -> bool:
     name = names.split()[index]
     return name in _FOR_EACH_HEAD or name.endswith(".heads") or is_by_distance(name)
+
+
+@gluon.constexpr_function
+def _is_scale(names: str, index: int = 0) -> bool:
+    return names.split()[index] in ("key_scale", "value_scale")
 
 
 @gluon.constexpr_function
@@ -150,6 +162,8 @@ class Staged:
         """`place` is the batch, the batch-head index, the first position and any first entry by distance."""
         for index in gl.static_range(len(self.buffers)):
             row = place[1] if _has_heads(self.names, index) else place[0]
+            if _is_scale(self.names, index):
+                row = own_batch(vectors.key_heads, place[1])
             first = place[len(place) - 1 if self.buffers[index].shape[0] == DISTANCES else 2]
             tma.async_load(vectors.descriptors[index], (row, first), barrier, self.buffers[index])
 

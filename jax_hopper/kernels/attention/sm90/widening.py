@@ -1,4 +1,4 @@
-"""Widens tiles of float8 pages to float16, from the stages that TMA fills to those that `wgmma` reads.
+"""Widens tiles of 8-bit pages to float16, from the stages that TMA fills to those that `wgmma` reads.
 
 Both tiles are boxes of up to 64 columns, in the same order. A warp takes every fourth run of 512 numbers. A run is
 whole rows of a box, and after it both swizzles repeat. Widening to bfloat16 would take four times the instructions,
@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from jax_hopper.kernels.attention import score
+from jax_hopper.kernels.common import intrinsics
 from jax_hopper.kernels.sm90 import fragments, ptx, tiles
 from jax_hopper.kernels.sm90.pipeline import Pipeline
 
@@ -70,11 +71,14 @@ def _store(
 
 @gluon.constexpr_function
 def _store_code(narrow: gl.dtype) -> str:
+    store = " add.u32 place, $2, $3; st.shared.v4.b32 [place+$4], {pair0, pair1, pair2, pair3}; }"
+    if narrow == gl.int8:
+        pairs = intrinsics.int8_code("$0", "pair0", "pair1") + intrinsics.int8_code("$1", "pair2", "pair3")
+        return f"{{ .reg .b32 place, pair<4>; {pairs}{store}"
     convert = f"cvt.rn.f16x2.{'e4m3' if narrow == gl.float8e4nv else 'e5m2'}x2"
     return (
         "{ .reg .b16 half<4>; .reg .b32 place, pair<4>; mov.b32 {half0, half1}, $0; mov.b32 {half2, half3}, $1;"
-        f"{''.join(f' {convert} pair{at}, half{at};' for at in range(4))}"
-        " add.u32 place, $2, $3; st.shared.v4.b32 [place+$4], {pair0, pair1, pair2, pair3}; }"
+        f"{''.join(f' {convert} pair{at}, half{at};' for at in range(4))}{store}"
     )
 
 

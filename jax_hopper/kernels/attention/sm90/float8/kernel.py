@@ -1,0 +1,73 @@
+"""The kernel. It has the producer of the 16-bit one, and two more warps that transpose the values."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from jax_hopper.kernels.attention.block_mask import BlockMask
+from jax_hopper.kernels.attention.score import ScoreFunction
+from jax_hopper.kernels.attention.sm90.float8.consumer import Consumer, consumer
+from jax_hopper.kernels.attention.sm90.float8.values import WARPS, Transposed, transposer
+from jax_hopper.kernels.attention.sm90.forward_epilogue import Epilogue
+from jax_hopper.kernels.attention.sm90.forward_producer import ForwardPipelines, producer
+from jax_hopper.kernels.attention.sm90.operands import TmaOperand, pipeline_of
+from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
+from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90.ping_pong import PingPong
+from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
+from jax_hopper.kernels.sm90.tiles import allocate_tiles
+
+
+@gluon.jit
+def hopper_attention_float8(
+    query: TmaOperand,
+    key: TmaOperand,
+    value: TmaOperand,
+    by_query: Vectors,
+    by_key: Vectors,
+    mask: BlockMask,
+    score_fn: ScoreFunction,
+    splits: gl.tensor,
+    schedule: gl.tuple,
+    log_sums: gl.tensor,
+    shifts: gl.tensor,
+    max_logits: gl.tensor,
+    output: tma.tensor_descriptor,
+    CONFIG: gl.constexpr,
+) -> None:
+    CONSUMERS: gl.constexpr = CONFIG.consumers
+    queries = pipeline_of((query,), CONSUMERS * CONFIG.q_stages, CONFIG.key_width, 4)
+    keys = pipeline_of((key,), CONFIG.kv_stages, CONFIG.key_width, 4 * CONSUMERS + WARPS)
+    narrow = pipeline_of((value,), CONFIG.narrow_stages, CONFIG.value_width, WARPS)
+    values = Transposed.allocate(CONFIG.transposed_stages, CONFIG.value_width, 4 * CONSUMERS)
+    staged = Staged.allocate(by_query, CONSUMERS * CONFIG.q_stages), Staged.allocate(by_key, CONFIG.by_key_stages)
+    pipelines = ForwardPipelines(queries, keys, narrow, *staged, CONFIG, query.size, splits is not None)
+    staging = allocate_tiles(output.dtype, CONSUMERS, fragments.ROWS, output.block_shape[-1])
+    epilogue = Epilogue((output,), staging, log_sums, shifts, () if max_logits is None else (max_logits,))
+    scheduler = TileScheduler(*schedule) if query.pages is None else TileScheduler.for_heads_in_use(*schedule)
+    first = (Consumer(pipelines, values, PingPong(0, CONSUMERS, CONFIG.ping_pong), mask, score_fn), epilogue)
+    second = (Consumer(pipelines, values, PingPong(1, CONSUMERS, CONFIG.ping_pong), mask, score_fn), epilogue)
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (consumer, first),
+                (consumer, second),
+                (transposer, (keys, narrow, values)),
+                (producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
+            ],
+            [4, WARPS, 1],
+            [232, 40, 40],
+        )
+    else:
+        third = (Consumer(pipelines, values, PingPong(2, CONSUMERS, CONFIG.ping_pong), mask, score_fn), epilogue)
+        gl.warp_specialize(
+            [
+                (consumer, first),
+                (consumer, second),
+                (consumer, third),
+                (transposer, (keys, narrow, values)),
+                (producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
+            ],
+            [4, 4, WARPS, 1],
+            [160, 160, 32, 32],
+        )

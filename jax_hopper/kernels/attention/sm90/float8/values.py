@@ -1,0 +1,124 @@
+"""The values, which float8 `wgmma` takes only with their keys contiguous: how they are transposed, and multiplied.
+
+A transposed stage has a row of 128 bytes for each column, and then eight rows of ones, whose product is the sum of the
+weights. Of every 16 keys, a row holds 0, 1, 8, 9, 2, 3, 10, 11 and so on. That is the order in which a transposing
+`ldmatrix` gives them, and also the order in which a quad holds its weights.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+
+from jax_hopper.kernels.attention.sm90.forward_producer import END
+from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.kernels.sm90.pipeline import Pipeline
+from jax_hopper.kernels.sm90.tiles import allocate_tiles
+
+KEYS = gl.constexpr(128)  # In a block.
+WARPS = gl.constexpr(2)
+_GROUP = gl.constexpr(8)  # Rows, after which the swizzle repeats.
+_BOX = gl.constexpr(64)  # Columns of a narrow stage that lie together.
+
+type Registers = tuple[tuple[str, ...], ...]
+
+
+@aggregate
+class Transposed:
+    pipeline: Pipeline  # Its buffer is groups of rows, since a stage has no power of two of them.
+    width: gl.constexpr
+
+    @gluon.jit
+    def allocate(STAGES: gl.constexpr, WIDTH: gl.constexpr, CONSUMER_WARPS: gl.constexpr) -> "Transposed":
+        GROUPS: gl.constexpr = WIDTH // _GROUP + 1
+        groups = allocate_tiles(gl.float8e4nv, STAGES * GROUPS, _GROUP, KEYS)
+        ones = gl.full([_GROUP, KEYS], 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+        for stage in gl.static_range(STAGES):
+            groups.index((stage + 1) * GROUPS - 1).store(ones.to(gl.float8e4nv))
+        fence_async_shared()
+        return Transposed(Pipeline.of_stages(STAGES, (groups,), CONSUMER_WARPS, WARPS, 1), WIDTH)
+
+    @gluon.jit
+    def tile(self, index: gl.tensor) -> gl.shared_memory_descriptor:
+        return self.pipeline.buffers[0].index(self.pipeline.stage(index) * (self.width // _GROUP + 1))
+
+    @gluon.jit
+    def product(
+        self, index: gl.tensor, words: gl.tensor, COLUMN: gl.constexpr, COLUMNS: gl.constexpr, WITH_SUMS: gl.constexpr
+    ) -> gl.tuple:
+        """Of weights from `weights.py` and those columns. The last columns may come with the weights' sums."""
+        TYPES: gl.constexpr = (_sums_type(COLUMNS), _sums_type(_GROUP)) if WITH_SUMS else (_sums_type(COLUMNS),)
+        CONSTRAINTS: gl.constexpr = ("=f", "=f", "r", "r", "n") if WITH_SUMS else ("=f", "r", "r", "n")
+        started = gl.inline_asm(_product_code, CONSTRAINTS, (words, self.tile(index), COLUMN * KEYS // 16), TYPES)
+        return warpgroup_mma_wait(0, deps=started + (words,))[:-1]
+
+
+@gluon.constexpr_function
+def _sums_type(columns: int) -> gl.distributed_type:
+    return gl.distributed_type(gl.float32, [fragments.ROWS.value, columns], fragments.layout(columns))
+
+
+@gluon.constexpr_function
+def _product_code(outputs: Registers, inputs: Registers) -> str:
+    """A descriptor counts in 16 bytes. Its high word is the stride between groups of rows, and the swizzle."""
+    sums, (words, (tile,), (offset,)) = [x for part in outputs for x in part], inputs
+    code = f"{{ .reg .b32 first, low; .reg .b64 descriptor; bfe.u32 first, {tile}, 4, 14; wgmma.fence.sync.aligned;"
+    for step in range(len(words) // 4):
+        code += (
+            f" add.s32 low, first, {offset}+{2 * step}; mov.b64 descriptor, {{low, {64 | 1 << 30}}};"
+            f" wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k32.f32.e4m3.e4m3 {{{', '.join(sums)}}},"
+            f" {{{', '.join(words[4 * step : 4 * step + 4])}}}, descriptor, {min(step, 1)}, 1, 1;"
+        )
+    return code + " wgmma.commit_group.sync.aligned; }"
+
+
+@gluon.jit
+def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None:
+    """Each warp takes 64 keys. The keys' pipeline tells it when to end."""
+    thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    key = thread // 32 * (KEYS // WARPS) + thread % 32
+    sources = _BOX * key + 16 * (key // 2 % 4)
+    # Half the quads store their odd column first, which puts a matrix's rows in different banks.
+    column = 2 * (thread % 8) + (thread // 4 + thread // 8) % 2
+    targets = KEYS * column + 16 * (key // 16 ^ column % 8)
+    selectors = gl.where(thread % 32 < 16, 0x6420, 0x7531)
+    step, first = gl.to_tensor(0), gl.to_tensor(0)
+    while first != END:
+        keys.consumer_wait(step)
+        first = keys.metadata(step, 0)
+        narrow.consumer_wait(step)
+        transposed.pipeline.producer_acquire(step)
+        arguments = [narrow.tile(step), sources, transposed.tile(step), targets, selectors]
+        gl.inline_asm(_transposing_code(transposed.width), "r,r,r,r,r", arguments)
+        fence_async_shared()
+        transposed.pipeline.producer_commit(step)
+        narrow.consumer_release(step)
+        keys.consumer_release(step)
+        step += 1
+
+
+@gluon.constexpr_function
+def _transposing_code(width: int) -> str:
+    """It takes 32 keys of a box at a time."""
+    kind = "matrix.sync.aligned.m8n8.x4"
+    code = (
+        "{ .reg .b32 source, target, other, place, old<16>, new<4>;"
+        " add.u32 source, $0, $1; add.u32 target, $2, $3; xor.b32 other, $4, 0x1111;"
+    )
+    for box in range(width // _BOX.value):
+        for run in range(KEYS.value // WARPS.value // 32):
+            for chunk in range(4):
+                code += (
+                    f" xor.b32 place, source, {16 * chunk}; ld{kind}.trans.shared.b16"
+                    f" {{{', '.join(f'old{4 * chunk + at}' for at in range(4))}}},"
+                    f" [place+{_BOX.value * (box * KEYS.value + 32 * run)}];"
+                )
+            for chunk in range(4):
+                for at in range(4):
+                    pair = 4 * chunk + at // 2 * 2
+                    code += f" prmt.b32 new{at}, old{pair}, old{pair + 1}, {'other' if at % 2 else '$4'};"
+                code += (
+                    f" xor.b32 place, target, {32 * run}; st{kind}.shared.b16"
+                    f" [place+{KEYS.value * (box * _BOX.value + 16 * chunk)}], {{new0, new1, new2, new3}};"
+                )
+    return code + " }"
