@@ -27,7 +27,8 @@ type Form = tuple[Callable[..., Any], Callable[..., jax.Array]]
 
 
 def _normals(*shapes: tuple[int, ...]) -> list[jax.Array]:
-    return [jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)]
+    """Drawn in bfloat16 they would have so few values that their rounding errors had a mean."""
+    return [jax.random.normal(jax.random.key(at), shape).astype(jnp.bfloat16) for at, shape in enumerate(shapes)]
 
 
 def _by_token(dtype: Any, x: jax.Array) -> jax_hopper.Quantized:

@@ -25,11 +25,11 @@ def absolute(x: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def int8_code(word: str, low: str, high: str) -> str:
+def int8_code(word: str, low: str, high: str, order: tuple[int, int] = (0x4140, 0x4342)) -> str:
     """Four int8 as two pairs of float16. Each byte becomes the mantissa of 1024, which one subtraction takes away."""
     pairs = "".join(
         f" prmt.b32 {pair}, raised, 0x64646464, {bytes}; sub.rn.f16x2 {pair}, {pair}, least;"
-        for pair, bytes in ((low, 0x4140), (high, 0x4342))
+        for pair, bytes in zip((low, high), order, strict=True)
     )
     return f"{{ .reg .b32 raised, least; mov.b32 least, 0x64806480; xor.b32 raised, {word}, 0x80808080;{pairs} }}"
 
@@ -41,6 +41,26 @@ def int8_to_float16(x: tl.tensor) -> tl.tensor:
         return tl.inline_asm_elementwise(int8_code("$2", "$0", "$1"), "=r,=r,r", [x], tl.float16, True, 4)
     else:
         return x.to(tl.float16)
+
+
+@triton.constexpr_function
+def _pairs_code(dtype: tl.dtype) -> str:
+    if dtype == tl.int8:
+        return str(int8_code("$2", "$0", "$1", (0x4240, 0x4341)))
+    cast = f"cvt.rn.f16x2.{'e4m3' if dtype == tl.float8e4nv else 'e5m2'}x2"
+    return (
+        "{ .reg .b32 parted; .reg .b16 low, high; prmt.b32 parted, $2, 0, 0x3120; mov.b32 {low, high}, parted;"
+        f" {cast} $0, low; {cast} $1, high; }}"
+    )
+
+
+@triton.jit
+def widen_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """The first and the second 8-bit number of each int16, in float16. Float8 needs a GPU that has it."""
+    if IS_AVAILABLE:
+        return tl.inline_asm_elementwise(_pairs_code(DTYPE), "=&r,=&r,r", [pairs], (tl.float16, tl.float16), True, 2)
+    else:
+        return [x.to(tl.int8).to(DTYPE, bitcast=True).to(tl.float16) for x in (pairs, pairs >> 8)]
 
 
 @triton.constexpr_function

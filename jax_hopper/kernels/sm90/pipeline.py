@@ -59,7 +59,7 @@ class Pipeline:
         return (index.to(gl.uint32) % self.words.shape[0]).to(gl.int32)
 
     @gluon.jit
-    def _phase(self, index: gl.tensor) -> gl.tensor:
+    def phase(self, index: gl.tensor) -> gl.tensor:
         return (index.to(gl.uint32) // self.words.shape[0] & 1).to(gl.int32)
 
     @gluon.jit
@@ -89,7 +89,7 @@ class Pipeline:
     @gluon.jit
     def producer_acquire(self, index: gl.tensor, metadata: gl.tuple = ()) -> None:
         """Waits until the consumers have released the stage, and writes its metadata."""
-        ptx.wait(self.for_assembly(self._empty(index)), self._phase(index) ^ 1)
+        ptx.wait(self.for_assembly(self._empty(index)), self.phase(index) ^ 1)
         for word in gl.static_range(len(metadata)):
             ptx.store_word(self.for_assembly(self.words.index(self.stage(index))), word, metadata[word])
 
@@ -132,11 +132,11 @@ class Pipeline:
 
     @gluon.jit
     def consumer_wait(self, index: gl.tensor) -> None:
-        ptx.wait(self.for_assembly(self.full(index)), self._phase(index))
+        ptx.wait(self.for_assembly(self.full(index)), self.phase(index))
 
     @gluon.jit
     def is_full(self, index: gl.tensor) -> gl.tensor:
-        return ptx.has_ended(self.for_assembly(self.full(index)), self._phase(index))
+        return ptx.has_ended(self.for_assembly(self.full(index)), self.phase(index))
 
     @gluon.jit
     def metadata(self, index: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
@@ -148,3 +148,12 @@ class Pipeline:
             cluster.arrive_in_all(self._empty(index), self.ctas, condition)
         else:
             ptx.arrive_as_warp(self.for_assembly(self._empty(index)), condition)
+
+
+@gluon.jit
+def wait_for_all(pipelines: gl.tuple, indices: gl.tuple) -> None:
+    """As each one's `consumer_wait`, but their latencies overlap."""
+    arguments: gl.tuple = ()
+    for at in gl.static_range(len(pipelines)):
+        arguments += (pipelines[at].for_assembly(pipelines[at].full(indices[at])), pipelines[at].phase(indices[at]))
+    ptx.wait_for_all(arguments)

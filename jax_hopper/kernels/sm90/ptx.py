@@ -35,6 +35,21 @@ def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
     )
 
 
+@gluon.constexpr_function
+def _waiting_code(count: int) -> str:
+    tests = "".join(
+        f" mbarrier.try_wait.parity.shared::cta.b64 done{at}, [${2 * at}], ${2 * at + 1};" for at in range(count)
+    )
+    joined = "".join(f" and.pred done0, done0, done{at};" for at in range(1, count))
+    return f"{{ .reg .pred done<{count}>; again:{tests}{joined} @!done0 bra.uni again; }}"
+
+
+@gluon.jit
+def wait_for_all(arguments: gl.tuple) -> None:
+    """They are each barrier and its phase."""
+    gl.inline_asm(_waiting_code(len(arguments) // 2), "r" + ",r" * (len(arguments) - 1), arguments)
+
+
 @gluon.jit
 def has_ended(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
     """Whether `wait` would return at once. The whole warp gets one answer."""

@@ -47,7 +47,7 @@ def _has_few_tiles(spec: ForwardSpec, target: Target) -> bool:
     return _gives_results(spec) and is_sparse and queries <= _MOST_QUERIES and keys >= _FEWEST_KEYS
 
 
-def _params(spec: ForwardSpec, config: heuristics.DecodeConfig) -> kernels.DecodeParams:
+def _params(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> kernels.DecodeParams:
     options, inputs = spec.options, with_mask_checked(spec.inputs)
     if options.mask_mod is not None:
         # For so few queries, a dense mask is far smaller than the keys.
@@ -64,16 +64,20 @@ def _params(spec: ForwardSpec, config: heuristics.DecodeConfig) -> kernels.Decod
     query_ids = per_position(inputs.query_segments, queries, batch)
     key_ids = per_position(inputs.key_segments, keys, batch)
     segments = None if query_ids is None or key_ids is None else (query_ids, key_ids)
-    is_float8 = inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1
-    in_float16 = is_float8 and inputs.query.dtype == jnp.bfloat16 and pointers.parts(key) == 1
+    is_8_bit = inputs.key.dtype.itemsize == inputs.value.dtype.itemsize == 1
+    in_float16 = is_8_bit and inputs.query.dtype == jnp.bfloat16 and pointers.parts(key) == 1
+    pairs = None
+    is_widened_to_float16 = in_float16 or (is_8_bit and inputs.query.dtype == jnp.float16)
+    if is_widened_to_float16 and inputs.value.shape[-1] % 32 == 0 and target.has(Feature.FLOAT8):
+        pairs = value._replace(base=None, size=value.size // 2, width=value.width // 2)
     constants = config.block_m, config.block_n, pointers.parts(value), in_float16, pointers.precision(spec)
     bounds, score_fn = ranges.bounds(options, inputs), score.function_of(options, inputs, batch)
-    operands = query, key, value, pointers.token_scales(inputs, (key, value), batch)
+    operands = query, key, value, pairs, pointers.token_scales(inputs, (key, value), batch)
     return kernels.DecodeParams(*operands, bounds, mask, segments, score_fn, *map(tl.constexpr, constants))
 
 
 def _run(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) -> dict[str, jax.Array]:
-    (options, inputs, _), params = spec, _params(spec, config)
+    (options, inputs, _), params = spec, _params(spec, target, config)
     (length, heads), steps = inputs.query.shape[-3:-1], cdiv(lengths(options, inputs)[1], config.block_n)
     tiles = params.key.heads * cdiv(length * params.key.group_size, config.block_m) * params.parts.value
     plan = ranges.plan(params.bounds, tiles, steps, config.resident * target.multiprocessors)

@@ -53,7 +53,7 @@ def _for_light_rows(spec: ForwardSpec, target: Target, rows: int, score_bytes: i
     is_narrow, tokens = key.dtype.itemsize == 1 and rows == 16, math.prod(inputs.batch) * lengths(options, inputs)[1]
     is_long = rows == 16 and tokens * key.shape[-2] * row_bytes >= _LONG_STREAM
     is_cramped = query.dtype.itemsize == 4 or target.shared_memory < 160 * 1024
-    step_bytes = 2**14 if is_narrow or is_long or is_cramped else 2**15
+    step_bytes = 2**14 if (is_long and not is_narrow) or is_cramped else 2**15
     most_keys = min(step_bytes // row_bytes, _MOST_SCORE_BYTES // (rows * max(score_bytes, 1)), 128)
     keys = max(16, int(next_power_of_2(most_keys + 1)) // 2)
     # Widening float8 is bound by latency, which more and smaller CTAs hide.

@@ -14,6 +14,7 @@ from jax_hopper.kernels.attention.pointers import LoadedTile, PointerOperand
 from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.split_kv import ranges
 from jax_hopper.kernels.attention.split_kv.ranges import Bounds, Plan
+from jax_hopper.kernels.common import intrinsics
 from jax_hopper.kernels.common.strided import Strided, address, divide
 
 _LEAST_SCALE = tl.constexpr(2.0**-120)
@@ -23,6 +24,8 @@ class DecodeParams(NamedTuple):
     query: PointerOperand
     key: PointerOperand
     value: PointerOperand
+    # The value with half the columns, if it is read as int16. Bytes would be transposed one by one.
+    pairs: PointerOperand | None
     scales: pointers.TokenScales
     bounds: Bounds
     dense_mask: Strided | None
@@ -91,7 +94,9 @@ def _attend(
     values_at = pointers.between(params.value, sequence, first_head, start, stop)
     row_max = tl.full([params.block_m, 1], float("-inf"), tl.float32)
     row_sum = tl.zeros([params.block_m, 1], tl.float32)
-    acc = tl.zeros([params.block_m, params.value.width], tl.float32)
+    acc = tl.zeros([params.block_m, params.value.width if params.pairs is None else params.pairs.width], tl.float32)
+    if params.pairs is not None:
+        odd, values_at = tl.zeros_like(acc), (values_at[0].to(tl.pointer_type(tl.int16)),) + values_at[1:]
     if params.scales.value is not None:
         # The sums are in units of the largest scale so far, which keeps the scaled weights in float16's range.
         largest = tl.full([1, 1], _LEAST_SCALE, tl.float32)
@@ -100,8 +105,12 @@ def _attend(
         columns = first + tl.arange(0, params.block_n)[None, :]
         # What is read once must not push the code, the bounds and the page table out of L2.
         keys = pointers.load(params.key, keys_at, first, part, params.block_n, EVICTION="evict_first")
-        values = pointers.load(params.value, values_at, first, part, params.block_n, EVICTION="evict_first")
-        values = values.part.to(queries.part.dtype)
+        if params.pairs is None:
+            values = pointers.load(params.value, values_at, first, part, params.block_n, EVICTION="evict_first")
+            values = values.part.to(queries.part.dtype)
+        else:
+            pairs = pointers.load(params.pairs, values_at, first, part, params.block_n, EVICTION="evict_first")
+            values, others = intrinsics.widen_pairs(pairs.part, params.value.base.dtype.element_ty)
         place = (sequence, heads, positions, columns)
         bias = score.load_bias(params.score_fn, *place)
         products = pointers.product(params.key, queries, keys, params.precision) * factors
@@ -121,6 +130,10 @@ def _attend(
             weights *= scales * inverse
             rescale *= tl.where(earlier == largest, 1.0, earlier * inverse)
         acc = tl.dot(weights.to(values.dtype), values, acc * rescale, input_precision=params.precision)
+        if params.pairs is not None:
+            odd = tl.dot(weights.to(others.dtype), others, odd * rescale)
+    if params.pairs is not None:
+        acc = tl.interleave(acc, odd)
     if params.scales.value is not None:
         acc *= largest
     rows = (slot.to(tl.int64) * params.query.length + positions) * params.query.heads + heads

@@ -70,7 +70,6 @@ class Float8Config(ForwardConfig):
     """Only the values have narrow stages, from which they are transposed."""
 
     transposed_stages: int = 2
-    part_width: int = 128  # Columns of the values in one product.
     ping_pong: bool = True
 
     @property

@@ -127,10 +127,17 @@ def producer(
             # Nearest keys first: they tend to score highest, which spares later rescaling.
             column, is_partial = block_mask.block_at(padded, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
             kind = gl.where(is_idle, HIDDEN, is_partial.to(gl.int32)) if pipelines.is_split else is_partial
-            pipelines.keys.producer_acquire(step, (column, kind))
-            keys.load(column, pipelines.keys.producer_expect_tx(step, tile_bytes(key)), pipelines.keys.tile(step))
-            least = (distances.least_entry(mask.rows, (tile + 1) * BLOCK_M - spare, column),) if BY_DISTANCE else ()
-            _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least)
+            for turn in gl.static_range(2):
+                # Float8 values go first, since they have yet to be transposed.
+                if turn == query.descriptor.dtype.is_fp8():
+                    pipelines.keys.producer_acquire(step, (column, kind))
+                    barrier = pipelines.keys.producer_expect_tx(step, tile_bytes(key))
+                    keys.load(column, barrier, pipelines.keys.tile(step))
+                else:
+                    least: gl.tuple = ()
+                    if BY_DISTANCE:
+                        least = (distances.least_entry(mask.rows, (tile + 1) * BLOCK_M - spare, column),)
+                    _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least)
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
             rows.fill(pipelines.values, step, 1)
             if done == 0:

@@ -97,36 +97,22 @@ class Softmax:
         )
         return state, weights, needs_rescale, rescale
 
-    @gluon.jit
-    def settled(self) -> "Softmax":
-        """After `start`, it does what the first step would have to."""
-        return self._raised_to(gl.full_like(self.row_sum, float("-inf")), False)[0]
+    # For a kernel that makes its own weights, these three stand for `update`.
 
     @gluon.jit
-    def weigh(self, thread_maxes: gl.tensor, maxes: gl.tensor) -> tuple["Softmax", gl.tensor, gl.tensor, gl.tensor]:
-        """As `update`, but it gives only the weight of each row's largest score, and adds nothing to the row sum."""
-        state, rescale = self, gl.full_like(self.offset, 1.0)
-        needs_rescale = ptx.any_in_warp(maxes > self.limit)
-        if needs_rescale:
-            state, rescale = self._raised_to(thread_maxes, False)
-            maxes -= state.shift()
-        largest = [gl.maximum(x, thread_maxes) for x in self.largest]
-        state = Softmax(
-            self.unit_log2,
-            state.row_max,
-            state.offset,
-            state.limit,
-            state.row_sum,
-            self.unmultiplied,
-            largest,
-            self.lift,
+    def raised_to(self, maxes: gl.tensor) -> tuple["Softmax", gl.tensor]:
+        return self._raised_to(gl.broadcast(maxes[:, None], self.row_sum)[0], False)
+
+    @gluon.jit
+    def noting(self, maxes: gl.tensor) -> "Softmax":
+        largest = [gl.maximum(x, maxes[:, None]) for x in self.largest]
+        return Softmax(
+            self.unit_log2, self.row_max, self.offset, self.limit, self.row_sum, self.unmultiplied, largest, self.lift
         )
-        return state, gl.exp2(gl.fma(maxes, self.unit_log2, -state.offset)), needs_rescale, rescale
 
     @gluon.jit
-    def plus(self, sums: gl.tensor) -> "Softmax":
-        """With more weights, of which each thread has a row's whole sum."""
-        row_sum = self.row_sum + 0.25 * sums
+    def plus(self, thread_sums: gl.tensor) -> "Softmax":
+        row_sum = self.row_sum + thread_sums
         return Softmax(
             self.unit_log2, self.row_max, self.offset, self.limit, row_sum, self.unmultiplied, self.largest, self.lift
         )

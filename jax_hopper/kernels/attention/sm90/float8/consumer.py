@@ -1,7 +1,7 @@
 """A consumer warpgroup, which attends for 64 queries of each tile.
 
 Float8 tensor cores keep only 14 bits of a sum. So each block's product starts afresh, and is added to the output in
-float32 registers. That leaves none for a second product in flight, and the consumers overlap only with each other.
+float32 registers.
 """
 
 from triton.experimental import gluon
@@ -23,11 +23,12 @@ from jax_hopper.kernels.attention.sm90.scores import (
 )
 from jax_hopper.kernels.attention.sm90.softmax import Softmax
 from jax_hopper.kernels.common.strided import address
-from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90 import fragments, pipeline, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.ping_pong import PingPong
 
 _K = gl.constexpr(32)  # Of one instruction.
+_WIDEST_PART = gl.constexpr(128)  # Columns of the values in one product.
 
 
 @aggregate
@@ -39,29 +40,42 @@ class Consumer:
     score_fn: gl.tuple
 
     @gluon.jit
-    def scale(self, tile: WorkTile) -> gl.tensor:
+    def scale(self, tile: WorkTile) -> gl.tuple:
+        """Also gives whether any row's cannot be deferred. Each warp looks at all rows, so that they branch alike."""
         scale = tile.scale.to(gl.float32, bitcast=True)
+        every = scale
         if self.score_fn.query_scale is not None:
-            rows = gl.minimum(tile.row + fragments.rows(), self.mask.rows - 1)
-            scale *= gl.load(address(self.score_fn.query_scale, tile.batch, 0, rows, tile.head))
-        return scale
+            every *= self._query_scales(tile, gl.arange(0, fragments.ROWS, gl.BlockedLayout([2], [32], [4], [0])))
+            scale *= self._query_scales(tile, fragments.rows())
+        return scale, cannot_defer(self.score_fn, every)
 
     @gluon.jit
-    def _products(self, work: gl.tensor, step: gl.tensor) -> gl.tensor:
+    def _query_scales(self, tile: WorkTile, rows: gl.tensor) -> gl.tensor:
+        rows = gl.minimum(tile.row + rows, self.mask.rows - 1)
+        return gl.load(address(self.score_fn.query_scale, tile.batch, 0, rows, tile.head))
+
+    @gluon.jit
+    def start_scores(self, work: gl.tensor, step: gl.tensor) -> gl.tuple:
+        """Of stages that have been waited for. Also gives the block's first key, and whether it is partial."""
         SIZE: gl.constexpr = (self.pipelines.size + _K - 1) // _K * _K
+        block = self.pipelines.keys.metadata(step, 0), self.pipelines.keys.metadata(step, 1)
         queries = in_pieces(self.pipelines.queries.resident_tile(work, step), SIZE)
         keys = in_pieces(self.pipelines.keys.tile(step), SIZE)
         products = gl.zeros([fragments.ROWS, KEYS], gl.float32, fragments.layout(KEYS, _K))
         for at in gl.static_range(len(keys)):
             products = warpgroup_mma(queries[at], keys[at].permute((1, 0)), products, use_acc=at > 0, is_async=True)
-        return gl.convert_layout(warpgroup_mma_wait(0, deps=[products]), fragments.layout(KEYS), assert_trivial=True)
+        return products, block
 
     @gluon.jit
-    def _scores(
-        self, tile: WorkTile, scale: gl.tensor, block: gl.tuple, staged: gl.tuple, scores: gl.tensor
-    ) -> gl.tensor:
-        """From the products. They still lack any scale that is deferred."""
-        (column, is_partial), (by_query, by_key) = block, staged
+    def await_scores(self, step: gl.tensor, started: gl.tuple) -> gl.tuple:
+        products = warpgroup_mma_wait(0, deps=[started[0]])
+        self.pipelines.keys.consumer_release(step)
+        return gl.convert_layout(products, fragments.layout(KEYS), assert_trivial=True), started[1]
+
+    @gluon.jit
+    def _scores(self, tile: WorkTile, scaling: gl.tuple, staged: gl.tuple, ahead: gl.tuple) -> gl.tensor:
+        """From the products. They still lack a scale that is deferred."""
+        (scores, (column, is_partial)), (by_query, by_key), (scale, is_unusual) = ahead, staged, scaling
         if by_key.has("key_scale"):
             scores *= by_key.along_columns("key_scale")
         bias = 0.0
@@ -74,66 +88,101 @@ class Consumer:
             corner = (tile.batch, tile.head, tile.row, column)
             operands = mod_operands(self.score_fn.mod, self.mask, corner, staged, WINDOW, scores)
             scores = score.with_mod(self.score_fn, fragments.along_rows(scale, scores), scores, bias, operands)[0]
-        elif cannot_defer(self.score_fn, scale) if defers_scale(self.score_fn) else True:
+        elif not defers_scale(self.score_fn):
             scores = score.apply(self.score_fn, fragments.along_rows(scale, scores), scores, bias)[0]
-        if is_partial:
+        if (is_partial != 0) | is_unusual:
+            if is_unusual:
+                scores = score.multiply_add(scores, fragments.along_rows(scale, scores), 0.0)
             row = gl.where(is_partial == HIDDEN, self.mask.rows, tile.row) if self.pipelines.is_split else tile.row
             scores = apply_mask(self.mask, (tile.batch, tile.head, row, column), by_query, by_key, scores)
         return scores
 
     @gluon.jit
-    def step(self, tile: WorkTile, scale: gl.tensor, place: gl.tuple, softmax: Softmax, acc: gl.tuple) -> gl.tuple:
-        """`acc` is the output in parts, times `weights.TOP`."""
-        pipelines, (work, step, is_last) = self.pipelines, place
+    def step(self, tile: WorkTile, scaling: gl.tuple, place: gl.tuple, state: gl.tuple) -> gl.tuple:
+        """`state` is the softmax, the output in parts and times `weights.TOP`, and this step's products and block."""
+        pipelines, (work, step, is_last), (softmax, acc, ahead) = self.pipelines, place, state
         by_query, by_key = pipelines.by_query.at(pipelines.queries.stage(work)), pipelines.by_key_at(step)
-        # The sum of weights that have been changed is not the softmax's denominator.
-        SUMS_PRODUCT: gl.constexpr = self.score_fn.dropout is None and not by_key.has("value_scale")
-        pipelines.keys.consumer_wait(step)
-        block = pipelines.keys.metadata(step, 0), pipelines.keys.metadata(step, 1)
-        products = self._products(work, step)
-        pipelines.keys.consumer_release(step)
         if len(by_query.buffers) == 0:
             pipelines.queries.consumer_release(work, is_last)
-
-        self.ping_pong.wait()
-        scores = self._scores(tile, scale, block, (by_query, by_key), products)
-        deferred = gl.where(cannot_defer(self.score_fn, scale), 1.0, scale) if defers_scale(self.score_fn) else 1.0
-        thread_maxes = fragments.thread_max(scores)
-        if SUMS_PRODUCT:
-            maxes = gl.max(thread_maxes, 1)
-            words = weights.from_scores(scores, maxes, softmax.unit_log2 * deferred)
-            thread_maxes = score.multiply_add(thread_maxes, fragments.along_rows(deferred, thread_maxes), 0.0)
-            softmax, top, needs_rescale, rescale = softmax.weigh(thread_maxes, score.multiply_add(maxes, deferred, 0.0))
-        else:
-            softmax, exact, needs_rescale, rescale = softmax.update(scores, thread_maxes, deferred, False, False)
+        scores = self._scores(tile, scaling, (by_query, by_key), ahead)
+        deferred = gl.where(scaling[1], 1.0, scaling[0]) if defers_scale(self.score_fn) else gl.to_tensor(1.0)
+        softmax, acc, scores, factor, maxes = _raised(softmax, acc, scores, deferred)
+        # The sum of weights that have been changed is not the softmax's denominator.
+        ARE_CHANGED: gl.constexpr = self.score_fn.dropout is not None or by_key.has("value_scale")
+        if ARE_CHANGED:
+            exact = gl.exp2(
+                gl.fma(scores, fragments.along_rows(factor, scores), -fragments.along_rows(softmax.offset, scores))
+            )
+            softmax = softmax.plus(fragments.thread_sum(exact))
             if self.score_fn.dropout is not None:
                 noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
                 exact = drop(self.score_fn.dropout, noise, exact, 0.0)
             if by_key.has("value_scale"):
                 exact *= by_key.along_columns("value_scale")
             words, top = weights.rounded(exact)
-        self.ping_pong.arrive()
+        else:
+            words, top = weights.from_scores(scores, maxes, factor, softmax.offset)
         if len(by_query.buffers) + len(by_key.buffers) > 0:
             # A release does not wait for loads from shared memory, which TMA could then overtake.
             fence_async_shared()
         if len(by_query.buffers) > 0:
             pipelines.queries.consumer_release(work, is_last)
-        if needs_rescale:
-            acc = [part * fragments.along_rows(rescale, part) for part in acc]
+        work += gl.where(is_last, self.ping_pong.consumers, 0)
+        return self._multiply(work, step + 1, (words, top), softmax, acc, not ARE_CHANGED)
 
-        self.values.pipeline.consumer_wait(step + 1)
+    @gluon.jit
+    def _multiply(
+        self, work: gl.tensor, step: gl.tensor, block: gl.tuple, softmax: Softmax, acc: gl.tuple, SUMS: gl.constexpr
+    ) -> gl.tuple:
+        """The last step's weights by their values, and this step's queries by its keys."""
+        (words, top), values, keys, queries = block, self.values.pipeline, self.pipelines.keys, self.pipelines.queries
+        # A wider output leaves no registers for both products at once.
+        TOGETHER: gl.constexpr = len(acc) == 1
+        if TOGETHER:
+            pipeline.wait_for_all((values, keys, queries), (step, step, work))
+        else:
+            values.consumer_wait(step)
+        self.ping_pong.wait()
         added: gl.tuple = ()
         for at in gl.static_range(len(acc)):
-            sums = self.values.product(
-                step + 1, words, at * acc[0].shape[1], acc[0].shape[1], SUMS_PRODUCT and at == len(acc) - 1
-            )
+            running = self.values.start_product(step, words, at, acc[0].shape[1], SUMS)
+            if TOGETHER:
+                started = self.start_scores(work, step)
+                self.ping_pong.arrive()
+            sums = warpgroup_mma_wait(1 if TOGETHER else 0, deps=running + (words,))[:-1]
             if at == len(acc) - 1:
-                self.values.pipeline.consumer_release(step + 1)
+                values.consumer_release(step)
             added += (_add(acc[at], sums[0], fragments.along_rows(top, sums[0])),)
             if len(sums) > 1:
-                row_sums = fragments.thread_max(sums[1])
-                softmax = softmax.plus(row_sums * top[:, None] * (1 / weights.TOP))
-        return softmax, added
+                # Each thread of a quad has the whole sum.
+                softmax = softmax.plus(fragments.thread_max(sums[1]) * (top * (0.25 / weights.TOP))[:, None])
+        if not TOGETHER:
+            # Only after the additions, which the assembler would otherwise move behind the product.
+            pipeline.wait_for_all((keys, queries), (step, work))
+            started = self.start_scores(work, step)
+            self.ping_pong.arrive()
+        return softmax, added, self.await_scores(step, started)
+
+
+@gluon.jit
+def _raised(softmax: Softmax, acc: gl.tuple, scores: gl.tensor, deferred: gl.tensor) -> gl.tuple:
+    """The softmax and the output with room for these scores; then the scores, their factor and each row's largest.
+
+    A weight is `exp2(score * factor - offset)`. All that is rare shares a branch, since jumping over one takes as
+    long as 40 instructions.
+    """
+    maxes, factor = gl.max(fragments.thread_max(scores), 1), softmax.unit_log2 * deferred
+    largest = score.multiply_add(maxes, deferred, 0.0)
+    if ptx.any_in_warp(largest > softmax.limit):
+        softmax, rescale = softmax.raised_to(largest)
+        acc = [part * fragments.along_rows(rescale, part) for part in acc]
+        shift = softmax.shift()
+        if ptx.any_in_warp(shift != 0):
+            scores = score.multiply_add(scores, fragments.along_rows(deferred, scores), 0.0) - fragments.along_rows(
+                shift, scores
+            )
+            maxes, factor = largest - shift, gl.broadcast(softmax.unit_log2, deferred)[0]
+    return softmax.noting(largest), acc, scores, factor, maxes
 
 
 @gluon.jit
@@ -147,34 +196,34 @@ def _add(acc: gl.tensor, sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
 @gluon.jit
 def consumer(own: Consumer, epilogue: Epilogue) -> None:
     queries, ping_pong = own.pipelines.queries, own.ping_pong
-    PART: gl.constexpr = own.pipelines.config.part_width
+    PART: gl.constexpr = min(own.values.width, _WIDEST_PART)
     HAS_SINKS: gl.constexpr = own.score_fn.sinks is not None
     step, work = gl.to_tensor(0), gl.to_tensor(ping_pong.consumer)
     ping_pong.start()
     # The first stage of values has only the first step's vectors.
     own.values.pipeline.consumer_wait(step)
     own.values.pipeline.consumer_release(step)
-    queries.consumer_wait(work)
+    pipeline.wait_for_all((own.pipelines.keys, queries), (step, work))
+    ahead = own.await_scores(step, own.start_scores(work, step))
     while queries.metadata(work, 3) > 0:
         tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3, 4)])
         sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
         gain = (1.0 if own.score_fn.dropout is None else own.score_fn.dropout.gain) / weights.TOP
         if own.score_fn.value_scale is not None:
             gain *= queries.metadata(work, 6 if HAS_SINKS else 5).to(gl.float32, bitcast=True)
-        scale, softmax = (
-            own.scale(tile),
-            Softmax.start(own.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0).settled(),
-        )
+        scaling, softmax = own.scale(tile), Softmax.start(own.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0)
+        # This gives the sink its weight, which without one is zero.
+        softmax = softmax.raised_to(softmax.row_max)[0]
         acc: gl.tuple = ()
         for _ in gl.static_range(own.values.width // PART):
             acc += (fragments.zeros(PART),)
         for done in range(tile.steps):
-            softmax, acc = own.step(tile, scale, (work, step + done, done == tile.steps - 1), softmax, acc)
+            place = (work, step + done, done == tile.steps - 1)
+            softmax, acc, ahead = own.step(tile, scaling, place, (softmax, acc, ahead))
         normaliser, log_sum = softmax.finish()
         for at in gl.static_range(len(acc)):
             epilogue.write_columns(tile, ping_pong.consumer, at * PART, acc[at], (normaliser * gain,))
         epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)
         step, work = step + tile.steps, work + ping_pong.consumers
-        queries.consumer_wait(work)
     ping_pong.finish()
     tma.store_wait(0)

@@ -47,27 +47,13 @@ def hopper_attention_float8(
     scheduler = TileScheduler(*schedule) if query.pages is None else TileScheduler.for_heads_in_use(*schedule)
     first = (Consumer(pipelines, values, PingPong(0, CONSUMERS, CONFIG.ping_pong), mask, score_fn), epilogue)
     second = (Consumer(pipelines, values, PingPong(1, CONSUMERS, CONFIG.ping_pong), mask, score_fn), epilogue)
-    if CONSUMERS == 2:
-        gl.warp_specialize(
-            [
-                (consumer, first),
-                (consumer, second),
-                (transposer, (keys, narrow, values)),
-                (producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
-            ],
-            [4, WARPS, 1],
-            [232, 40, 40],
-        )
-    else:
-        third = (Consumer(pipelines, values, PingPong(2, CONSUMERS, CONFIG.ping_pong), mask, score_fn), epilogue)
-        gl.warp_specialize(
-            [
-                (consumer, first),
-                (consumer, second),
-                (consumer, third),
-                (transposer, (keys, narrow, values)),
-                (producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
-            ],
-            [4, 4, WARPS, 1],
-            [160, 160, 32, 32],
-        )
+    gl.warp_specialize(
+        [
+            (consumer, first),
+            (consumer, second),
+            (transposer, (keys, narrow, values)),
+            (producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
+        ],
+        [4, WARPS, 1],
+        [232, 40, 40],
+    )

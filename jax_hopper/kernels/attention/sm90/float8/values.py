@@ -7,7 +7,7 @@ weights. Of every 16 keys, a row holds 0, 1, 8, 9, 2, 3, 10, 11 and so on. That 
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from jax_hopper.kernels.attention.sm90.forward_producer import END
 from jax_hopper.kernels.sm90 import fragments
@@ -43,14 +43,24 @@ class Transposed:
         return self.pipeline.buffers[0].index(self.pipeline.stage(index) * (self.width // _GROUP + 1))
 
     @gluon.jit
-    def product(
-        self, index: gl.tensor, words: gl.tensor, COLUMN: gl.constexpr, COLUMNS: gl.constexpr, WITH_SUMS: gl.constexpr
+    def start_product(
+        self, index: gl.tensor, words: gl.tensor, PART: gl.constexpr, COLUMNS: gl.constexpr, WITH_SUMS: gl.constexpr
     ) -> gl.tuple:
-        """Of weights from `weights.py` and those columns. The last columns may come with the weights' sums."""
-        TYPES: gl.constexpr = (_sums_type(COLUMNS), _sums_type(_GROUP)) if WITH_SUMS else (_sums_type(COLUMNS),)
-        CONSTRAINTS: gl.constexpr = ("=f", "=f", "r", "r", "n") if WITH_SUMS else ("=f", "r", "r", "n")
-        started = gl.inline_asm(_product_code, CONSTRAINTS, (words, self.tile(index), COLUMN * KEYS // 16), TYPES)
-        return warpgroup_mma_wait(0, deps=started + (words,))[:-1]
+        """Of words from `weights.py` and one part of the columns. The last part may come with the weights' sums."""
+        OFFSET: gl.constexpr = PART * COLUMNS * KEYS // 16
+        if WITH_SUMS and (PART + 1) * COLUMNS == self.width:
+            return gl.inline_asm(
+                _product_code,
+                ("=f", "=f", "r", "r", "n"),
+                (words, self.tile(index), OFFSET),
+                (_sums_type(COLUMNS), _sums_type(_GROUP)),
+            )
+        else:
+            return (
+                gl.inline_asm(
+                    _product_code, ("=f", "r", "r", "n"), (words, self.tile(index), OFFSET), _sums_type(COLUMNS)
+                ),
+            )
 
 
 @gluon.constexpr_function
@@ -84,8 +94,6 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
     selectors = gl.where(thread % 32 < 16, 0x6420, 0x7531)
     step, first = gl.to_tensor(0), gl.to_tensor(0)
     while first != END:
-        keys.consumer_wait(step)
-        first = keys.metadata(step, 0)
         narrow.consumer_wait(step)
         transposed.pipeline.producer_acquire(step)
         arguments = [narrow.tile(step), sources, transposed.tile(step), targets, selectors]
@@ -93,7 +101,9 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
         fence_async_shared()
         transposed.pipeline.producer_commit(step)
         narrow.consumer_release(step)
-        keys.consumer_release(step)
+        keys.consumer_wait(step)
+        first = keys.metadata(step, 0)
+        keys.consumer_release(step, first != END)
         step += 1
 
 

@@ -4,36 +4,35 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.attention.sm90.float8.values import KEYS, Registers
-from jax_hopper.kernels.sm90 import fragments, ptx
+from jax_hopper.kernels.sm90 import fragments
 
 TOP = gl.constexpr(448.0)
 _TOP_BITS = gl.constexpr(126)
 _LEAST_FLOAT16 = gl.constexpr(2.0**-24)
 _LEAST = gl.constexpr(1e-35)
-# Beyond this exponent, the rounding of a row's offset could carry past `TOP`.
-_HUGE = gl.constexpr(4096.0)
+# In powers of two. The rounding of a far lower block's exponents could carry past `TOP`, into NaN.
+_MOST_BELOW = gl.constexpr(100.0)
 
 
 @gluon.jit
-def from_scores(scores: gl.tensor, maxes: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    """`exp2((scores - maxes) * factor)`, with no exponential.
+def from_scores(
+    scores: gl.tensor, maxes: gl.tensor, factor: gl.tensor, offset: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """`exp2(scores * factor - offset)` with no exponential, and the weight that `TOP` stands for.
 
     A float's bits are nearly linear in its logarithm, with eight steps to each power of two in float8. So they come
     from one multiply-add, which a cast to a subnormal float16 rounds to an integer and keeps from going negative.
     """
-    maxes = gl.where(maxes == float("-inf"), 0.0, maxes)
-    if ptx.any_in_warp(gl.abs(maxes * factor) > _HUGE):
-        scores -= fragments.along_rows(maxes, scores)
-        maxes = gl.zeros_like(maxes)
+    top = gl.maximum(maxes * factor, offset - _MOST_BELOW)
     slope = gl.maximum(8 * _LEAST_FLOAT16 * factor, _LEAST)
-    offsets = fragments.along_rows(_TOP_BITS * _LEAST_FLOAT16 - maxes * slope, scores)
+    offsets = fragments.along_rows(_TOP_BITS * _LEAST_FLOAT16 - 8 * _LEAST_FLOAT16 * top, scores)
     bits = gl.fma(scores, fragments.along_rows(slope, scores), offsets)
-    return gl.inline_asm(_integers_code, ("=&r", "f"), (bits,), _words_type(), is_pure=True)
+    return gl.inline_asm(_integers_code, ("=&r", "f"), (bits,), _words_type(), is_pure=True), gl.exp2(top - offset)
 
 
 @gluon.jit
 def rounded(weights: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Also gives the weight that `TOP` stands for."""
+    """From weights of any sign, with the same results as `from_scores`."""
     largest = gl.maximum(gl.max(fragments.thread_max(gl.abs(weights)), 1), _LEAST)
     raised = weights * fragments.along_rows(gl.fdiv(TOP, largest), weights)
     return gl.inline_asm(_rounding_code, ("=&r", "f"), (raised,), _words_type(), is_pure=True), largest
