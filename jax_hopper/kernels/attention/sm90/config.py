@@ -1,9 +1,11 @@
 """What can be tuned in the kernels: tile shapes, stages and the roles of warps."""
 
+import math
 from dataclasses import dataclass, replace
 
 from triton import next_power_of_2
 
+BOX_COLUMNS = 64  # The 128 bytes of a swizzled row of 16-bit numbers.
 MOST_SHARED_MEMORY = 227 * 1024  # Bytes that a CTA may have.
 # Of that, for the forward kernel's tiles. The rest is for barriers, metadata and the arguments of worker warps.
 SHARED_MEMORY = 224 * 1024
@@ -31,6 +33,10 @@ class ForwardConfig:
     @property
     def block_m(self) -> int:
         return 64 * self.consumers
+
+    def box_columns(self, width: int) -> int:
+        """Of a tile of that width. Pages of 8 bits have the boxes of the tiles that they are widened into."""
+        return BOX_COLUMNS
 
     def is_combined(self, has_sinks_by_head: bool) -> bool:
         """Whether the combine kernel follows. A tile has only one sink."""
@@ -70,7 +76,18 @@ class Float8Config(ForwardConfig):
     """Only the values have narrow stages, from which they are transposed."""
 
     transposed_stages: int = 2
-    ping_pong: bool = True
+
+    def box_columns(self, width: int) -> int:
+        return math.gcd(width, 2 * BOX_COLUMNS)
+
+    @property
+    def part_width(self) -> int:
+        """Columns of the values in one product. A wide output leaves registers for 128, of two products."""
+        return self.value_width if self.value_width <= 128 else 64
+
+    @property
+    def output_width(self) -> int:
+        return min(self.part_width, self.most_output_width)
 
     @property
     def shared_memory(self) -> int:

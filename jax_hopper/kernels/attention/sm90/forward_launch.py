@@ -89,10 +89,14 @@ def _launch(
     options, inputs = mod_vectors.tabulated(target, options, inputs)
     by_query, by_key = vectors.arrays(options, inputs, transposed=False)
     by_key |= scales
+
+    def operand(array: jax.Array, rows: int, width: int, **more: Any) -> operands.TmaOperand:
+        return operands.tma_operand(array, batch, heads, (rows, width), box=config.box_columns(width), **more)
+
     reads: dict[str, Any] = {
-        "query": operands.tma_operand(query, batch, heads, (ROWS.value, config.key_width), None, starts, group),
-        "key": operands.tma_operand(inputs.key, batch, heads, (config.block_n, config.key_width), None, paging),
-        "value": operands.tma_operand(inputs.value, batch, heads, (config.block_n, config.value_width), live, paging),
+        "query": operand(query, ROWS.value, config.key_width, pages=starts, group=group),
+        "key": operand(inputs.key, config.block_n, config.key_width, pages=paging),
+        "value": operand(inputs.value, config.block_n, config.value_width, live=live, pages=paging),
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
         "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
         **vectors.without_lookups(options, inputs, mask, _score_function(options, inputs, batch)),

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.sm90 import zero_fill
+from jax_hopper.kernels.attention.sm90.config import BOX_COLUMNS
 from jax_hopper.kernels.common.strided import BatchMap, Strided, batch_map, divide, own_batch, strided
 from jax_hopper.kernels.sm90 import fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
@@ -26,7 +27,6 @@ _ELEMENTS = {
     "float8_e5m2": gl.float8e5,
     "int8": gl.int8,
 }
-_WIDEST_BOX = gl.constexpr(64)  # The 128 bytes of a swizzled row, once any float8 is widened.
 
 
 class TmaPages(NamedTuple):
@@ -92,13 +92,14 @@ def tma_operand(
     live: jax.Array | None = None,
     pages: TmaPages | None = None,
     group: int = 1,
+    box: int = BOX_COLUMNS,
 ) -> TmaOperand:
     """An operand that serves `batch` and `heads`, of which the array may have fewer. Rows not `live` are padding.
 
     `group` is as in `descriptor`.
     """
     length, own_heads, size = array.shape[-3:]
-    rows, columns = tile[0], min(tile[1], _WIDEST_BOX.value)
+    rows, columns = tile[0], min(tile[1], box)
     if pages is not None and pages.size.value is not None:
         rows = math.gcd(rows, pages.size.value)
     if pages is not None and live is not None:
@@ -180,7 +181,9 @@ def pipeline_of(
     operands: gl.tuple, STAGES: gl.constexpr, WIDTH: gl.constexpr, CONSUMER_WARPS: gl.constexpr
 ) -> Pipeline:
     """Each stage has a tile of each of the operands, which have one shape."""
-    buffers = [allocate_tiles(x.descriptor.dtype, STAGES, x.rows, WIDTH, _WIDEST_BOX) for x in operands]
+    buffers = [
+        allocate_tiles(x.descriptor.dtype, STAGES, x.rows, WIDTH, x.descriptor.block_shape[-1]) for x in operands
+    ]
     return Pipeline.over(buffers, CONSUMER_WARPS)
 
 

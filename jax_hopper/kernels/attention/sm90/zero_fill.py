@@ -72,7 +72,7 @@ class PaddedRows:
                     parts = tiles.parts(pipeline.tile(index, buffer))
                     for part in gl.static_range(len(parts)):
                         address = pipeline.for_assembly(parts[part])
-                        gl.inline_asm(_fill_code(parts[part].shape, parts[part].dtype), "r,r", [address, self.word])
+                        gl.inline_asm(_fill_code(parts[part].type), "r,r", [address, self.word])
                 pipeline.producer_commit(index)
 
 
@@ -83,7 +83,7 @@ def outside(tile: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.tensor
     for group in gl.static_range(tile.shape[0] // _LANES):
         row = _LANES * group + _lane()
         word |= ((row < start) | (row >= stop)).to(gl.int32) << group
-    gl.inline_asm(_fill_code(tile.shape, tile.dtype), "r,r", [tile, word])
+    gl.inline_asm(_fill_code(tile.type), "r,r", [tile, word])
 
 
 @gluon.jit
@@ -92,14 +92,13 @@ def _lane() -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _fill_code(shape: list[int], dtype: gl.dtype) -> str:
-    """A tile is boxes of up to 64 columns, whose swizzle only reorders the 16-byte chunks within each row.
+def _fill_code(tile: gl.shared_memory_descriptor_type) -> str:
+    """A tile is boxes whose swizzle only reorders the 16-byte chunks within each row.
 
     Each lane starts at another chunk, so that the warp's stores fall in different banks.
     """
-    rows, columns = shape
-    width = min(columns, 64)
-    chunks = width * dtype.primitive_bitwidth // 128
+    (rows, columns), chunks = tile.shape, tile.layout.swizzle_byte_width // 16
+    width = 128 * chunks // tile.element_ty.primitive_bitwidth
     stores = "".join(
         f" and.b32 bit, $1, {1 << group}; setp.ne.u32 chosen, bit, 0;"
         f" @chosen st.shared.v4.b32 [place+{16 * chunks * (box * rows + 32 * group)}], {{0, 0, 0, 0}};"

@@ -33,7 +33,7 @@ def _config(spec: ForwardSpec, target: Target) -> Float8Config:
     key, value = (max(x.shape[-1], _NARROWEST) for x in spec.inputs[1:3])
     widths = key_tile_width(key), tile_width(value)
     candidates = (
-        Float8Config(2, KEYS.value, *widths, q, keys, output, narrow_stages=values, ping_pong=widths[1] <= 128)
+        Float8Config(2, KEYS.value, *widths, q, keys, output, narrow_stages=values)
         for q, keys, values, output in ((2, 4, 2, 128), (2, 2, 2, 128), (1, 2, 2, 64), (1, 2, 1, 64))
     )
     tiling = next(x for x in candidates if x.shared_memory <= SHARED_MEMORY - heuristics.ROOM_FOR_VECTORS // 2)

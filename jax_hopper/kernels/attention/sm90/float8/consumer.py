@@ -25,19 +25,18 @@ from jax_hopper.kernels.attention.sm90.softmax import Softmax
 from jax_hopper.kernels.common.strided import address
 from jax_hopper.kernels.sm90 import fragments, pipeline, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
-from jax_hopper.kernels.sm90.ping_pong import PingPong
 
 _K = gl.constexpr(32)  # Of one instruction.
-_WIDEST_PART = gl.constexpr(128)  # Columns of the values in one product.
 
 
 @aggregate
 class Consumer:
     pipelines: ForwardPipelines
     values: Transposed
-    ping_pong: PingPong
     mask: gl.tuple
     score_fn: gl.tuple
+    index: gl.constexpr
+    count: gl.constexpr
 
     @gluon.jit
     def scale(self, tile: WorkTile) -> gl.tuple:
@@ -84,7 +83,7 @@ class Consumer:
         elif self.score_fn.bias is not None:
             bias = score.load_bias(self.score_fn, tile.batch, tile.head, *fragments.coordinates(tile.row, column, KEYS))
         if self.score_fn.mod is not None:
-            WINDOW: gl.constexpr = ((self.ping_pong.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
+            WINDOW: gl.constexpr = ((self.count - self.index) * fragments.ROWS, 1, 1)
             corner = (tile.batch, tile.head, tile.row, column)
             operands = mod_operands(self.score_fn.mod, self.mask, corner, staged, WINDOW, scores)
             scores = score.with_mod(self.score_fn, fragments.along_rows(scale, scores), scores, bias, operands)[0]
@@ -107,6 +106,10 @@ class Consumer:
         scores = self._scores(tile, scaling, (by_query, by_key), ahead)
         deferred = gl.where(scaling[1], 1.0, scaling[0]) if defers_scale(self.score_fn) else gl.to_tensor(1.0)
         softmax, acc, scores, factor, maxes = _raised(softmax, acc, scores, deferred)
+        next_work = work + gl.where(is_last, self.count, 0)
+        if len(acc) == 1 and len(by_query.buffers) == 0:
+            # So early, the first product can start while weights are still being made.
+            self._wait_for_all(next_work, step + 1)
         # The sum of weights that have been changed is not the softmax's denominator.
         ARE_CHANGED: gl.constexpr = self.score_fn.dropout is not None or by_key.has("value_scale")
         if ARE_CHANGED:
@@ -127,40 +130,44 @@ class Consumer:
             fence_async_shared()
         if len(by_query.buffers) > 0:
             pipelines.queries.consumer_release(work, is_last)
-        work += gl.where(is_last, self.ping_pong.consumers, 0)
-        return self._multiply(work, step + 1, (words, top), softmax, acc, not ARE_CHANGED)
+            if len(acc) == 1:
+                self._wait_for_all(next_work, step + 1)
+        return self._multiply(next_work, step + 1, (words, top), softmax, acc, not ARE_CHANGED)
+
+    @gluon.jit
+    def _wait_for_all(self, work: gl.tensor, step: gl.tensor) -> None:
+        pipeline.wait_for_all((self.values.pipeline, self.pipelines.keys, self.pipelines.queries), (step, step, work))
 
     @gluon.jit
     def _multiply(
         self, work: gl.tensor, step: gl.tensor, block: gl.tuple, softmax: Softmax, acc: gl.tuple, SUMS: gl.constexpr
     ) -> gl.tuple:
-        """The last step's weights by their values, and this step's queries by its keys."""
-        (words, top), values, keys, queries = block, self.values.pipeline, self.pipelines.keys, self.pipelines.queries
-        # A wider output leaves no registers for both products at once.
-        TOGETHER: gl.constexpr = len(acc) == 1
-        if TOGETHER:
-            pipeline.wait_for_all((values, keys, queries), (step, step, work))
-        else:
+        """The last step's weights by their values, and this step's queries by its keys.
+
+        Two products are in flight. For an output in several parts, registers suffice only for two of those.
+        """
+        (words, top), values = block, self.values.pipeline
+        PARTS: gl.constexpr = len(acc)
+        if PARTS > 1:
             values.consumer_wait(step)
-        self.ping_pong.wait()
+        running: gl.tuple = ()
         added: gl.tuple = ()
-        for at in gl.static_range(len(acc)):
-            running = self.values.start_product(step, words, at, acc[0].shape[1], SUMS)
-            if TOGETHER:
+        for at in gl.static_range(PARTS):
+            for part in gl.static_range(len(running), min(at + 2, PARTS)):
+                running += (self.values.start_product(step, words, part, acc[0].shape[1], SUMS),)
+            if PARTS == 1:
                 started = self.start_scores(work, step)
-                self.ping_pong.arrive()
-            sums = warpgroup_mma_wait(1 if TOGETHER else 0, deps=running + (words,))[:-1]
-            if at == len(acc) - 1:
+            sums = warpgroup_mma_wait(0 if at == PARTS - 1 and at > 0 else 1, deps=running[at] + (words,))[:-1]
+            if at == PARTS - 1:
                 values.consumer_release(step)
             added += (_add(acc[at], sums[0], fragments.along_rows(top, sums[0])),)
             if len(sums) > 1:
                 # Each thread of a quad has the whole sum.
                 softmax = softmax.plus(fragments.thread_max(sums[1]) * (top * (0.25 / weights.TOP))[:, None])
-        if not TOGETHER:
+        if PARTS > 1:
             # Only after the additions, which the assembler would otherwise move behind the product.
-            pipeline.wait_for_all((keys, queries), (step, work))
+            pipeline.wait_for_all((self.pipelines.keys, self.pipelines.queries), (step, work))
             started = self.start_scores(work, step)
-            self.ping_pong.arrive()
         return softmax, added, self.await_scores(step, started)
 
 
@@ -195,22 +202,23 @@ def _add(acc: gl.tensor, sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def consumer(own: Consumer, epilogue: Epilogue) -> None:
-    queries, ping_pong = own.pipelines.queries, own.ping_pong
-    PART: gl.constexpr = min(own.values.width, _WIDEST_PART)
+    queries = own.pipelines.queries
+    PART: gl.constexpr = own.pipelines.config.part_width
     HAS_SINKS: gl.constexpr = own.score_fn.sinks is not None
-    step, work = gl.to_tensor(0), gl.to_tensor(ping_pong.consumer)
-    ping_pong.start()
+    step, work = gl.to_tensor(0), gl.to_tensor(own.index)
     # The first stage of values has only the first step's vectors.
     own.values.pipeline.consumer_wait(step)
     own.values.pipeline.consumer_release(step)
     pipeline.wait_for_all((own.pipelines.keys, queries), (step, work))
     ahead = own.await_scores(step, own.start_scores(work, step))
     while queries.metadata(work, 3) > 0:
-        tile = WorkTile(*[queries.metadata(work, word) for word in (0, 1, 2, 3, 4)])
         sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
         gain = (1.0 if own.score_fn.dropout is None else own.score_fn.dropout.gain) / weights.TOP
         if own.score_fn.value_scale is not None:
             gain *= queries.metadata(work, 6 if HAS_SINKS else 5).to(gl.float32, bitcast=True)
+        # The steps are loaded last, so that the release, which depends on them, follows every load.
+        scale, batch, head, row, steps = [queries.metadata(work, word) for word in (4, 0, 1, 2, 3)]
+        tile = WorkTile(batch, head, row, steps, scale)
         scaling, softmax = own.scale(tile), Softmax.start(own.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0)
         # This gives the sink its weight, which without one is zero.
         softmax = softmax.raised_to(softmax.row_max)[0]
@@ -222,8 +230,7 @@ def consumer(own: Consumer, epilogue: Epilogue) -> None:
             softmax, acc, ahead = own.step(tile, scaling, place, (softmax, acc, ahead))
         normaliser, log_sum = softmax.finish()
         for at in gl.static_range(len(acc)):
-            epilogue.write_columns(tile, ping_pong.consumer, at * PART, acc[at], (normaliser * gain,))
+            epilogue.write_columns(tile, own.index, at * PART, acc[at], (normaliser * gain,))
         epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)
-        step, work = step + tile.steps, work + ping_pong.consumers
-    ping_pong.finish()
+        step, work = step + tile.steps, work + own.count
     tma.store_wait(0)

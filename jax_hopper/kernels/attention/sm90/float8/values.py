@@ -18,9 +18,6 @@ from jax_hopper.kernels.sm90.tiles import allocate_tiles
 KEYS = gl.constexpr(128)  # In a block.
 WARPS = gl.constexpr(2)
 _GROUP = gl.constexpr(8)  # Rows, after which the swizzle repeats.
-_BOX = gl.constexpr(64)  # Columns of a narrow stage that lie together.
-
-type Registers = tuple[tuple[str, ...], ...]
 
 
 @aggregate
@@ -47,20 +44,16 @@ class Transposed:
         self, index: gl.tensor, words: gl.tensor, PART: gl.constexpr, COLUMNS: gl.constexpr, WITH_SUMS: gl.constexpr
     ) -> gl.tuple:
         """Of words from `weights.py` and one part of the columns. The last part may come with the weights' sums."""
-        OFFSET: gl.constexpr = PART * COLUMNS * KEYS // 16
-        if WITH_SUMS and (PART + 1) * COLUMNS == self.width:
+        HAS_SUMS: gl.constexpr = WITH_SUMS and (PART + 1) * COLUMNS == self.width
+        RESULTS: gl.constexpr = (COLUMNS + _GROUP * HAS_SUMS) // 2
+        CODE: gl.constexpr = _product_code(RESULTS, PART * COLUMNS, COLUMNS == self.width)
+        CONSTRAINTS: gl.constexpr = "=f," * RESULTS + "r," * (KEYS // 8) + "r"
+        if HAS_SUMS:
             return gl.inline_asm(
-                _product_code,
-                ("=f", "=f", "r", "r", "n"),
-                (words, self.tile(index), OFFSET),
-                (_sums_type(COLUMNS), _sums_type(_GROUP)),
+                CODE, CONSTRAINTS, (words, self.tile(index)), (_sums_type(COLUMNS), _sums_type(_GROUP))
             )
         else:
-            return (
-                gl.inline_asm(
-                    _product_code, ("=f", "r", "r", "n"), (words, self.tile(index), OFFSET), _sums_type(COLUMNS)
-                ),
-            )
+            return (gl.inline_asm(CODE, CONSTRAINTS, (words, self.tile(index)), _sums_type(COLUMNS)),)
 
 
 @gluon.constexpr_function
@@ -69,14 +62,19 @@ def _sums_type(columns: int) -> gl.distributed_type:
 
 
 @gluon.constexpr_function
-def _product_code(outputs: Registers, inputs: Registers) -> str:
-    """A descriptor counts in 16 bytes. Its high word is the stride between groups of rows, and the swizzle."""
-    sums, (words, (tile,), (offset,)) = [x for part in outputs for x in part], inputs
-    code = f"{{ .reg .b32 first, low; .reg .b64 descriptor; bfe.u32 first, {tile}, 4, 14; wgmma.fence.sync.aligned;"
+def _product_code(results: int, column: int, starts_early: bool) -> str:
+    """With a fence for each step, the first may start before the last one's weights are made. That takes registers.
+
+    A descriptor counts in 16 bytes. Its high word is the stride between groups of rows, and the swizzle.
+    """
+    operands = [f"${index}" for index in range(results + KEYS.value // 8 + 1)]
+    sums, (*words, tile) = ", ".join(operands[:results]), operands[results:]
+    code = f"{{ .reg .b32 first, low; .reg .b64 descriptor; bfe.u32 first, {tile}, 4, 14;"
     for step in range(len(words) // 4):
+        code += " wgmma.fence.sync.aligned;" * (starts_early or step == 0)
         code += (
-            f" add.s32 low, first, {offset}+{2 * step}; mov.b64 descriptor, {{low, {64 | 1 << 30}}};"
-            f" wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k32.f32.e4m3.e4m3 {{{', '.join(sums)}}},"
+            f" add.s32 low, first, {column * KEYS.value // 16 + 2 * step}; mov.b64 descriptor, {{low, {64 | 1 << 30}}};"
+            f" wgmma.mma_async.sync.aligned.m64n{2 * results}k32.f32.e4m3.e4m3 {{{sums}}},"
             f" {{{', '.join(words[4 * step : 4 * step + 4])}}}, descriptor, {min(step, 1)}, 1, 1;"
         )
     return code + " wgmma.commit_group.sync.aligned; }"
@@ -87,7 +85,8 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
     """Each warp takes 64 keys. The keys' pipeline tells it when to end."""
     thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
     key = thread // 32 * (KEYS // WARPS) + thread % 32
-    sources = _BOX * key + 16 * (key // 2 % 4)
+    BOX: gl.constexpr = narrow.buffers[0].layout.swizzle_byte_width
+    sources = BOX * key + (BOX * key >> 3 & BOX - 16)
     # Half the quads store their odd column first, which puts a matrix's rows in different banks.
     column = 2 * (thread % 8) + (thread // 4 + thread // 8) % 2
     targets = KEYS * column + 16 * (key // 16 ^ column % 8)
@@ -97,7 +96,7 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
         narrow.consumer_wait(step)
         transposed.pipeline.producer_acquire(step)
         arguments = [narrow.tile(step), sources, transposed.tile(step), targets, selectors]
-        gl.inline_asm(_transposing_code(transposed.width), "r,r,r,r,r", arguments)
+        gl.inline_asm(_transposing_code(transposed.width, BOX), "r,r,r,r,r", arguments)
         fence_async_shared()
         transposed.pipeline.producer_commit(step)
         narrow.consumer_release(step)
@@ -108,27 +107,27 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
 
 
 @gluon.constexpr_function
-def _transposing_code(width: int) -> str:
-    """It takes 32 keys of a box at a time."""
+def _transposing_code(width: int, box: int) -> str:
+    """It takes 32 keys of 64 columns at a time. `box` is how many columns of a narrow stage lie together."""
     kind = "matrix.sync.aligned.m8n8.x4"
     code = (
         "{ .reg .b32 source, target, other, place, old<16>, new<4>;"
         " add.u32 source, $0, $1; add.u32 target, $2, $3; xor.b32 other, $4, 0x1111;"
     )
-    for box in range(width // _BOX.value):
-        for run in range(KEYS.value // WARPS.value // 32):
+    for first in range(0, width, 64):
+        for key in range(0, KEYS.value // WARPS.value, 32):
             for chunk in range(4):
                 code += (
-                    f" xor.b32 place, source, {16 * chunk}; ld{kind}.trans.shared.b16"
+                    f" xor.b32 place, source, {first % box + 16 * chunk}; ld{kind}.trans.shared.b16"
                     f" {{{', '.join(f'old{4 * chunk + at}' for at in range(4))}}},"
-                    f" [place+{_BOX.value * (box * KEYS.value + 32 * run)}];"
+                    f" [place+{box * (first // box * KEYS.value + key)}];"
                 )
             for chunk in range(4):
                 for at in range(4):
                     pair = 4 * chunk + at // 2 * 2
                     code += f" prmt.b32 new{at}, old{pair}, old{pair + 1}, {'other' if at % 2 else '$4'};"
                 code += (
-                    f" xor.b32 place, target, {32 * run}; st{kind}.shared.b16"
-                    f" [place+{KEYS.value * (box * _BOX.value + 16 * chunk)}], {{new0, new1, new2, new3}};"
+                    f" xor.b32 place, target, {key}; st{kind}.shared.b16"
+                    f" [place+{KEYS.value * (first + 16 * chunk)}], {{new0, new1, new2, new3}};"
                 )
     return code + " }"

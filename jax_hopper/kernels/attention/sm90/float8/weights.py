@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention.sm90.float8.values import KEYS, Registers
+from jax_hopper.kernels.attention.sm90.float8.values import KEYS
 from jax_hopper.kernels.sm90 import fragments
 
 TOP = gl.constexpr(448.0)
@@ -12,6 +12,8 @@ _LEAST_FLOAT16 = gl.constexpr(2.0**-24)
 _LEAST = gl.constexpr(1e-35)
 # In powers of two. The rounding of a far lower block's exponents could carry past `TOP`, into NaN.
 _MOST_BELOW = gl.constexpr(100.0)
+
+type Registers = tuple[tuple[str, ...], ...]
 
 
 @gluon.jit
