@@ -1,9 +1,9 @@
-"""The suites of quantised weights and of float8, run from end to end at a tiny size."""
+"""The suites of quantised weights, of float8 and of attention in 8 bits, run from end to end at a tiny size."""
 
 import pytest
 
 import jax_hopper
-from benchmarks import float8, quantized
+from benchmarks import float8, quantized, quantized_attention
 from benchmarks.record import OURS
 
 
@@ -20,3 +20,11 @@ def test_each_form_is_checked_and_timed(monkeypatch):
 def test_float8_is_checked_against_bfloat16_and_timed():
     rows = list(float8.measure([float8.Workload(kind, "tiny", (128, 256, 128), None) for kind in float8.TARGETS]))
     assert len(rows) == 3 and all(0.02 < row["relative_errors"][OURS] < 0.05 for row in rows)
+
+
+@pytest.mark.parametrize(
+    "workload", [quantized_attention.Float8(128, True, 32, 64, (), None), quantized_attention.Cache(2, 128, 3, None)]
+)
+def test_attention_in_8_bits_is_checked_against_bfloat16_and_timed(workload):
+    (row,) = quantized_attention.measure([workload])
+    assert len(row["seconds"]) == 3 and all(0.005 < x < 0.06 for x in row["relative_errors"].values())

@@ -80,7 +80,7 @@ CASES = {
     "prefill, wide": lambda: paged(16, (200, 30), T=20, D=264, stored=(E4M3, E4M3), scales=(ints(1, 2), 0.3)),
 }
 _NOT_FOR_HOPPER = {
-    "prefill, float8 keys alone": "both float8 or both float16",
+    "prefill, float8 keys alone": "both have 8 bits or are both float16",
     "prefill, float8 rows of 24": "multiples of 16, got 24",
     "prefill, odd pages": "a multiple of 8 slots, got 20",
     "prefill, wide": "up to 256, got 264",

@@ -98,7 +98,7 @@ class Consumer:
             pipelines.queries.consumer_release(work, is_last)
         if by_key.has("bias"):
             bias = by_key.along_columns("bias")
-        if by_key.has("key_scale"):
+        if vectors.count(by_key.names, "key_scale") > 0:
             products *= by_key.along_columns("key_scale")
         scale = tile.scale.to(gl.float32, bitcast=True)
         scores, by_row = products, fragments.along_rows(scale, products)
@@ -131,7 +131,7 @@ class Consumer:
             noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
             kept = drop(self.score_fn.dropout, noise, next_weights, 0.0)
             softmax, next_weights = softmax.drop(next_weights, kept), kept
-        if by_key.has("value_scale"):
+        if vectors.count(by_key.names, "value_scale") > 0:
             next_weights *= by_key.along_columns("value_scale")
         if len(by_key.buffers) > FOR_MASK_MOD:
             # A release does not wait for loads from shared memory, which TMA could then overtake.
