@@ -10,6 +10,7 @@ from benchmarks import (
     matmul_workloads,
     mods,
     quantized,
+    quantized_attention,
     report,
     scaling,
     serving,
@@ -92,6 +93,10 @@ def made_up(seed=0):
             for each in [(("bfloat16", 4e-5), ("int8", 2e-5), ("int4", 1e-5))]
         ],
         "float8": [{"workload": x.name, "seconds": {OURS: 1e-3, float8.CUBLAS: 1.7e-3}} for x in float8.WORKLOADS],
+        "quantized_attention": [
+            {"workload": x.name, "seconds": dict.fromkeys(x.forms(), 1.2e-3) | {OURS: 1e-3}}
+            for x in quantized_attention.WORKLOADS
+        ],
         "serving": [
             {
                 "workload": x.name,
