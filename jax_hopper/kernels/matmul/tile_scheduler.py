@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from jax_hopper.kernels.common.strided import Strided, address, divide, strided
-from jax_hopper.spec.matmul.params import MatmulSpec, group_bounds
+from jax_hopper.spec.matmul.params import MatmulSpec, group_bounds, group_tiles
 
 # The tiles that run at one time fill a swizzle group of so many rows, whose operands then share L2.
 _SWIZZLE_ROWS = 2048
@@ -74,13 +74,8 @@ def make_schedule(spec: MatmulSpec, rows: int, columns: int, step: int) -> Sched
 def _row_tiles(sizes: jax.Array, height: int, rows: int, count: int) -> tuple[jax.Array, ...]:
     starts = group_bounds(sizes, height)
     stops = jnp.concatenate([starts[..., 1:], jnp.full_like(starts[..., :1], height)], -1)
-    own_tiles = (stops - starts + rows - 1) // rows
     groups = jnp.arange(sizes.shape[-1] + 1, dtype=jnp.int32)
-    # Of each tile within each group. A tile lies in one group at most, and is idle if in none.
-    ranks = jnp.arange(count, dtype=jnp.int32)[:, None] - (jnp.cumsum(own_tiles, -1) - own_tiles)[..., None, :]
-    inside = (ranks >= 0) & (ranks < own_tiles[..., None, :])
-    facts = (starts[..., None, :] + ranks * rows, stops[..., None, :], jnp.where(groups < groups[-1], groups, -1))
-    return tuple(jnp.sum(jnp.where(inside, fact, 0), -1, jnp.int32) for fact in facts)
+    return tuple(group_tiles(starts, stops, rows, count, jnp.where(groups < groups[-1], groups, -1)))
 
 
 def _table(columns: tuple[jax.Array, ...], batch: tuple[int, ...]) -> Strided:

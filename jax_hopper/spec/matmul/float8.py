@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.spec import blocks
-from jax_hopper.spec.matmul.params import MatmulSpec, group_bounds
+from jax_hopper.spec.matmul.params import MatmulSpec, group_bounds, group_tiles
 
 BLOCK = 128
 DTYPE = jnp.dtype(jnp.float8_e4m3fn)
@@ -85,14 +85,8 @@ def _in_whole_blocks(sizes: jax.Array, length: int) -> tuple[jax.Array, jax.Arra
     """The sizes of groups that are padded so that no block spans two, and for each of their rows its source."""
     bounds = group_bounds(sizes, length)
     padded = -(-jnp.diff(bounds) // BLOCK) * BLOCK
-    firsts = jnp.arange(length // BLOCK + min(sizes.shape[-1], length), dtype=jnp.int32)[:, None] * BLOCK
-    # Of each block within each group. It lies in one at most.
-    places = firsts - (jnp.cumsum(padded, -1) - padded)[..., None, :]
-    inside = (places >= 0) & (places < padded[..., None, :])
-    start, stop = (
-        jnp.where(inside, x, 0).sum(-1, jnp.int32, keepdims=True)
-        for x in (bounds[..., None, :-1] + places, bounds[..., None, 1:])
-    )
+    count = length // BLOCK + min(sizes.shape[-1], length)
+    start, stop = (x[..., None] for x in group_tiles(bounds[..., :-1], bounds[..., 1:], BLOCK, count))
     rows = start + jnp.arange(BLOCK, dtype=jnp.int32).reshape((1,) * (start.ndim - 1) + (BLOCK,))
     return padded, jax.lax.collapse(jnp.where(rows < stop, rows, jnp.iinfo(jnp.int32).max), -2)
 

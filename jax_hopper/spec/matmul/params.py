@@ -189,3 +189,16 @@ def group_bounds(sizes: jax.Array, length: int | jax.Array) -> jax.Array:
         # The sum passes `length` before it can wrap, and the maximum remembers that.
         stops = jax.lax.cummax(stops, sizes.ndim - 1)
     return stops.astype(jnp.int32)
+
+
+def group_tiles(starts: jax.Array, stops: jax.Array, rows: int, count: int, *facts: jax.Array) -> list[jax.Array]:
+    """Cuts each group into tiles of `rows`. For each of `count` tiles: its first row, and its group's stop and `facts`.
+
+    The tiles that are left over have zeros.
+    """
+    own_tiles = (stops - starts + rows - 1) // rows
+    # Of each tile within each group. A tile lies in one group at most.
+    ranks = jnp.arange(count, dtype=jnp.int32)[:, None] - (jnp.cumsum(own_tiles, -1) - own_tiles)[..., None, :]
+    inside = (ranks >= 0) & (ranks < own_tiles[..., None, :])
+    facts = (starts[..., None, :] + ranks * rows, stops[..., None, :], *facts)
+    return [jnp.sum(jnp.where(inside, fact, 0), -1, jnp.int32) for fact in facts]

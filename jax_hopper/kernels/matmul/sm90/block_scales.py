@@ -23,13 +23,9 @@ def are_given(spec: MatmulSpec) -> bool:
 
 
 def why_not(spec: MatmulSpec) -> str | None:
-    step = BOX_ROW_BYTES.value
     for side, is_k_last in (("lhs", not spec.lhs_transposed), ("rhs", spec.rhs_transposed)):
-        array = _of(spec, side)
-        if (size := entries.block_k(spec, array, is_k_last)) and size % step:
-            return f"takes float8 blocks of all of K, or blocks and a K of multiples of {step}, got a run of {size}"
-        if array.size >= 2**31:
-            return f"takes fewer than 2**31 blocks, got {array.size}"
+        if reason := entries.why_not(spec, _of(spec, side), is_k_last, BOX_ROW_BYTES.value):
+            return reason
     return None
 
 

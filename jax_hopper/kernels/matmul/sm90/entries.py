@@ -41,6 +41,13 @@ def block_k(spec: MatmulSpec, array: jax.Array, is_k_last: bool) -> int | None:
     return None if count == 1 else spec.k // count
 
 
+def why_not(spec: MatmulSpec, array: jax.Array, is_k_last: bool, step: int) -> str | None:
+    """For a kernel that can change its entry only after each `step` of K."""
+    if (size := block_k(spec, array, is_k_last)) and size % step:
+        return f"takes blocks of all of K, or blocks and a K of multiples of {step}, got a run of {size}"
+    return f"takes fewer than 2**31 blocks, got {array.size}" if array.size >= 2**31 else None
+
+
 def entries(spec: MatmulSpec, array: jax.Array, is_k_last: bool, length: int) -> Entries:
     """`length` is that of the operand's side that is not K."""
     groups, rows, columns = array.shape[-3:]

@@ -35,10 +35,8 @@ def _why_not(spec: MatmulSpec, _: Target) -> str | None:
         if length * jax.dtypes.itemsize_bits(dtype) % _ROW_ALIGNMENT:
             return f"takes and makes rows of a multiple of 16 bytes, got one of {length} in {dtype}"
     for array in spec.inputs.blocks().values():
-        if (size := entries.block_k(spec, array, spec.rhs_transposed)) and size % SHORTEST_PIECE:
-            return f"takes blocks of all of K, or blocks and a K of multiples of {SHORTEST_PIECE}, got a run of {size}"
-        if array.size >= 2**31:
-            return f"takes fewer than 2**31 blocks, got {array.size}"
+        if reason := entries.why_not(spec, array, spec.rhs_transposed, SHORTEST_PIECE):
+            return reason
     return tile_scheduler.why_too_large(spec)
 
 
