@@ -175,3 +175,24 @@ def test_scales_for_each_head_stay_fixed_and_those_for_each_page_are_refused():
     assert got.dequantize()[1, 0].tolist() == [[1.5, -63.5, 63.5], [2, -254, 254]]
     with pytest.raises(ValueError, match=r"need scales of shape \(2, 2, 2, 1\).* got \(2, 1, 2, 1\)"):
         append(jax_hopper.Quantized(values, np.ones((2, 1, 2, 1), F32)), new, ints([1]), ints(1))
+
+
+def test_a_fixed_scale_of_zero_is_refused_or_gives_nan():
+    arguments = np.ones((1, 1, 2, 3), F32), ints([1]), ints(1)
+    pool = jax_hopper.Quantized(np.zeros((2, 2, 2, 3), np.int8), np.array([0, 0.5], F32).reshape(1, 1, 2, 1))
+    for bad in (pool, jax_hopper.quantize(pool.values.astype(F32), (2, 2, 1, 3), np.int8)):
+        with pytest.raises(ValueError, match="Scales that the tokens of pages share must be finite and not zero"):
+            jax_hopper.append_pages(bad, *arguments)
+    np.testing.assert_array_equal(append(pool, *arguments).dequantize()[1, 0, :, 0], [np.nan, 1])
+
+
+@pytest.mark.parametrize("specs", [(P(None, None, "x"), P()), (P(), P(None, None, "x")), (P("x"), P("x"))])
+def test_values_and_scales_keep_their_own_explicit_shardings(specs):
+    arguments = normal(1, 3, 2, 8), ints([3, 0]), ints(5)
+    pool = jax_hopper.quantize(normal(4, 4, 2, 8), (8,), np.int8)
+    want = append(pool, *arguments).dequantize()
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])):
+        placed = jax_hopper.Quantized(*jax.device_put((pool.values, pool.scales), specs))
+        got = append(placed, *arguments)
+        assert [*map(jax.typeof, jax.tree.leaves(got))] == [*map(jax.typeof, jax.tree.leaves(placed))]
+    np.testing.assert_allclose(jax.device_get(got).dequantize(), want, 1e-6)

@@ -7,7 +7,7 @@ The tool also hangs if a warp waits for others between its arrival at the cluste
 the matmul's producer does both at once.
 
 Synccheck takes `cp.async.mbarrier.arrive` for a plain arrival, though that first raises the count that it lowers. So
-for that tool, a producer that gathers waits for its own copies.
+for that tool, a producer that uses it waits for its own copies.
 """
 
 import types
@@ -16,7 +16,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from jax_hopper.kernels.matmul.sm90 import indexed, producer
+from jax_hopper.kernels.attention.sm90 import token_scales
+from jax_hopper.kernels.matmul.sm90 import producer
 from jax_hopper.kernels.sm90 import cluster, pipeline, ptx
 
 
@@ -85,7 +86,7 @@ def with_every_lane():
 
 
 def with_waits_for_copies():
-    producer.indexed = _with(indexed, await_loads=_wait_for_copies)
+    producer.ptx = token_scales.ptx = _with(ptx, await_copies=_wait_for_copies)
 
 
 FLAGS = {"--every-lane": with_every_lane, "--wait-for-copies": with_waits_for_copies}

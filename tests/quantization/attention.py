@@ -85,6 +85,24 @@ def _padded(**options):
     return case
 
 
+def _with_many_vectors():
+    """They leave the widest heads room for only one stage of transposed values."""
+    rng, places = np.random.default_rng(0), np.arange(400)
+    vectors, table = (0.3 * rng.standard_normal(shape, F32) for shape in ((8, 400), (2, 100)))
+
+    def term(vectors, table, h, q, k):
+        return (
+            sum(x[q] * y[k] for x, y in zip(vectors[:4], vectors[4:], strict=True)) + table[h, (q - k + 50).clip(0, 99)]
+        )
+
+    bias = term(vectors, table, np.arange(2)[:, None, None], places[:, None], places)
+    case = dense((1,), 400, D=256, bias=bias + vectors[0], segment_ids=documents(130, 270)[None], **dropout())
+    case.arrays["bias"] = vectors[0]
+    arrays = [jnp.asarray(x) for x in vectors], jnp.asarray(table)
+    case.options = case.options | {"score_mod": lambda score, b, h, q, k: score + term(*arrays, h, q, k)}
+    return case
+
+
 def _with_functions():
     slopes, distances = np.array([0.02, 0.2], F32), np.arange(300)[:, None] - np.arange(300)
     case = dense(
@@ -128,6 +146,7 @@ FLOAT8 = {
     "bias": lambda: float8(dense((2,), 140, 270, D=128, bias=3 * normal(1, 2, 140, 270))),
     "bias by key and dropout": lambda: float8(dense((2,), 140, 270, bias=normal(2, 1, 1, 270), **dropout())),
     "functions": lambda: float8(_with_functions()),
+    "many vectors": lambda: float8(_with_many_vectors(), TOKEN, TOKEN, TOKEN),
     "sharp": lambda: float8(dense((1,), 200, 700, D=128, scale=np.array(-0.5, F32))),
     "packed and split": lambda: float8(dense((1,), 20, 5000, 6, 2, 128, sinks=normal(6, dtype=F32)), key=TOKEN),
     "pages": lambda: float8(paged(16, (400, 0, 140), T=140, D=128)),

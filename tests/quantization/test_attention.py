@@ -1,6 +1,7 @@
 """Quantised caches, and attention on float8 tensor cores."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import jax_hopper
 from jax_hopper import Quantized
 from tests import machine
 from tests.accuracy import assert_close
-from tests.attention.cases import F32, ints, normal
+from tests.attention.cases import F16, F32, ints, normal
 from tests.decode.calls import paged
 from tests.machine import HOPPER, thorough
 from tests.quantization.attention import CACHES, FLOAT8, HEAD, TOKEN, assert_float8_rule, cache, narrowed
@@ -61,7 +62,7 @@ def _haystack(queries, needle, share):
 
 
 def _means(query, key, value):
-    scores = query[:, 0] @ key[:, 0].T / 128**0.5
+    scores = query[:, 0] @ key[:, 0].T / query.shape[-1] ** 0.5
     weights = np.exp(scores - scores.max(1, keepdims=True))
     return [(weights @ x[:, 0] / weights.sum(1, keepdims=True))[:, None] for x in (value, abs(value))]
 
@@ -133,6 +134,57 @@ def test_a_query_has_a_gradient_beside_a_quantised_cache(queries, implementation
         jax.grad(lambda scales: loss(query, Quantized(others[0].values, scales), others[1]))(others[0].scales)
 
 
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+def test_a_plain_float8_operand_has_no_gradient(name):
+    arrays = dict.fromkeys(("query", "key", "value"), normal(9, 2, 16, dtype=E4M3))
+    with pytest.raises(TypeError, match=f"{name} is float8 and cannot be differentiated"):
+        jax.grad(lambda x: jax_hopper.attention(**arrays | {name: x.astype(E4M3)}).sum())(normal(9, 2, 16))
+
+
+@pytest.mark.parametrize("implementation", [None, HOPPER])
+@pytest.mark.parametrize("name", ["key", "value"])
+def test_vmap_maps_scales_alone(name, implementation):
+    arrays = dict(zip(("query", "key", "value"), _operands()[:2] + _operands()[1:2], strict=True))
+
+    def attend(scales):
+        own = {name: Quantized(arrays[name].values, scales)}
+        return jax_hopper.attention(**arrays | own, implementation=implementation)
+
+    stacked = np.stack([arrays[name].scales * x for x in (1, -0.5, 2)])
+    assert_close(jax.jit(jax.vmap(attend))(stacked), np.stack([jax.jit(attend)(x) for x in stacked]))
+
+
+@pytest.mark.parametrize("implementation", [None, *machine.KERNELS_ON_GPU])
+@pytest.mark.parametrize("queries", [1, 150])
+def test_an_empty_sequence_may_share_a_scale_of_nan(queries, implementation):
+    def attend(*operands):
+        operands = [jax_hopper.quantize(x, (x.shape[1], 1, 64)) for x in operands]
+        return jax_hopper.attention(*operands, key_value_seq_lengths=ints(140, 0), implementation=implementation)
+
+    clean = [normal(2, length, 2, 64) for length in (queries, 200, 200)]
+    got, want = (
+        jax.jit(attend)(*(x * own for x in clean))
+        for own in np.array([[1, np.nan], [1, 1]], BF16)[..., None, None, None]
+    )
+    np.testing.assert_array_equal(got, want)
+    assert want[0].any() and not want[1].any()
+
+
+@pytest.mark.parametrize("implementation", [None, HOPPER])
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("dtype", "size"), [(F16, 0.01), (BF16, 1e-25), (BF16, 1e28)])
+def test_a_huge_value_that_has_no_weight_costs_the_others_nothing(dtype, size, queries, implementation):
+    query, key, value = (normal(length, 1, 64, dtype=F32) for length in (queries, 1024, 1024))
+    query[..., 0], key[..., 0], key[[3, 700], :, 0], key[7, :, 0] = 8, 0, -60, 6
+    value[[3, 700]] *= 1e5
+    pools, true = zip(*(narrowed(x, I8, TOKEN) for x in (key, value * size)), strict=True)
+    pools, query = jax.tree.map(lambda x: x.reshape(-1, 64, *x.shape[1:]), pools), query.astype(dtype)
+    attend = functools.partial(jax_hopper.paged_attention, is_causal=False, implementation=implementation)
+    output = jax.jit(attend)(query[None], *pools, np.arange(16)[None], ints(1024))[0]
+    want, sizes = _means(query.astype(np.float64), *true)
+    assert (abs(np.asarray(output, np.float64) - want) < 3 * float(jnp.finfo(dtype).eps) * sizes).all()
+
+
 def test_scales_for_runs_of_tokens_and_of_heads_are_taken():
     query, key = normal(2, 5, 4, 16, dtype=F32), jax_hopper.quantize(normal(2, 150, 4, 16), (64, 2, 16), I8)
     got, want = (jax.jit(jax_hopper.attention)(query, x, x) for x in (key, key.dequantize()))
@@ -160,15 +212,17 @@ def test_a_quantised_pool_is_read_in_place(queries, kernel, unbuilt):
     case = cache(paged(16, (70, 50), T=queries, D=128))
     text = machine.lower_for_cuda(case.function(None), case.arrays).as_text()
     assert kernel in text and "224x2x128xi8" in text and "224x2x128xbf16" not in text and "224x2x128xf32" not in text
+    slots = case.arrays["page_table"].shape[1] * 16
+    assert not re.search(rf"tensor<2x(2x{slots}|{slots}x2)xf32", text), "Each sequence's scales were gathered."
 
 
 @pytest.mark.parametrize(
     ("key", "error", "message"),
     [
-        (Quantized(jnp.zeros((9, 2, 16), I4), 1.0), TypeError, "Quantized key must be one of .* got int4"),
+        (Quantized(jnp.zeros((9, 2, 16), I4), 1.0), TypeError, "Quantized, key must be one of .* got int4"),
         (Quantized(np.zeros((9, 2, 16), I8), 1.0, 3), TypeError, "got int8 with zero points"),
         (Quantized(np.zeros((9, 2, 16), I8), np.ones((9, 2, 2))), ValueError, r"\(9, 2, 2\) for .* \(9, 2, 16\)"),
-        (np.zeros((9, 2, 16), I8), TypeError, "key must be an array of floats"),
+        (np.zeros((9, 2, 16), I8), TypeError, r"key is a plain int8 array.*Quantized\(values, scales\)"),
     ],
 )
 def test_other_formats_are_refused(key, error, message):

@@ -85,7 +85,7 @@ def scores(params: ForwardParams, pairs: tl.tuple, block: tl.tuple, queries: Loa
     products = pointers.product(params.key, queries, keys, params.precision)
     products *= score.key_scale_of(params.score_fn, pairs[0], pairs[1] // params.key.group_size)
     if params.scales.key is not None:
-        products *= tl.trans(pointers.load_scales(params.scales.key, pairs[:2], block[0], products.shape[1]))
+        products *= pointers.load_scales_as_row(params.scales.key, pairs[:2], block[0], products.shape[1])
     return from_products(params, pairs, block, bias, products)
 
 

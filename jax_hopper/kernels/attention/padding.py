@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_hopper.kernels.attention import block_sparsity
 from jax_hopper.kernels.attention.summaries import Summary
-from jax_hopper.spec.attention.params import Inputs, Options, is_decoding, lengths
+from jax_hopper.spec.attention.params import Inputs, Options, is_by_token, is_decoding, lengths
 
 
 def live_queries(summary: Summary, options: Options, inputs: Inputs) -> jax.Array | None:
@@ -41,6 +41,15 @@ def live_keys(summary: Summary, options: Options, inputs: Inputs) -> jax.Array |
         if not _ranges_may_leave_gaps(options, inputs):
             start, stop = start.min(-1, keepdims=True), stop.max(-1, keepdims=True)
     return _both(_covered(start, stop, keys), own)
+
+
+def with_live_scales(summary: Summary, options: Options, inputs: Inputs) -> Inputs:
+    """A scale that a sequence's keys share is padding too, if all of them are. A pool's serves other sequences."""
+    scales = {"key_scale": inputs.key_scale, "value_scale": inputs.value_scale}
+    shared = {name: x for name, x in scales.items() if x is not None and not is_by_token(x)}
+    if not shared or options.page_size or (live := live_keys(summary, options, inputs)) is None:
+        return inputs
+    return inputs.updated({name: jnp.where(live.any(-1)[..., None, None], x, 1) for name, x in shared.items()})
 
 
 def may_have_gaps(options: Options, inputs: Inputs) -> bool:

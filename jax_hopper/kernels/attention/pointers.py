@@ -265,6 +265,11 @@ def load_scales(scales: PointerOperand, place: tl.tuple, row: tl.tensor, ROWS: t
 
 
 @triton.jit
+def load_scales_as_row(scales: PointerOperand, place: tl.tuple, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.trans(load_scales(scales, place, first, COLUMNS))
+
+
+@triton.jit
 def load_rows(
     operand: PointerOperand, batch: tl.tensor, positions: tl.tensor, heads: tl.tensor, exist: tl.tensor, part: tl.tensor
 ) -> LoadedTile:

@@ -17,6 +17,7 @@ from jax_hopper.spec.attention.params import Inputs, Options, lengths, unit
 
 LOG2E = elementary.LOG2E
 LN2 = tl.constexpr(math.log(2))
+LEAST_SCALE = tl.constexpr(2.0**-120)  # Of a token, if it is to be the unit of a sum. Its inverse must be finite.
 
 
 class Softcap(NamedTuple):

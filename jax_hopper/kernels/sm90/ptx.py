@@ -157,3 +157,14 @@ def prefetch_descriptor(KERNEL: gl.constexpr, DESCRIPTOR: gl.constexpr) -> None:
         + f" mov.b64 map, {KERNEL}_param_{7 * DESCRIPTOR}; cvta.param.u64 map, map;"
         + " @leader prefetch.tensormap [map]; }"
     )
+
+
+@gluon.jit
+def lane() -> gl.tensor:
+    return gl.inline_asm("mov.b32 $0, %laneid;", "=r", result_types=gl.int32)
+
+
+@gluon.jit
+def await_copies(barrier: gl.shared_memory_descriptor) -> None:
+    """Makes the barrier's phase wait for this thread's `cp.async` too."""
+    gl.inline_asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", "r", [barrier])

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.ops import checks
-from jax_hopper.ops.quantization.constant import constant_parts
+from jax_hopper.ops.quantization.constant import constant, constant_parts
 from jax_hopper.ops.quantization.quantized import Quantized
 from jax_hopper.spec import blocks
 from jax_hopper.spec.attention.params import true_values
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES
 
-NARROW_TYPES = (*FLOAT8_TYPES, jnp.dtype(jnp.int8))
+_BYTE_TYPES = (*FLOAT8_TYPES, jnp.dtype(jnp.int8))
 _SCALE_TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
@@ -22,22 +22,27 @@ class Scaled(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        return self.values.dtype in NARROW_TYPES
+        return self.values.dtype in _BYTE_TYPES
 
 
 def checked(name: str, given: Any) -> Scaled:
     if not isinstance(given, Quantized):
-        return Scaled(checks.floats(name, given))
+        if getattr(given, "dtype", None) == jnp.int8:
+            raise TypeError(
+                f"{name} is a plain int8 array. Give it its scales, as jax_hopper.Quantized(values, scales)."
+            )
+        plain = Scaled(checks.floats(name, given))
+        return Scaled(constant(name, plain.values)) if plain.is_narrow else plain
     values, scales, zero_points = constant_parts(name, given)
-    if values.dtype not in NARROW_TYPES or zero_points is not None:
+    if values.dtype not in _BYTE_TYPES or zero_points is not None:
         raise TypeError(
-            f"A Quantized {name} must be one of {', '.join(map(str, NARROW_TYPES))}, with no zero points, got "
+            f"If Quantized, {name} must be one of {', '.join(map(str, _BYTE_TYPES))}, with no zero points, got "
             f"{values.dtype}{' with zero points' * (zero_points is not None)}."
         )
     assert scales is not None
     if scales.shape[-1:] != (1,):
         raise ValueError(
-            f"A Quantized {name} needs one scale for all of a head's columns, got scales of shape "
+            f"If Quantized, {name} must have one scale for all of a head's columns, got scales of shape "
             f"{jnp.shape(given.scales)} for values of shape {values.shape}."
         )
     scales = blocks.keeping_sharding(lambda x: blocks.for_matrices(x, values.shape, ()), scales)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_hopper.ops import checks
-from jax_hopper.ops.quantization.constant import constant_parts, without_derivative
+from jax_hopper.ops.quantization.constant import constant, constant_parts
 from jax_hopper.ops.quantization.quantized import Parts, Quantized
 from jax_hopper.spec.blocks import NARROW_TYPES, dequantized
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, WRITTEN_TYPES, Inputs
@@ -18,13 +18,7 @@ def operand(name: str, given: Any) -> Parts:
     if isinstance(given, Quantized):
         return constant_parts(name, given)
     array = checks.array(name, given, (jnp.number, jnp.bool_), "numbers")
-    if array.dtype not in NARROW_TYPES:
-        return Parts(array)
-    message = (
-        f"{name} is {array.dtype.name.split('_')[0]} and cannot be differentiated, since its gradient would "
-        "need a scale. Use jax_hopper.float8, a custom_vjp of your own, or jax.lax.stop_gradient."
-    )
-    return Parts(without_derivative(message, array))
+    return Parts(constant(name, array) if array.dtype in NARROW_TYPES else array)
 
 
 def operands(**given: Any) -> dict[str, Parts]:

@@ -17,6 +17,8 @@ from jax_hopper.ops.transforms.meshes import typed
 from jax_hopper.spec import blocks
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES
 
+_LEAST, _MOST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
 
 def append_pages(
     pages: ArrayLike | Quantized,
@@ -61,7 +63,7 @@ def append_pages(
         layout, is_contradicted = rows.checked(query_lengths, lengths, "new", len(tokens))
         sequence = jnp.where(rows.take(is_contradicted, layout.sequence, True), -1, layout.sequence)
         position = rows.take(held - layout.counts, sequence, 0) + layout.place
-    _refuse_unusable(checks.known(scale))
+    _refuse_unusable("scale", scale)
     stored, scales = _stored(tokens, arguments.with_scale("", scale, own), pages)
     if table.size == 0:
         return pages if isinstance(pages, Quantized) else pool
@@ -71,19 +73,29 @@ def append_pages(
     page, slot = jax.lax.optimization_barrier((page, slot))
 
     def written(old: ArrayLike, rows: jax.Array) -> jax.Array:
+        old = jnp.asarray(old)
+        rows = typed.shard_like(rows, jax.P(*[None] * len(axes), *(sharding := jax.typeof(old).sharding).spec[2:]))
+        options: Any = {"out_sharding": sharding if sharding.mesh.explicit_axes else None}
         # Allowing for two tokens in one slot, XLA would store each number by an atomic loop.
-        return jnp.asarray(old).at[page, slot].set(rows, unique_indices=True, mode="drop", wrap_negative_indices=False)
+        return old.at[page, slot].set(rows, unique_indices=True, mode="drop", wrap_negative_indices=False, **options)
 
     if not isinstance(pages, Quantized):
         return written(pool, stored)
-    scales = pages.scales if scales is None else written(pages.scales, scales)
+    scales = _fixed(pages.scales) if scales is None else written(pages.scales, scales)
     return dataclasses.replace(pages, values=written(pool, stored), scales=scales)
 
 
-def _refuse_unusable(scale: np.ndarray | None) -> None:
-    least, most = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-    if scale is not None and not all(least <= abs(float(x)) <= most for x in scale.flat):
-        raise ValueError(f"scale must be finite and not zero in float32, got {scale}.")
+def _refuse_unusable(name: str, given: Any) -> None:
+    if (known := checks.known(given)) is not None and not all(_LEAST < abs(float(x)) <= _MOST for x in known.flat):
+        raise ValueError(f"{name} must be finite and not zero in float32, got {known.squeeze()}.")
+
+
+def _fixed(scales: Any) -> Any:
+    """Those that a pool's tokens share. A traced zero becomes NaN, or every token would silently read as zeros."""
+    _refuse_unusable("Scales that the tokens of pages share", scales)
+    if not isinstance(scales, jax.core.Tracer) or not jnp.issubdtype(scales.dtype, jnp.floating):
+        return scales
+    return jnp.where(jnp.abs(scales.astype(jnp.float32)) > _LEAST, scales, jnp.nan)
 
 
 def _stored(tokens: jax.Array, pool: Scaled, given: Any) -> Scaled:
@@ -101,8 +113,8 @@ def _stored(tokens: jax.Array, pool: Scaled, given: Any) -> Scaled:
     if pool.scale is not None:
         if pool.scale.shape[:2] != (1, 1):
             raise ValueError(
-                f"Tokens that share a scale cannot be written one by one. Pages of shape {pool.values.shape} need "
-                f"scales of shape {by_token}, or one for each head or for all, got {jnp.shape(given.scales)}."
+                f"To be written token by token, pages of shape {pool.values.shape} need scales of shape {by_token}, "
+                f"or fixed ones for each head or for the whole pool, got {jnp.shape(given.scales)}."
             )
         wide /= jax.lax.broadcast_to_rank(pool.scale[0, 0, :, None].astype(jnp.float32), wide.ndim)
     is_float = dtype in FLOAT8_TYPES

@@ -223,7 +223,7 @@ def _weighted_values(options: Options, inputs: Inputs, weights: jax.Array, einsu
         output = _einsum(options, "...kgts,...skd->...tkgd", _group(weights, -3, value), value)
         output = output.reshape(*output.shape[:-3], heads, value.shape[-1])
     if inputs.value_scale is not None:
-        output *= _repeat_heads(inputs.value_scale[..., None].astype(output.dtype), heads)
+        output *= jnp.where(live_queries, _repeat_heads(inputs.value_scale[..., None].astype(output.dtype), heads), 1)
     return jnp.where(live_queries, output, jax.lax.stop_gradient(output))
 
 

@@ -55,6 +55,7 @@ def _params(spec: ForwardSpec, target: Target, config: heuristics.DecodeConfig) 
         inputs = inputs._replace(mask=shown if inputs.mask is None else shown & (inputs.mask != 0))
         options = dataclasses.replace(options, mask_mod=None)
     batch, (queries, keys) = inputs.batch, lengths(options, inputs)
+    inputs = padding.with_live_scales(Summary(), options, inputs)
     # The bounds keep out the padding before the first live key and after the last.
     live = padding.live_keys(Summary(), options, inputs) if padding.may_have_gaps(options, inputs) else None
     query, key, value = pointers.qkv(options, inputs, batch, (None, None, live))

@@ -17,8 +17,6 @@ from jax_hopper.kernels.attention.split_kv.ranges import Bounds, Plan
 from jax_hopper.kernels.common import intrinsics
 from jax_hopper.kernels.common.strided import Strided, address, divide
 
-_LEAST_SCALE = tl.constexpr(2.0**-120)
-
 
 class DecodeParams(NamedTuple):
     query: PointerOperand
@@ -44,11 +42,6 @@ def _in_float16(queries: LoadedTile) -> tuple[LoadedTile, tl.tensor]:
     wide = queries.part.to(tl.float32)
     powers, inverses = score.float16_powers(tl.max(tl.abs(wide), 1, keep_dims=True))
     return LoadedTile((wide * inverses).to(tl.float16), queries.rows, queries.exist, None), powers
-
-
-@triton.jit
-def _scales(scales: PointerOperand, place: tl.tuple, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    return tl.trans(pointers.load_scales(scales, place, first, COLUMNS))
 
 
 @triton.jit
@@ -88,8 +81,9 @@ def _attend(
     if params.in_float16:
         queries, powers = _in_float16(queries)
         factors *= powers
-    # Weights are raised to the top of float16's range, which is far narrower than that of bfloat16.
-    LIFT: tl.constexpr = 15.0 if params.in_float16 else -0.0
+    # Weights are raised to the top of float16's range, which is far narrower than that of bfloat16 or of the scales.
+    IS_SCALED: tl.constexpr = params.scales.value is not None
+    LIFT: tl.constexpr = 15.0 if params.in_float16 or (IS_SCALED and queries.part.dtype == tl.float16) else -0.0
     keys_at = pointers.between(params.key, sequence, first_head, start, stop)
     values_at = pointers.between(params.value, sequence, first_head, start, stop)
     row_max = tl.full([params.block_m, 1], float("-inf"), tl.float32)
@@ -97,9 +91,9 @@ def _attend(
     acc = tl.zeros([params.block_m, params.value.width if params.pairs is None else params.pairs.width], tl.float32)
     if params.pairs is not None:
         odd, values_at = tl.zeros_like(acc), (values_at[0].to(tl.pointer_type(tl.int16)),) + values_at[1:]
-    if params.scales.value is not None:
+    if IS_SCALED:
         # The sums are in units of the largest scale so far, which keeps the scaled weights in float16's range.
-        largest = tl.full([1, 1], _LEAST_SCALE, tl.float32)
+        largest = tl.full([1, 1], score.LEAST_SCALE, tl.float32)
     for step in range(steps[0], steps[1]):
         first = (start // params.block_n + step) * params.block_n
         columns = first + tl.arange(0, params.block_n)[None, :]
@@ -111,11 +105,11 @@ def _attend(
         else:
             pairs = pointers.load(params.pairs, values_at, first, part, params.block_n, EVICTION="evict_first")
             values, others = intrinsics.widen_pairs(pairs.part, params.value.base.dtype.element_ty)
-        place = (sequence, heads, positions, columns)
+        place, of_scales = (sequence, heads, positions, columns), (sequence, first_head, start, stop)
         bias = score.load_bias(params.score_fn, *place)
         products = pointers.product(params.key, queries, keys, params.precision) * factors
         if params.scales.key is not None:
-            products *= _scales(params.scales.key, (sequence, first_head, start, stop), first, params.block_n)
+            products *= pointers.load_scales_as_row(params.scales.key, of_scales, first, params.block_n)
         visible = _allowed(params, place, (own_start <= columns) & (columns < own_stop))
         scores = score.modified(params.score_fn, place, score.apply(params.score_fn, scale, products, bias)[0])
         scores = tl.where(visible, scores, float("-inf"))
@@ -123,8 +117,8 @@ def _attend(
         row_max, row_sum = state[:2]
         if params.score_fn.dropout is not None:
             weights = tl.where(score.is_kept(params.score_fn.dropout, *place), weights, 0.0)
-        if params.scales.value is not None:
-            scales = _scales(params.scales.value, (sequence, first_head, start, stop), first, params.block_n)
+        if IS_SCALED:
+            scales = pointers.load_scales_as_row(params.scales.value, of_scales, first, params.block_n)
             earlier, largest = largest, tl.maximum(largest, tl.max(tl.abs(scales), 1, keep_dims=True))
             inverse = 1.0 / largest
             weights *= scales * inverse
@@ -134,11 +128,10 @@ def _attend(
             odd = tl.dot(weights.to(others.dtype), others, odd * rescale)
     if params.pairs is not None:
         acc = tl.interleave(acc, odd)
-    if params.scales.value is not None:
-        acc *= largest
     rows = (slot.to(tl.int64) * params.query.length + positions) * params.query.heads + heads
     width = part * params.value.width + tl.arange(0, params.value.width)[None, :]
-    tl.store(partial[0] + rows * params.value.size + width, acc * 2.0**-LIFT, exist & (width < params.value.size))
+    sums = acc * 2.0**-LIFT * largest if IS_SCALED else acc * 2.0**-LIFT
+    tl.store(partial[0] + rows * params.value.size + width, sums, exist & (width < params.value.size))
     tl.store(partial[1] + 2 * rows, row_max, exist & (part == 0))
     tl.store(partial[1] + 2 * rows + 1, row_sum * 2.0**-LIFT, exist & (part == 0))
     return ()

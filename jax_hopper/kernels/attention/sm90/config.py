@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from triton import next_power_of_2
 
@@ -67,8 +68,15 @@ class ForwardConfig:
             needed += 4 * (by_query * config.q_stages + by_key * config.by_key_stages)
             return config.shared_memory + needed <= SHARED_MEMORY + _SPARE_BYTES
 
-        narrower = replace(self, most_output_width=self.output_width // 2)
-        return next(filter(fits, (self, narrower)), replace(narrower, q_stages=1))
+        config = self
+        for changes in self._savings():
+            config = config if fits(config) else replace(config, **changes)
+        return config
+
+    def _savings(self) -> list[dict[str, Any]]:
+        """Of shared memory, with those that cost the least time first."""
+        fewer = min(self.narrow_stages, 1)
+        return [{"most_output_width": self.output_width // 2}, {"q_stages": 1}, {"narrow_stages": fewer}]
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,9 @@ class Float8Config(ForwardConfig):
     def by_key_stages(self) -> int:
         """Vectors come with the values of the step before theirs."""
         return int(next_power_of_2(self.narrow_stages + self.transposed_stages + 1))
+
+    def _savings(self) -> list[dict[str, Any]]:
+        return [*super()._savings(), {"transposed_stages": 1}]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from jax_hopper.kernels.attention import score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import ScoreFunction
-from jax_hopper.kernels.attention.sm90 import promotion, vectors, widening
+from jax_hopper.kernels.attention.sm90 import promotion, token_scales, vectors, widening
 from jax_hopper.kernels.attention.sm90.forward_epilogue import Epilogue, WorkTile
 from jax_hopper.kernels.attention.sm90.forward_producer import END, HIDDEN, ForwardPipelines, producer
 from jax_hopper.kernels.attention.sm90.operands import TmaOperand, pipeline_of
@@ -58,14 +58,15 @@ class Consumer:
     @gluon.jit
     def step(
         self, tile: WorkTile, work: gl.tensor, step: gl.tensor, place: gl.tuple, state: gl.tuple, FIRST: gl.constexpr
-    ) -> tuple[Softmax, gl.tensor, gl.tuple]:
-        """`state` is the softmax, the weights that wait for their values, and the accumulators without those.
+    ) -> gl.tuple:
+        """`state` is the softmax, the weights that wait for their values, the accumulators without those, and any unit.
 
-        The accumulators hold the output and, for its remainder, the `row_sums` of the weights.
+        The accumulators hold the output and, for its remainder, the `row_sums` of the weights. If each value has a
+        scale, they count in units of the largest so far, which keeps the scaled weights in float16's range.
         """
         pipelines = self.pipelines
         has_begun, is_last = place
-        softmax, weights, acc = state
+        softmax, weights, acc, unit = state
         keys, values = pipelines.keys.tile(step), pipelines.values.tile(step)
         pipelines.keys.consumer_wait(step)
         column, is_partial = pipelines.keys.metadata(step, 0), pipelines.keys.metadata(step, 1)
@@ -98,7 +99,7 @@ class Consumer:
             pipelines.queries.consumer_release(work, is_last)
         if by_key.has("bias"):
             bias = by_key.along_columns("bias")
-        if vectors.count(by_key.names, "key_scale") > 0:
+        if by_key.has("key_scale"):
             products *= by_key.along_columns("key_scale")
         scale = tile.scale.to(gl.float32, bitcast=True)
         scores, by_row = products, fragments.along_rows(scale, products)
@@ -131,8 +132,12 @@ class Consumer:
             noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
             kept = drop(self.score_fn.dropout, noise, next_weights, 0.0)
             softmax, next_weights = softmax.drop(next_weights, kept), kept
-        if vectors.count(by_key.names, "value_scale") > 0:
-            next_weights *= by_key.along_columns("value_scale")
+        if by_key.has("value_scale"):
+            earlier, unit = unit[0], (token_scales.largest(by_key.buffer("value_scale"), unit[0]),)
+            inverse = gl.fdiv(1.0, unit[0])
+            next_weights *= by_key.along_columns("value_scale") * inverse
+            needs_rescale |= unit[0] > earlier
+            rescale *= gl.where(unit[0] > earlier, earlier * inverse, 1.0)
         if len(by_key.buffers) > FOR_MASK_MOD:
             # A release does not wait for loads from shared memory, which TMA could then overtake.
             fence_async_shared()
@@ -145,32 +150,34 @@ class Consumer:
         if not FIRST:
             if needs_rescale:
                 acc = [part * fragments.along_rows(rescale, part) for part in acc]
-        return softmax, weights, acc
+        return softmax, weights, acc, unit
 
     @gluon.jit
     def run(
         self, tile: WorkTile, work: gl.tensor, first_step: gl.tensor, start: gl.tensor, stop: gl.tensor, state: gl.tuple
     ) -> gl.tuple:
         """Takes the tile's steps from `start` to `stop`, and begins the accumulators afresh."""
-        softmax, weights, acc = state
+        softmax, weights, acc, unit = state
         for done in range(start, stop):
             place = (done > start, done == tile.steps - 1)
-            softmax, weights, acc = self.step(tile, work, first_step + done, place, (softmax, weights, acc), False)
-        return softmax, weights, acc
+            softmax, weights, acc, unit = self.step(
+                tile, work, first_step + done, place, (softmax, weights, acc, unit), False
+            )
+        return softmax, weights, acc, unit
 
     @gluon.jit
     def run_with_promotion(self, tile: WorkTile, work: gl.tensor, first_step: gl.tensor, state: gl.tuple) -> gl.tuple:
         STEPS: gl.constexpr = promotion.KEYS // self.pipelines.keys.buffers[0].shape[1]
-        softmax, weights, acc = state
+        softmax, weights, acc, unit = state
         for start in range(1, tile.steps, STEPS):
             row_max, stop = softmax.row_max, gl.minimum(start + STEPS, tile.steps)
-            softmax, weights, acc = self.run(tile, work, first_step, start, stop, (softmax, weights, acc))
+            softmax, weights, acc, unit = self.run(tile, work, first_step, start, stop, (softmax, weights, acc, unit))
             warpgroup = gl.program_id(0) * self.ping_pong.consumers + self.ping_pong.consumer + ptx.opaque_zero(start)
             if start > 1:
                 acc = promotion.with_totals(self.for_remainder[1], warpgroup, acc, softmax.rescale_since(row_max))
             if stop < tile.steps:
                 promotion.store(self.for_remainder[1], warpgroup, acc)
-        return softmax, weights, acc
+        return softmax, weights, acc, unit
 
 
 @gluon.jit
@@ -202,19 +209,23 @@ def _consumer(consumer: Consumer, epilogue: Epilogue) -> None:
             powers = widening.queries_to_float16(in_pieces(queries.tile(work), consumer.pipelines.size))
             scales = tile.scale.to(gl.float32, bitcast=True) * powers
             tile = WorkTile(tile.batch, tile.head, tile.row, tile.steps, scales.to(gl.int32, bitcast=True))
-        LIFT: gl.constexpr = FLOAT16_LIFT if CONVERTS else 0.0
-        state = (Softmax.start(consumer.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0, LIFT), weights, acc)
-        softmax, weights, acc = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
+        IS_SCALED: gl.constexpr = consumer.pipelines.by_key.has("value_scale")
+        LIFT: gl.constexpr = FLOAT16_LIFT if CONVERTS or IS_SCALED else 0.0
+        softmax = Softmax.start(consumer.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0, LIFT)
+        state = (softmax, weights, acc, (gl.to_tensor(score.LEAST_SCALE),) if IS_SCALED else ())
+        state = consumer.step(tile, work, step, (finished.steps > 1, tile.steps == 1), state, True)
         if step > 0:
-            epilogue.write_output(finished, ping_pong.consumer, acc, (normaliser, unmultiplied, gain))
+            epilogue.write_output(finished, ping_pong.consumer, state[2], (normaliser, unmultiplied, gain))
         if len(consumer.for_remainder) == 0:
-            softmax, weights, acc = consumer.run(tile, work, step, 1, tile.steps, (softmax, weights, acc))
+            softmax, weights, acc, unit = consumer.run(tile, work, step, 1, tile.steps, state)
         else:
-            softmax, weights, acc = consumer.run_with_promotion(tile, work, step, (softmax, weights, acc))
+            softmax, weights, acc, unit = consumer.run_with_promotion(tile, work, step, state)
         step += gl.maximum(tile.steps, 1)
         normaliser, log_sum = softmax.finish()
         if consumer.score_fn.value_scale is not None:
             normaliser *= value_scale
+        elif IS_SCALED:
+            normaliser *= unit[0]
         if HAS_DROPOUT or HAS_SINKS:
             unmultiplied = gl.sum(softmax.unmultiplied, 1)
         epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)

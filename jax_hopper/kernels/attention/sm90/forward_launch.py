@@ -35,18 +35,17 @@ def run(
     # A mask is made into bits in the shape that the kernel sees, and only then.
     own = None if config.packs_gqa or is_combined else summary
     # Only values need their padding zeroed, since a NaN in a hidden query or key is masked with its score.
-    live = padding.live_keys(own or summary._replace(packed=None), options, inputs)
-    inputs, scales = token_scales.as_vectors(options, inputs, live)
+    shown = own or summary._replace(packed=None)
+    live, inputs = padding.live_keys(shown, options, inputs), padding.with_live_scales(shown, options, inputs)
     if is_combined:
         # The splits are a further batch axis, along which the inputs are the same.
         batch = (*inputs.batch, config.splits)
-        arrays = inputs._replace(sinks=None), live, scales
-        inputs, live, scales = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), arrays)
-        partial = _launch(kernel, spec._replace(inputs=inputs), target, config, None, live, scales, batch)
+        inputs, live = jax.tree.map(lambda x: jnp.expand_dims(x, len(batch) - 1), (inputs._replace(sinks=None), live))
+        partial = _launch(kernel, spec._replace(inputs=inputs), target, config, None, live, batch)
         written = {"max_logits": partial.pop("max_logits").max(-3)} if options.with_max_logits else {}
         written |= combine.combine(spec, target, Saved(**partial))
     else:
-        written = _launch(kernel, spec._replace(inputs=inputs), target, config, own, live, scales, inputs.batch)
+        written = _launch(kernel, spec._replace(inputs=inputs), target, config, own, live, inputs.batch)
     if options.with_max_logits:
         # The kernel's maximum passes over NaN.
         written["max_logits"] = jnp.where(jnp.isnan(written["log_sums"]), jnp.nan, written["max_logits"])
@@ -68,7 +67,6 @@ def _launch(
     config: ForwardConfig,
     summary: Summary | None,
     live: jax.Array | None,
-    scales: dict[str, jax.Array],
     batch: tuple[int, ...],
 ) -> dict[str, jax.Array]:
     options, inputs, group = spec.options, spec.inputs, pack_gqa.group_size(spec.inputs) if config.packs_gqa else 1
@@ -88,7 +86,7 @@ def _launch(
     )
     options, inputs = mod_vectors.tabulated(target, options, inputs)
     by_query, by_key = vectors.arrays(options, inputs, transposed=False)
-    by_key |= scales
+    scales = token_scales.of(inputs, batch)
 
     def operand(array: jax.Array, rows: int, width: int, **more: Any) -> operands.TmaOperand:
         return operands.tma_operand(array, batch, heads, (rows, width), box=config.box_columns(width), **more)
@@ -98,12 +96,12 @@ def _launch(
         "key": operand(inputs.key, config.block_n, config.key_width, pages=paging),
         "value": operand(inputs.value, config.block_n, config.value_width, live=live, pages=paging),
         "by_query": vectors.describe(by_query, batch, heads, length, ROWS.value),
-        "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n),
+        "by_key": vectors.describe(by_key, batch, heads, key_length, config.block_n).with_scales(scales),
         **vectors.without_lookups(options, inputs, mask, _score_function(options, inputs, batch)),
         "splits": config.splits if config.splits > 1 else None,
     }
     reads |= {name: reads[name]._replace(is_read_once=constexpr(config.reads_once)) for name in ("key", "value")}
-    words = vectors.words(" ".join(by_query), config.block_m), vectors.words(" ".join(by_key), config.block_n)
+    words = vectors.words(" ".join(by_query), config.block_m), vectors.words(reads["by_key"].names, config.block_n)
     config = config.with_room(_argument_bytes(reads), *words, spec.with_remainder)
     scheduled = schedule.for_queries(
         ForwardSpec(options, inputs, spec.wanted), target, batch, cdiv(length, config.block_m), inputs[1:3]

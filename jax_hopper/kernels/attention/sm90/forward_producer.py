@@ -7,7 +7,7 @@ from jax_hopper.kernels.attention import block_mask, distances, score
 from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.score import ScoreFunction
-from jax_hopper.kernels.attention.sm90 import vectors
+from jax_hopper.kernels.attention.sm90 import token_scales, vectors
 from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand, tile_bytes
 from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
 from jax_hopper.kernels.attention.sm90.zero_fill import PaddedRows
@@ -29,7 +29,7 @@ class ForwardPipelines:
     keys: Pipeline  # Metadata: the block's first key, and whether the block is partial.
     values: Pipeline  # One step behind the keys.
     by_query: Staged  # In the stages of the queries.
-    by_key: Staged  # With the values, which are held longer, but in step with the keys.
+    by_key: Staged  # They arrive with the values, but are in step with the keys.
     config: gl.constexpr
     size: gl.constexpr  # Of a query or key, which may not fill its tile.
     is_split: gl.constexpr
@@ -52,10 +52,19 @@ def _load_queries(
 
 @gluon.jit
 def _load_values(
-    pipelines: ForwardPipelines, index: gl.tensor, source: Head, rows: PaddedRows, by_key: Vectors, place: gl.tuple
+    pipelines: ForwardPipelines,
+    index: gl.tensor,
+    source: Head,
+    rows: PaddedRows,
+    by_key: Vectors,
+    place: gl.tuple,
+    of_scales: gl.tuple = (),
 ) -> None:
     pipeline = pipelines.values
     pipeline.producer_acquire(index)
+    if len(of_scales) > 0:
+        targets = pipelines.by_key_at(index).buffers[len(by_key.descriptors) :]
+        token_scales.copy(by_key.scales, of_scales, targets, pipeline.full(index))
     if index == 0:
         barrier = pipeline.producer_expect_tx(index, vectors.stage_bytes(by_key))
     else:
@@ -137,7 +146,11 @@ def producer(
                     least: gl.tuple = ()
                     if BY_DISTANCE:
                         least = (distances.least_entry(mask.rows, (tile + 1) * BLOCK_M - spare, column),)
-                    _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least)
+                    of_scales: gl.tuple = ()
+                    if len(by_key.scales) > 0:
+                        own_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
+                        of_scales = (batch, head, token_scales.slots(value, batch, own_rows, mask.columns))
+                    _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least, of_scales)
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
             rows.fill(pipelines.values, step, 1)
             if done == 0:

@@ -9,7 +9,8 @@ from jax_hopper.kernels.sm90.aggregate import aggregate
 
 # `row_max` lags the true row max until a weight would pass 2**8, which spares most rescaling of the output.
 _HEADROOM = gl.constexpr(8.0)
-# Float16 weights that stand in for bfloat16 ones are lifted by this power of two, and may reach 2**15.
+# Float16 weights that stand in for bfloat16 ones, or that scales will shrink, are lifted by this power of two.
+# They may reach 2**15.
 FLOAT16_LIFT = gl.constexpr(12.0)
 
 # Beyond this exponent, rounding `row_max * unit_log2` would show in the weights, and in the end overflow them.

@@ -13,7 +13,7 @@ from jax_hopper.kernels.attention.block_mask import BlockMask
 from jax_hopper.kernels.attention.score import ScoreFunction
 from jax_hopper.kernels.attention.sm90 import mod_vectors
 from jax_hopper.kernels.attention.sm90.config import BackwardConfig
-from jax_hopper.kernels.common.strided import BatchMap, batch_map, own_batch
+from jax_hopper.kernels.attention.sm90.token_scales import TokenScales
 from jax_hopper.kernels.sm90 import cluster, fragments
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.spec.attention.params import Inputs, Options, has_bias_rows
@@ -30,7 +30,11 @@ class Vectors(NamedTuple):
     descriptors: tuple[TensorDescriptor, ...]
     names: gl.constexpr  # With spaces between them.
     block: gl.constexpr
-    key_heads: BatchMap | None = None  # From a batch-head index, the row of a vector of scales.
+    scales: tuple[TokenScales, ...] = ()  # They have the last names, and no descriptors.
+
+    def with_scales(self, scales: dict[str, TokenScales]) -> "Vectors":
+        names = " ".join([*self.names.value.split(), *scales])
+        return self._replace(names=gl.constexpr(names), scales=tuple(scales.values()))
 
 
 def statistics_names(inputs: Inputs, config: BackwardConfig) -> tuple[str, ...]:
@@ -61,20 +65,15 @@ def arrays(options: Options, inputs: Inputs, transposed: bool) -> tuple[dict[str
 
 
 def describe(arrays: dict[str, jax.Array], batch: tuple[int, ...], heads: int, length: int, block: int) -> Vectors:
-    """Each of the `arrays` has that length, or more, or is broadcast to it. Scales have one shape, and stay so."""
+    """Each of the `arrays` has that length, or more, or is broadcast to it."""
 
     def descriptor(name: str, array: jax.Array) -> TensorDescriptor:
         size = max(length, array.shape[-1])
-        shape = array.shape if _is_scale(name) else (*batch, *[heads] * _has_heads(name), size)
-        rows = jnp.broadcast_to(array, shape).reshape(-1, size)
+        rows = jnp.broadcast_to(array, (*batch, *[heads] * _has_heads(name), size)).reshape(-1, size)
         aligned = jnp.pad(rows, [(0, 0), (0, -size % 4)])
         return TensorDescriptor.from_array(aligned, [1, words(name, block)], gl.NVMMASharedLayout(0, 32, rank=2))
 
-    key_heads = None
-    if own := next((x.shape[:-1] for name, x in arrays.items() if _is_scale(name)), None):
-        key_heads = batch_map((*own, 1), (*batch, own[-1], heads // own[-1]))
-    descriptors = tuple(map(descriptor, arrays, arrays.values()))
-    return Vectors(descriptors, gl.constexpr(" ".join(arrays)), gl.constexpr(block), key_heads)
+    return Vectors(tuple(map(descriptor, arrays, arrays.values())), gl.constexpr(" ".join(arrays)), gl.constexpr(block))
 
 
 def without_lookups(options: Options, inputs: Inputs, mask: BlockMask, fn: ScoreFunction) -> dict[str, Any]:
@@ -113,11 +112,6 @@ def _has_heads(names: str, index: int = 0) -> bool:
 
 
 @gluon.constexpr_function
-def _is_scale(names: str, index: int = 0) -> bool:
-    return names.split()[index] in ("key_scale", "value_scale")
-
-
-@gluon.constexpr_function
 def count(names: str, prefix: str) -> int:
     return sum(name.startswith(prefix) for name in names.split())
 
@@ -130,7 +124,8 @@ def words(names: str, block: int) -> int:
 
 @gluon.jit
 def stage_bytes(vectors: Vectors) -> gl.constexpr:
-    return 4 * words(vectors.names, vectors.block)
+    """That TMA loads."""
+    return 4 * (words(vectors.names, vectors.block) - len(vectors.scales) * vectors.block)
 
 
 @aggregate
@@ -144,6 +139,8 @@ class Staged:
     def allocate(vectors: Vectors, STAGES: gl.constexpr) -> "Staged":
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout(0, 32, rank=1)
         buffers = [gl.allocate_shared_memory(x.dtype, [STAGES, x.block_shape[1]], LAYOUT) for x in vectors.descriptors]
+        for _ in gl.static_range(len(vectors.scales)):
+            buffers += (gl.allocate_shared_memory(gl.float32, [STAGES, vectors.block], LAYOUT),)
         return Staged(buffers, vectors.names)
 
     @gluon.jit
@@ -160,10 +157,8 @@ class Staged:
     @gluon.jit
     def load(self, vectors: Vectors, place: gl.tuple, barrier: gl.shared_memory_descriptor) -> None:
         """`place` is the batch, the batch-head index, the first position and any first entry by distance."""
-        for index in gl.static_range(len(self.buffers)):
+        for index in gl.static_range(len(vectors.descriptors)):
             row = place[1] if _has_heads(self.names, index) else place[0]
-            if _is_scale(self.names, index):
-                row = own_batch(vectors.key_heads, place[1])
             first = place[len(place) - 1 if self.buffers[index].shape[0] == DISTANCES else 2]
             tma.async_load(vectors.descriptors[index], (row, first), barrier, self.buffers[index])
 
@@ -172,13 +167,17 @@ class Staged:
         return _index(self.names, NAME) >= 0
 
     @gluon.jit
+    def buffer(self, NAME: gl.constexpr) -> gl.shared_memory_descriptor:
+        return self.buffers[_index(self.names, NAME)]
+
+    @gluon.jit
     def along_columns(self, NAME: gl.constexpr) -> gl.tensor:
-        vector = self.buffers[_index(self.names, NAME)]
+        vector = self.buffer(NAME)
         return vector.load(gl.SliceLayout(0, fragments.layout(vector.shape[0])))[None, :]
 
     @gluon.jit
     def per_row(self, NAME: gl.constexpr) -> gl.tensor:
-        return self.buffers[_index(self.names, NAME)].load(fragments.PER_ROW)
+        return self.buffer(NAME).load(fragments.PER_ROW)
 
     @gluon.jit
     def along_rows(self, NAME: gl.constexpr, like: gl.tensor) -> gl.tensor:
@@ -187,6 +186,6 @@ class Staged:
     @gluon.jit
     def along_diagonals(self, NAME: gl.constexpr, WINDOW: gl.constexpr, like: gl.tensor) -> gl.tensor:
         """`WINDOW` is the entry of the block's corner, the step from one column to the next, and the cluster's CTAs."""
-        vector = self.buffers[_index(self.names, NAME)]
+        vector = self.buffer(NAME)
         address = cluster.own(vector, WINDOW[2]) if WINDOW[2] > 1 else vector
         return fragments.load_diagonals(address, WINDOW[0], WINDOW[1], like)

@@ -50,7 +50,7 @@ class PaddedRows:
         if words is not None:
             if is_partial:
                 tile = batch.to(gl.uint32) * ((length.to(gl.uint32) + ROWS - 1) // ROWS) + first.to(gl.uint32) // ROWS
-                word = gl.load(words + tile.to(gl.int64) * _LANES + _lane())
+                word = gl.load(words + tile.to(gl.int64) * _LANES + ptx.lane())
             has_live = ptx.any_in_warp(word >> _LIVE != 0)
             first, word = gl.where(has_live, first, length), gl.where(has_live, word & (1 << _LIVE) - 1, 0)
         return PaddedRows(first, word, words is not None)
@@ -81,14 +81,9 @@ def outside(tile: gl.shared_memory_descriptor, start: gl.tensor, stop: gl.tensor
     """For a warp that has waited for the tile. It zeroes the rows before `start`, and those from `stop` on."""
     word = 0
     for group in gl.static_range(tile.shape[0] // _LANES):
-        row = _LANES * group + _lane()
+        row = _LANES * group + ptx.lane()
         word |= ((row < start) | (row >= stop)).to(gl.int32) << group
     gl.inline_asm(_fill_code(tile.type), "r,r", [tile, word])
-
-
-@gluon.jit
-def _lane() -> gl.tensor:
-    return gl.inline_asm("mov.b32 $0, %laneid;", "=r", result_types=gl.int32)
 
 
 @gluon.constexpr_function

@@ -81,12 +81,6 @@ def load_box(
 
 
 @gluon.jit
-def await_loads(barrier: gl.shared_memory_descriptor) -> None:
-    """Makes the barrier's phase wait for this thread's copies too."""
-    gl.inline_asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", "r", [barrier])
-
-
-@gluon.jit
 def places(order: Rows, out: OutputTile) -> gl.tensor:
     """Those of a consumer's rows in an array that is scattered. Past the end of their group they are -1."""
     rows = out.row + fragments.rows()

@@ -9,7 +9,7 @@ from jax_hopper.kernels.matmul.sm90 import block_scales, descriptors, indexed, s
 from jax_hopper.kernels.matmul.sm90.descriptors import BOX_ROWS
 from jax_hopper.kernels.matmul.sm90.stages import OutputTile, Stages
 from jax_hopper.kernels.matmul.tile_scheduler import WorkTile
-from jax_hopper.kernels.sm90 import atomics, cluster
+from jax_hopper.kernels.sm90 import atomics, cluster, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.tiles import READ_ONCE
 
@@ -72,7 +72,7 @@ class Producer:
                 pipeline = self.stages.pipeline
                 pipeline.producer_acquire(step + done)
                 block_scales.copy(self.scales, firsts, along, along >= tile.stop, pipeline, step + done)
-                indexed.await_loads(pipeline.for_assembly(pipeline.full(step + done)))
+                ptx.await_copies(pipeline.for_assembly(pipeline.full(step + done)))
             self._load_step(step + done, self.lhs, self.rhs_arrays, (lhs, rhs), (row, tile.column, along), own, CONFIG)
         if len(self.second) > 0:
             for done in range(steps):
@@ -140,7 +140,7 @@ class Producer:
             else:
                 indexed.load_box(self.gathers[0], indices[1 + group], along, 0, pipeline.tile(step, 1 + group), 0)
         if WARPS > 1:
-            indexed.await_loads(barrier)
+            ptx.await_copies(barrier)
             pipeline.producer_commit(step, BYTES // WARPS)
 
 

@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+
 from jax_hopper.kernels.attention.sm90 import forward_launch, heuristics
 from jax_hopper.kernels.attention.sm90.config import SHARED_MEMORY, Float8Config, key_tile_width, tile_width
 from jax_hopper.kernels.attention.sm90.float8.kernel import hopper_attention_float8
@@ -24,6 +26,8 @@ def _why_not(spec: ForwardSpec, _: Target) -> str | None:
     options, sizes = spec.options, [x.shape[-1] for x in spec.inputs[1:3]]
     if any(size % 16 or size > 256 for size in sizes):
         return f"takes head sizes that are multiples of 16 up to 256, got {sizes[0]} and {sizes[1]}"
+    if not isinstance(options.precision, jax.lax.Precision):
+        return f"takes a precision of default, high or highest, got {options.precision}"
     if options.page_size and options.page_size % 8:
         return f"takes only pages of a multiple of 8 slots, got {options.page_size}"
     return "has no batch_invariant" if options.request.batch_invariant else None
