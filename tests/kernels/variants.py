@@ -70,6 +70,12 @@ def paged(B=2, T=1, page_size=16, dtype=BF16, D=128, op=jax_hopper.paged_attenti
     return _variant(op, query=query, key_pages=pool, value_pages=pool, **tables, **options)
 
 
+def ragged_pages(dtype=BF16, D=128, **options):
+    pools = dict.fromkeys(("key_pages", "value_pages"), like(64, 16, 2, D, dtype=dtype))
+    tables = {"page_table": like(2, 32, dtype=I32), **dict.fromkeys(("lengths", "query_lengths"), like(2, dtype=I32))}
+    return _variant(jax_hopper.ragged_paged_attention, query=like(256, 4, D, dtype=dtype), **pools, **tables, **options)
+
+
 def latent(B=2, N=128, D=576, **options):
     pools = {"key_pages": like(64, 64, 1, D), "value_pages": None}
     tables = {"page_table": like(B, 32, dtype=I32), "lengths": like(B, dtype=I32)}
@@ -246,13 +252,7 @@ VARIANTS = {
     "prefill, pages of 16": paged(T=256),
     "prefill, float8 pages": paged(T=256, dtype=E4M3, key_scale=like(2), value_scale=like()),
     "prefill, float8 heads of 192": paged(T=256, dtype=E4M3, D=192),
-    "prefill, ragged": _variant(
-        jax_hopper.ragged_paged_attention,
-        query=like(256, 4, 128),
-        **dict.fromkeys(("key_pages", "value_pages"), like(64, 16, 2, 128)),
-        page_table=like(2, 32, dtype=I32),
-        **dict.fromkeys(("lengths", "query_lengths"), like(2, dtype=I32)),
-    ),
+    "prefill, ragged": ragged_pages(),
     "prefill, portable": paged(T=256, page_size=20, dtype=jnp.float8_e5m2, key_scale=like(2), value_scale=like()),
     "decode, int8 pages": paged(**_INT8),
     "prefill, int8 pages": paged(T=256, **_INT8),
@@ -261,6 +261,7 @@ VARIANTS = {
     "float8 attention, everything": attention(
         op=_scaled(_by_distance, *QKV), table=like(4, 100), **_scores(), **_DROPOUT, **_FLOAT8
     ),
+    "float8 attention, ragged": ragged_pages(E4M3, 256, value_scale=like()),
     "float8 attention, largest scores": attention(return_max_logits=True, **_FLOAT8),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),
     "matmul, few rows": matmul(16, 4096, 4096),

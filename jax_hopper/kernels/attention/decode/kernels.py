@@ -83,7 +83,7 @@ def _attend(
         factors *= powers
     # Weights are raised to the top of float16's range, which is far narrower than that of bfloat16 or of the scales.
     IS_SCALED: tl.constexpr = params.scales.value is not None
-    LIFT: tl.constexpr = 15.0 if params.in_float16 or (IS_SCALED and queries.part.dtype == tl.float16) else -0.0
+    LIFT: tl.constexpr = 15.0 if queries.part.dtype == tl.float16 and (IS_SCALED or params.in_float16) else -0.0
     keys_at = pointers.between(params.key, sequence, first_head, start, stop)
     values_at = pointers.between(params.value, sequence, first_head, start, stop)
     row_max = tl.full([params.block_m, 1], float("-inf"), tl.float32)
