@@ -60,6 +60,18 @@ def test_block_shape_may_name_the_axis_that_is_mapped():
     np.testing.assert_array_equal(jax.vmap(Quantized.dequantize)(stacked), true_values(stacked))
 
 
+@pytest.mark.parametrize("format", [(I8, ()), (U4, (32, 1), F16, U4)])
+def test_a_saved_export_takes_and_gives_one(format):
+    def layer(x, w):
+        return jax_hopper.matmul(x, w, implementation="xla"), w
+
+    x, w = normal((8, 40), BF16), weights((40, 8), *format)
+    product, same = jax.export.deserialize(jax.export.export(jax.jit(layer))(x, w).serialize()).call(x, w)
+    assert_close(product, layer(x, w)[0])
+    np.testing.assert_array_equal(same.dequantize(), true_values(w))
+    assert getattr(same.block_shape, "remainders", None) == getattr(w.block_shape, "remainders", None)
+
+
 def _two_devices(style):
     return jax.set_mesh(jax.make_mesh((2,), ("model",), (style,), devices=jax.devices("cpu")[:2]))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -121,6 +122,23 @@ class Quantized:
         quantized = object.__new__(cls)
         vars(quantized).update(zip(_LEAVES, leaves, strict=True), block_shape=block_shape)
         return quantized
+
+
+def _to_bytes(block_shape: _BlockShape | None) -> bytes:
+    return json.dumps(block_shape and [block_shape, block_shape.remainders]).encode()
+
+
+def _from_bytes(stored: bytes) -> _BlockShape | None:
+    if (fields := json.loads(stored)) is None:
+        return None
+    block_shape = _BlockShape(fields[0])
+    block_shape.remainders = tuple(fields[1])
+    return block_shape
+
+
+jax.export.register_pytree_node_serialization(
+    Quantized, serialized_name="jax_hopper.Quantized", serialize_auxdata=_to_bytes, deserialize_auxdata=_from_bytes
+)
 
 
 def checked_block_shape(given: Any) -> tuple[int, ...]:
