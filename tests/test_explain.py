@@ -23,7 +23,7 @@ from tests.kernels.variants import F32, I32, VARIANTS, like
 QKV = [like(2, 512, 4, 128)] * 3
 _MAIN_KERNEL = re.compile(
     r"(hopper|portable|narrow)_(?:matmul|attention_(?:forward|backward|tangent|key_value_grads))"
-    r"|(?:hopper_)?attention_(latent|decode(?!_combine)|short|block|float32)\w*"
+    r"|(?:hopper_)?attention_(latent|decode(?!_combine)|short|block|float32|float8)\w*"
 )
 
 
@@ -221,7 +221,7 @@ def test_override_names_a_nested_field_or_raises(offline):
     with tuning.override({"attention_backward.portable.dkdv.block_n": 16}):
         assert explain(backward, *QKV)[1].config.dkdv.block_n == 16
     with pytest.raises(
-        ValueError, match=r"must begin with one of attention\.latent\., .* got 'attention\.sm90\.stages'"
+        ValueError, match=r"must begin with one of attention\.float8\., .* got 'attention\.sm90\.stages'"
     ):
         tuning.override({"attention.sm90.stages": 2})
     with tuning.override({"attention.hopper.stages": 2}), pytest.raises(ValueError, match="no field of ForwardConfig"):
