@@ -52,7 +52,7 @@ def test_combining_keeps_the_results(name, monkeypatch):
     """XLA stands in for the Hopper kernel, and deals the keys out among the splits."""
     from jax_hopper.kernels.attention.sm90 import config, forward_launch
 
-    def launch(spec, *_):
+    def launch(_kernel, spec, *_):
         inputs, keys = spec.inputs, spec.inputs.key.shape[-3]
         own = np.arange(keys) % 3 == np.arange(3).reshape(1, -1, 1, 1, 1)
         inputs = inputs._replace(mask=own if inputs.mask is None else own & (inputs.mask != 0))
