@@ -136,7 +136,10 @@ def test_a_run_replaces_only_its_suites_and_outlives_a_failure(tmp_path, monkeyp
     assert main(["decode", "matmul", "attention", "--output", str(path)]) == 1
     del want.suites["matmul"][2:]
     assert suites.load(path) == want
-    kept = ", ".join(name for name in want.suites if name not in ("attention", "matmul"))
+    kept = (
+        "decode, scaling, training, corners, sweep, mods, derivatives, layers, quantized, float8, "
+        "quantized_attention, serving, latent"
+    )
     assert f"Kept from an earlier run: {kept}." in capsys.readouterr().out
     versions = {"jax": "2"}
     assert main(["attention", "--output", str(path)]) == 2
