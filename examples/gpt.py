@@ -82,9 +82,10 @@ class GPT(nn.Module):
     ) -> jax.Array:
         """The logits or, given `labels`, the mean loss."""
         config = self.config
-        embed = nn.Embed(config.vocabulary, config.width, dtype=config.dtype, name="tokens")
-        places = nn.Embed(config.context, config.width, dtype=config.dtype, name="positions")
-        x = embed(tokens) + places(first_position + jnp.arange(tokens.shape[1]))
+        # Rows are cast only after the lookup, so that the many gradients of a common token add up in float32.
+        embed = nn.Embed(config.vocabulary, config.width, name="tokens")
+        places = nn.Embed(config.context, config.width, name="positions")
+        x = (embed(tokens) + places(first_position + jnp.arange(tokens.shape[1]))).astype(config.dtype)
         mask = nn.make_causal_mask(tokens) if config.passes_mask and not self.decode else None
         if config.checkpoint_policy:
             block = nn.remat(Block, prevent_cse=False, policy=config.checkpoint_policy)(
