@@ -57,6 +57,19 @@ def test_every_value_is_widened_exactly(dtype, inputs, implementation):
 
 
 @pytest.mark.parametrize("implementation", [None, machine.HOPPER])
+@pytest.mark.parametrize("inputs", [BF16, F16])
+@pytest.mark.parametrize(("dtype", "groups", "shifted"), [(I4, 1, False), (I4, 2, True), (U4, 1, True), (U4, 2, False)])
+def test_every_scaled_integer_is_exact_in_every_nibble(dtype, groups, shifted, inputs, implementation):
+    every, rng = cases.every_value(dtype), np.random.default_rng(0)
+    values = every[(np.arange(256)[:, None] + np.arange(256) * 5) % 16]
+    zero_points = every[np.arange(256) // 16][None].repeat(groups, 0) if shifted else None
+    quantized = jax_hopper.Quantized(values, 2.0 ** rng.integers(-4, 4, (groups, 256)).astype(F32), zero_points)
+    rows = np.eye(256, dtype=inputs)[120:136]
+    got = jax_hopper.matmul(rows, quantized, implementation=implementation)
+    np.testing.assert_array_equal(np.asarray(got, F32), true_values(quantized)[120:136])
+
+
+@pytest.mark.parametrize("implementation", [None, machine.HOPPER])
 def test_every_power_of_two_scales_exactly(implementation):
     # A CPU flushes the least, which is subnormal.
     scales = np.broadcast_to(np.maximum(np.arange(256, dtype=np.uint8), 1).view(E8M0), (2, 256))

@@ -12,6 +12,7 @@ from jax_hopper.kernels.sm90 import fragments
 
 @gluon.jit
 def consume(stages: Stages, stores: Stores, handovers: gl.tuple, CONSUMER: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    DTYPE: gl.constexpr = stages.pipeline.buffers[1].dtype
     first_step = gl.to_tensor(0)
     tile = stages.receive_tile(first_step)
     while tile.row < tile.row_stop:
@@ -30,7 +31,7 @@ def consume(stages: Stages, stores: Stores, handovers: gl.tuple, CONSUMER: gl.co
             handovers[0].send(CONSUMER, (sums,))
         else:
             if stages.format.scales == "tile":
-                sums *= widening.factors(words, sums)
+                sums *= widening.factors(words, stages.format, DTYPE, sums)
             # The scales that a tile of zeros reads are another group's, and may be NaN.
             sums = gl.where(tile.start < tile.stop, sums, 0.0)
             stores.write(tile, tile.column + CONSUMER * fragments.ROWS, tile.column + columns, 0, sums)
@@ -49,20 +50,20 @@ def _add_step(
     PIECE: gl.constexpr = CONFIG.piece
     BY_RUN: gl.constexpr = stages.format.scales == "run"
     narrow, acc = stages.pipeline.tile(step), warpgroup_mma_init(sums)
-    ahead = weights.load(narrow, offset, 0, PIECE, stages.format.bits, stages.transposed)
+    ahead = weights.load(narrow, offset, 0, PIECE, stages.format, stages.transposed)
     for start in gl.static_range(0, gl.constexpr(CONFIG.block_k), PIECE):
         if start % CONFIG.run == 0:
             words = stages.entries(step, columns, start // CONFIG.run, CONFIG)
         loaded, rows = ahead, stages.pipeline.tile(step, 1).slice(start, PIECE, 1).permute((1, 0))
         if start + PIECE < CONFIG.block_k:
-            ahead = weights.load(narrow, offset, start + PIECE, PIECE, stages.format.bits, stages.transposed)
+            ahead = weights.load(narrow, offset, start + PIECE, PIECE, stages.format, stages.transposed)
         wide = fragments.as_lhs(widening.widen(loaded, words, stages.format, rows.dtype), rows)
         if BY_RUN and start % CONFIG.run == 0:
             acc = warpgroup_mma(wide, rows, gl.zeros_like(sums), use_acc=False, is_async=True)
         else:
             acc = warpgroup_mma(wide, rows, acc, is_async=True)
         if BY_RUN and (start + PIECE) % CONFIG.run == 0:
-            sums += warpgroup_mma_wait(0, deps=[acc]) * widening.factors(words, sums)
+            sums += warpgroup_mma_wait(0, deps=[acc]) * widening.factors(words, stages.format, rows.dtype, sums)
         elif start + PIECE < CONFIG.block_k:
             warpgroup_mma_wait(1, deps=[acc])
         else:

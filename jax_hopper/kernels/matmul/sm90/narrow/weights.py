@@ -1,7 +1,8 @@
 """Loads a piece of the weights from a stage into the registers of `wgmma`'s left operand.
 
 A piece is a consumer's 64 columns, for some terms of K. Each word gets two terms, one in the low bits of either half.
-Whatever lies above them is left for `widening.py` to clear.
+Whatever lies above them is left for `widening.py` to clear. If that can take high nibbles, a thread's second column
+stays four bits up.
 """
 
 from triton.experimental import gluon
@@ -59,8 +60,8 @@ def _threads() -> gl.tensor:
 @gluon.constexpr_function
 def _across(outputs: _Operands, inputs: _Operands) -> str:
     """A transposing load gives a thread two terms of some adjacent columns."""
-    (words,), ((tile,), (offset,), (shift,), (width,), (start,), (bits,)) = outputs, inputs
-    code = f"{{ .reg .b32 place, next, loaded<4>; add.u32 place, {tile}, {offset}; add.u32 next, {shift}, {bits};"
+    (words,), ((tile,), (offset,), (shift,), (width,), (start,), (between,)) = outputs, inputs
+    code = f"{{ .reg .b32 place, next, loaded<4>; add.u32 place, {tile}, {offset}; add.u32 next, {shift}, {between};"
     for at, word in enumerate(words):
         if at % 8 == 0:
             code += " ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {loaded0, loaded1, loaded2, loaded3},"
@@ -87,9 +88,10 @@ def load(
     offset: gl.tensor,
     START: gl.constexpr,
     TERMS: gl.constexpr,
-    BITS: gl.constexpr,
+    format: gl.tuple,
     TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
+    BITS: gl.constexpr = format.bits
     WIDTH: gl.constexpr = tile.layout.swizzle_byte_width
     TYPE: gl.constexpr = gl.distributed_type(
         gl.int32, [fragments.ROWS, TERMS // 2], fragments.operand_order(TERMS // 2)
@@ -101,6 +103,5 @@ def load(
     else:
         # Two warps share the four columns of 4 bits that each half of a word holds.
         shift = _threads() // 32 % (8 // BITS) * 8
-        return gl.inline_asm(
-            _across, ("=&r", "r", "r", "r", "n", "n", "n"), (tile, offset, shift, WIDTH, START, BITS), TYPE
-        )
+        arguments = tile, offset, shift, WIDTH, START, 0 if format.takes_high_nibbles else BITS
+        return gl.inline_asm(_across, ("=&r", "r", "r", "r", "n", "n", "n"), arguments, TYPE)

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jax_hopper.kernels.matmul.sm90.entries import block_k
+from jax_hopper.kernels.matmul.sm90.narrow import nibbles
 from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.spec.matmul.params import FLOAT8_TYPES, MatmulSpec
 
@@ -21,6 +22,7 @@ class Format(NamedTuple):
     scales: gl.constexpr
     has_zero_points: gl.constexpr
     has_scales: gl.constexpr
+    takes_high_nibbles: gl.constexpr  # Whether `nibbles.py` widens them.
 
 
 def format_of(spec: MatmulSpec, scales_runs: bool) -> Format:
@@ -39,7 +41,8 @@ def format_of(spec: MatmulSpec, scales_runs: bool) -> Format:
         else:
             multiplied = "run" if scales_runs else "pairs" if stays_paired else "floats"
     facts = rhs.dtype.name, jax.dtypes.itemsize_bits(rhs.dtype), subtracted, multiplied
-    return Format(*map(gl.constexpr, (*facts, subtracted is not None, multiplied is not None)))
+    high = rhs.dtype in (jnp.int4, jnp.uint4) and not spec.rhs_transposed and multiplied in ("run", "tile")
+    return Format(*map(gl.constexpr, (*facts, subtracted is not None, multiplied is not None, high)))
 
 
 @gluon.jit
@@ -82,9 +85,18 @@ def staged(values: gl.tensor, INDEX: gl.constexpr, format: Format, DTYPE: gl.con
 
 
 @gluon.jit
-def factors(entries: gl.tuple, like: gl.tensor) -> gl.tensor:
+def factors(entries: gl.tuple, format: Format, DTYPE: gl.constexpr, like: gl.tensor) -> gl.tensor:
     """The scales, where they are staged as floats."""
-    return fragments.along_rows(entries[len(entries) - 1].to(gl.float32, bitcast=True), like)
+    scales = entries[len(entries) - 1].to(gl.float32, bitcast=True)
+    return fragments.along_rows(nibbles.made_up(scales, DTYPE) if format.takes_high_nibbles else scales, like)
+
+
+@gluon.jit
+def _nibbles(words: gl.tensor, entries: gl.tuple, format: Format, DTYPE: gl.constexpr) -> gl.tensor:
+    excesses = entries[0]
+    if not format.has_zero_points:
+        excesses = _twice(gl.full_like(excesses, _excess(format.dtype, DTYPE), dtype=gl.float32), DTYPE)
+    return nibbles.widen(words, excesses, format.dtype == "int4", DTYPE)
 
 
 @gluon.jit
@@ -136,6 +148,8 @@ def widen(words: gl.tensor, entries: gl.tuple, format: Format, DTYPE: gl.constex
         pairs = _float8(words, format)
     elif format.dtype == "float4_e2m1fn":
         pairs = _float4(words, DTYPE)
+    elif format.takes_high_nibbles:
+        pairs = _nibbles(words, entries, format, DTYPE)
     else:
         pairs = _integers(words, entries, format, DTYPE)
     if format.scales == "floats" or (IS_FLOAT8 and DTYPE != gl.float16):
@@ -143,7 +157,7 @@ def widen(words: gl.tensor, entries: gl.tuple, format: Format, DTYPE: gl.constex
         if format.zero_points == "floats":
             halves = [x - fragments.along_rows(entries[0].to(gl.float32, bitcast=True), x) for x in halves]
         if format.scales == "floats":
-            halves = [x * factors(entries, x) for x in halves]
+            halves = [x * factors(entries, format, DTYPE, x) for x in halves]
         pairs = ptx.round_pair(halves[0], halves[1], DTYPE, False)
     elif format.scales == "pairs":
         pairs = _on_pairs("mul", pairs, fragments.along_rows(entries[len(entries) - 1], words), DTYPE)
