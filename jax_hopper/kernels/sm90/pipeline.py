@@ -135,6 +135,10 @@ class Pipeline:
         ptx.wait(self.for_assembly(self.full(index)), self.phase(index))
 
     @gluon.jit
+    def peek(self, index: gl.tensor) -> gl.tensor:
+        return ptx.peek(self.for_assembly(self.full(index)), self.phase(index))
+
+    @gluon.jit
     def is_full(self, index: gl.tensor) -> gl.tensor:
         return ptx.has_ended(self.for_assembly(self.full(index)), self.phase(index))
 

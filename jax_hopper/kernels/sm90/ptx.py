@@ -51,6 +51,12 @@ def wait_for_all(arguments: gl.tuple) -> None:
 
 
 @gluon.jit
+def peek(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
+    """As `has_ended`, but each thread has its own answer, so nothing need wait for it yet."""
+    return gl.inline_asm("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", "=b,r,r", [barrier, phase], gl.int1)
+
+
+@gluon.jit
 def has_ended(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
     """Whether `wait` would return at once. The whole warp gets one answer."""
     return gl.inline_asm(

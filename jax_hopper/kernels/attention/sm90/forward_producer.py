@@ -128,6 +128,8 @@ def producer(
             cursor, steps, is_idle = cursor + start, gl.maximum(stop - start, 1), start == stop
         queries, keys, next_values = Head.of(query, batch, head), Head.of(key, batch, head), Head.of(value, batch, head)
         scale = score.scale_of(score_fn, batch) * score.key_scale_of(score_fn, batch, keys.own_head)
+        if score_fn.query_scale is not None and score_fn.query_scale.row_stride is None:
+            scale *= look_up(score_fn.query_scale, batch, 0, head)
         floats: gl.tuple = (scale,) if score_fn.sinks is None else (scale, look_up(score_fn.sinks, batch, head))
         if score_fn.value_scale is not None:
             floats += (look_up(score_fn.value_scale, batch, keys.own_head),)

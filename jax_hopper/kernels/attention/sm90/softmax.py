@@ -102,7 +102,7 @@ class Softmax:
 
     @gluon.jit
     def raised_to(self, maxes: gl.tensor) -> tuple["Softmax", gl.tensor]:
-        return self._raised_to(gl.broadcast(maxes[:, None], self.row_sum)[0], False)
+        return self._raised_to(maxes[:, None], False)
 
     @gluon.jit
     def noting(self, maxes: gl.tensor) -> "Softmax":

@@ -22,9 +22,11 @@ from jax_hopper.kernels.attention.sm90.scores import (
     mod_operands,
 )
 from jax_hopper.kernels.attention.sm90.softmax import Softmax
+from jax_hopper.kernels.attention.sm90.vectors import Staged
 from jax_hopper.kernels.common.strided import address
 from jax_hopper.kernels.sm90 import fragments, pipeline, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
+from jax_hopper.kernels.sm90.ping_pong import PingPong
 
 _K = gl.constexpr(32)  # Of one instruction.
 
@@ -35,15 +37,15 @@ class Consumer:
     values: Transposed
     mask: gl.tuple
     score_fn: gl.tuple
-    index: gl.constexpr
-    count: gl.constexpr
+    ping_pong: PingPong
 
     @gluon.jit
-    def scale(self, tile: WorkTile) -> gl.tuple:
+    def _scale(self, tile: WorkTile) -> gl.tuple:
         """Also gives whether any row's cannot be deferred. Each warp looks at all rows, so that they branch alike."""
         scale = tile.scale.to(gl.float32, bitcast=True)
         every = scale
-        if self.score_fn.query_scale is not None:
+        # The producer has seen to a scale that all rows share.
+        if self.score_fn.query_scale is not None and self.score_fn.query_scale.row_stride is not None:
             every *= self._query_scales(tile, gl.arange(0, fragments.ROWS, gl.BlockedLayout([2], [32], [4], [0])))
             scale *= self._query_scales(tile, fragments.rows())
         return scale, cannot_defer(self.score_fn, every)
@@ -67,14 +69,23 @@ class Consumer:
 
     @gluon.jit
     def await_scores(self, step: gl.tensor, started: gl.tuple) -> gl.tuple:
+        """The products, their block, and each row's largest."""
         products = warpgroup_mma_wait(0, deps=[started[0]])
         self.pipelines.keys.consumer_release(step)
-        return gl.convert_layout(products, fragments.layout(KEYS), assert_trivial=True), started[1]
+        products = gl.convert_layout(products, fragments.layout(KEYS), assert_trivial=True)
+        return products, started[1], _row_max(products)
 
     @gluon.jit
-    def _scores(self, tile: WorkTile, scaling: gl.tuple, staged: gl.tuple, ahead: gl.tuple) -> gl.tensor:
-        """From the products. They still lack a scale that is deferred."""
-        (scores, (column, is_partial)), (by_query, by_key), (scale, is_unusual) = ahead, staged, scaling
+    def _is_plain(self) -> gl.constexpr:
+        """Whether the weights of a whole block follow from its products and their scale alone."""
+        fn, pipelines = self.score_fn, self.pipelines
+        VECTORS: gl.constexpr = len(pipelines.by_query.buffers) + len(pipelines.by_key.buffers)
+        return fn.softcap is None and fn.bias is None and fn.mod is None and VECTORS == 0
+
+    @gluon.jit
+    def _scores(self, tile: WorkTile, scaling: gl.tuple, staged: gl.tuple, ahead: gl.tuple) -> gl.tuple:
+        """From the products, and each row's largest. They still lack a scale that is deferred."""
+        (scores, (column, is_partial), maxes), (by_query, by_key), (scale, is_unusual) = ahead, staged, scaling
         if by_key.has("key_scale"):
             scores *= by_key.along_columns("key_scale")
         bias = 0.0
@@ -83,7 +94,7 @@ class Consumer:
         elif self.score_fn.bias is not None:
             bias = score.load_bias(self.score_fn, tile.batch, tile.head, *fragments.coordinates(tile.row, column, KEYS))
         if self.score_fn.mod is not None:
-            WINDOW: gl.constexpr = ((self.count - self.index) * fragments.ROWS, 1, 1)
+            WINDOW: gl.constexpr = ((self.ping_pong.consumers - self.ping_pong.consumer) * fragments.ROWS, 1, 1)
             corner = (tile.batch, tile.head, tile.row, column)
             operands = mod_operands(self.score_fn.mod, self.mask, corner, staged, WINDOW, scores)
             scores = score.with_mod(self.score_fn, fragments.along_rows(scale, scores), scores, bias, operands)[0]
@@ -94,49 +105,76 @@ class Consumer:
                 scores = score.multiply_add(scores, fragments.along_rows(scale, scores), 0.0)
             row = gl.where(is_partial == HIDDEN, self.mask.rows, tile.row) if self.pipelines.is_split else tile.row
             scores = apply_mask(self.mask, (tile.batch, tile.head, row, column), by_query, by_key, scores)
-        return scores
+            if self._is_plain():
+                maxes = _row_max(scores)
+        return scores, maxes if self._is_plain() else _row_max(scores)
 
     @gluon.jit
-    def step(self, tile: WorkTile, scaling: gl.tuple, place: gl.tuple, state: gl.tuple) -> gl.tuple:
-        """`state` is the softmax, the output in parts and times `weights.TOP`, and this step's products and block."""
-        pipelines, (work, step, is_last), (softmax, acc, ahead) = self.pipelines, place, state
-        by_query, by_key = pipelines.by_query.at(pipelines.queries.stage(work)), pipelines.by_key_at(step)
-        if len(by_query.buffers) == 0:
-            pipelines.queries.consumer_release(work, is_last)
-        scores = self._scores(tile, scaling, (by_query, by_key), ahead)
-        deferred = gl.where(scaling[1], 1.0, scaling[0]) if defers_scale(self.score_fn) else gl.to_tensor(1.0)
-        softmax, acc, scores, factor, maxes = _raised(softmax, acc, scores, deferred)
-        next_work = work + gl.where(is_last, self.count, 0)
-        if len(acc) == 1 and len(by_query.buffers) == 0:
-            # So early, the first product can start while weights are still being made.
-            self._wait_for_all(next_work, step + 1)
-        # The sum of weights that have been changed is not the softmax's denominator.
-        ARE_CHANGED: gl.constexpr = self.score_fn.dropout is not None or by_key.has("value_scale")
-        if ARE_CHANGED:
-            exact = gl.exp2(
-                gl.fma(scores, fragments.along_rows(factor, scores), -fragments.along_rows(softmax.offset, scores))
-            )
-            softmax = softmax.plus(fragments.thread_sum(exact))
-            if self.score_fn.dropout is not None:
-                noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
-                exact = drop(self.score_fn.dropout, noise, exact, 0.0)
-            if by_key.has("value_scale"):
-                exact *= by_key.along_columns("value_scale")
-            words, top = weights.rounded(exact)
+    def run(self, tile: WorkTile, work: gl.tensor, step: gl.tensor, state: gl.tuple) -> gl.tuple:
+        """`state` is the softmax, the output in parts and times `weights.TOP`, and what `await_scores` last gave."""
+        pipelines, (softmax, acc, ahead), last = self.pipelines, state, step + tile.steps - 1
+        scale, is_unusual = self._scale(tile)
+        deferred = gl.where(is_unusual, 1.0, scale) if defers_scale(self.score_fn) else gl.to_tensor(1.0)
+        while step <= last:
+            by_query, by_key = pipelines.by_query.at(pipelines.queries.stage(work)), pipelines.by_key_at(step)
+            if len(by_query.buffers) == 0:
+                pipelines.queries.consumer_release(work, step == last)
+            scores, maxes = self._scores(tile, (scale, is_unusual), (by_query, by_key), ahead)
+            softmax, acc, scores, factor, maxes = _raised(softmax, acc, scores, maxes, deferred)
+            next_work = work + gl.where(step == last, self.ping_pong.consumers, 0)
+            if len(by_query.buffers) == 0:
+                # So early, the first product can start while weights are still being made.
+                self._wait(next_work, step + 1, len(acc))
+            if self._is_plain() and len(softmax.largest) == 0:
+                # Most steps need nothing of the above, and jumping over each of its branches would take 30 cycles.
+                goes_on, block = gl.to_tensor(True), ahead[1]
+                while goes_on:
+                    step += 1
+                    weighted = weights.from_scores(scores, maxes, factor, softmax.offset)
+                    softmax, acc, later, is_ready = self._multiply(next_work, step, weighted, softmax, acc, True)
+                    scores, block, maxes = later
+                    stops = (step >= last) | (block[1] != 0) | is_unusual | ~is_ready
+                    goes_on = not ptx.any_in_warp(stops | (score.multiply_add(maxes, deferred, 0.0) > softmax.limit))
+                ahead = scores, block, maxes
+            else:
+                # The sum of weights that have been changed is not the softmax's denominator.
+                ARE_CHANGED: gl.constexpr = self.score_fn.dropout is not None or by_key.has("value_scale")
+                if ARE_CHANGED:
+                    softmax, weighted = self._changed_weights(softmax, scores, factor, by_query, by_key)
+                else:
+                    weighted = weights.from_scores(scores, maxes, factor, softmax.offset)
+                if len(by_query.buffers) + len(by_key.buffers) > 0:
+                    # A release does not wait for loads from shared memory, which TMA could then overtake.
+                    fence_async_shared()
+                if len(by_query.buffers) > 0:
+                    pipelines.queries.consumer_release(work, step == last)
+                    self._wait(next_work, step + 1, len(acc))
+                step += 1
+                softmax, acc, ahead = self._multiply(next_work, step, weighted, softmax, acc, not ARE_CHANGED)[:3]
+        return softmax, acc, ahead
+
+    @gluon.jit
+    def _changed_weights(
+        self, softmax: Softmax, scores: gl.tensor, factor: gl.tensor, by_query: Staged, by_key: Staged
+    ) -> gl.tuple:
+        offset = fragments.along_rows(softmax.offset, scores)
+        exact = gl.exp2(gl.fma(scores, fragments.along_rows(factor, scores), -offset))
+        softmax = softmax.plus(fragments.thread_sum(exact))
+        if self.score_fn.dropout is not None:
+            noise = by_query.along_rows("query_noise", scores), by_key.along_columns("key_noise")
+            exact = drop(self.score_fn.dropout, noise, exact, 0.0)
+        if by_key.has("value_scale"):
+            exact *= by_key.along_columns("value_scale")
+        return softmax, weights.rounded(exact)
+
+    @gluon.jit
+    def _wait(self, work: gl.tensor, step: gl.tensor, PARTS: gl.constexpr) -> None:
+        """For the stages that `_multiply` needs at once."""
+        values, keys, queries = self.values.pipeline, self.pipelines.keys, self.pipelines.queries
+        if PARTS == 1:
+            pipeline.wait_for_all((values, keys, queries), (step, step, work))
         else:
-            words, top = weights.from_scores(scores, maxes, factor, softmax.offset)
-        if len(by_query.buffers) + len(by_key.buffers) > 0:
-            # A release does not wait for loads from shared memory, which TMA could then overtake.
-            fence_async_shared()
-        if len(by_query.buffers) > 0:
-            pipelines.queries.consumer_release(work, is_last)
-            if len(acc) == 1:
-                self._wait_for_all(next_work, step + 1)
-        return self._multiply(next_work, step + 1, (words, top), softmax, acc, not ARE_CHANGED)
-
-    @gluon.jit
-    def _wait_for_all(self, work: gl.tensor, step: gl.tensor) -> None:
-        pipeline.wait_for_all((self.values.pipeline, self.pipelines.keys, self.pipelines.queries), (step, step, work))
+            values.consumer_wait(step)
 
     @gluon.jit
     def _multiply(
@@ -145,41 +183,50 @@ class Consumer:
         """The last step's weights by their values, and this step's queries by its keys.
 
         Two products are in flight. For an output in several parts, registers suffice only for two of those.
+        The last result is whether this thread may skip the next step's `_wait`, if that is in the same tile.
         """
-        (words, top), values = block, self.values.pipeline
+        (words, top), values, keys = block, self.values.pipeline, self.pipelines.keys
         PARTS: gl.constexpr = len(acc)
-        if PARTS > 1:
-            values.consumer_wait(step)
         running: gl.tuple = ()
         added: gl.tuple = ()
+        self.ping_pong.wait()
         for at in gl.static_range(PARTS):
             for part in gl.static_range(len(running), min(at + 2, PARTS)):
                 running += (self.values.start_product(step, words, part, acc[0].shape[1], SUMS),)
             if PARTS == 1:
                 started = self.start_scores(work, step)
+                self.ping_pong.arrive()
             sums = warpgroup_mma_wait(0 if at == PARTS - 1 and at > 0 else 1, deps=running[at] + (words,))[:-1]
             if at == PARTS - 1:
                 values.consumer_release(step)
-            added += (_add(acc[at], sums[0], fragments.along_rows(top, sums[0])),)
+            if PARTS == 1:
+                is_ready = values.peek(step + 1) & keys.peek(step + 1)
+            added += (_add(acc[at], sums[0], top),)
             if len(sums) > 1:
                 # Each thread of a quad has the whole sum.
                 softmax = softmax.plus(fragments.thread_max(sums[1]) * (top * (0.25 / weights.TOP))[:, None])
         if PARTS > 1:
             # Only after the additions, which the assembler would otherwise move behind the product.
-            pipeline.wait_for_all((self.pipelines.keys, self.pipelines.queries), (step, work))
+            pipeline.wait_for_all((keys, self.pipelines.queries), (step, work))
             started = self.start_scores(work, step)
-        return softmax, added, self.await_scores(step, started)
+            self.ping_pong.arrive()
+        ahead = self.await_scores(step, started)
+        return softmax, added, ahead, is_ready if PARTS == 1 else values.peek(step + 1)
 
 
 @gluon.jit
-def _raised(softmax: Softmax, acc: gl.tuple, scores: gl.tensor, deferred: gl.tensor) -> gl.tuple:
+def _row_max(scores: gl.tensor) -> gl.tensor:
+    return gl.max(fragments.thread_max(scores), 1)
+
+
+@gluon.jit
+def _raised(softmax: Softmax, acc: gl.tuple, scores: gl.tensor, maxes: gl.tensor, deferred: gl.tensor) -> gl.tuple:
     """The softmax and the output with room for these scores; then the scores, their factor and each row's largest.
 
     A weight is `exp2(score * factor - offset)`. All that is rare shares a branch, since jumping over one takes as
     long as 40 instructions.
     """
-    maxes, factor = gl.max(fragments.thread_max(scores), 1), softmax.unit_log2 * deferred
-    largest = score.multiply_add(maxes, deferred, 0.0)
+    factor, largest = softmax.unit_log2 * deferred, score.multiply_add(maxes, deferred, 0.0)
     if ptx.any_in_warp(largest > softmax.limit):
         softmax, rescale = softmax.raised_to(largest)
         acc = [part * fragments.along_rows(rescale, part) for part in acc]
@@ -195,22 +242,29 @@ def _raised(softmax: Softmax, acc: gl.tuple, scores: gl.tensor, deferred: gl.ten
 @gluon.jit
 def _add(acc: gl.tensor, sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
     """Unlike `fma`, it cannot sink below the next product, which needs the registers of `sums`."""
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [sums, factors, acc], gl.float32, False, 1
-    )
+    return gl.inline_asm(_adding_code, ("=f", "f", "f", "f"), (sums, factors, acc), acc.type)
+
+
+@gluon.constexpr_function
+def _adding_code(outputs: weights.Registers, inputs: weights.Registers) -> str:
+    """Row by row, so that the factor is read from the registers less often."""
+    (results,), (sums, factors, acc) = outputs, inputs
+    places = sorted(range(len(results)), key=lambda at: at // 2 % 2)
+    return "".join(f" fma.rn.f32 {results[at]}, {sums[at]}, {factors[at // 2 % 2]}, {acc[at]};" for at in places)
 
 
 @gluon.jit
 def consumer(own: Consumer, epilogue: Epilogue) -> None:
-    queries = own.pipelines.queries
+    queries, ping_pong = own.pipelines.queries, own.ping_pong
     PART: gl.constexpr = own.pipelines.config.part_width
     HAS_SINKS: gl.constexpr = own.score_fn.sinks is not None
-    step, work = gl.to_tensor(0), gl.to_tensor(own.index)
+    step, work = gl.to_tensor(0), gl.to_tensor(ping_pong.consumer)
     # The first stage of values has only the first step's vectors.
     own.values.pipeline.consumer_wait(step)
     own.values.pipeline.consumer_release(step)
     pipeline.wait_for_all((own.pipelines.keys, queries), (step, work))
     ahead = own.await_scores(step, own.start_scores(work, step))
+    ping_pong.start()
     while queries.metadata(work, 3) > 0:
         sink = queries.metadata(work, 5).to(gl.float32, bitcast=True) if HAS_SINKS else float("-inf")
         gain = (1.0 if own.score_fn.dropout is None else own.score_fn.dropout.gain) / weights.TOP
@@ -219,18 +273,17 @@ def consumer(own: Consumer, epilogue: Epilogue) -> None:
         # The steps are loaded last, so that the release, which depends on them, follows every load.
         scale, batch, head, row, steps = [queries.metadata(work, word) for word in (4, 0, 1, 2, 3)]
         tile = WorkTile(batch, head, row, steps, scale)
-        scaling, softmax = own.scale(tile), Softmax.start(own.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0)
+        softmax = Softmax.start(own.score_fn.unit_log2, sink, len(epilogue.max_logits) > 0)
         # This gives the sink its weight, which without one is zero.
         softmax = softmax.raised_to(softmax.row_max)[0]
         acc: gl.tuple = ()
         for _ in gl.static_range(own.values.width // PART):
             acc += (fragments.zeros(PART),)
-        for done in range(tile.steps):
-            place = (work, step + done, done == tile.steps - 1)
-            softmax, acc, ahead = own.step(tile, scaling, place, (softmax, acc, ahead))
+        softmax, acc, ahead = own.run(tile, work, step, (softmax, acc, ahead))
         normaliser, log_sum = softmax.finish()
         for at in gl.static_range(len(acc)):
-            epilogue.write_columns(tile, own.index, at * PART, acc[at], (normaliser * gain,))
+            epilogue.write_columns(tile, ping_pong.consumer, at * PART, acc[at], (normaliser * gain,))
         epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)
-        step, work = step + tile.steps, work + own.count
+        step, work = step + tile.steps, work + ping_pong.consumers
+    ping_pong.finish()
     tma.store_wait(0)

@@ -13,6 +13,7 @@ from jax_hopper.kernels.attention.sm90.forward_producer import ForwardPipelines,
 from jax_hopper.kernels.attention.sm90.operands import TmaOperand, pipeline_of
 from jax_hopper.kernels.attention.sm90.vectors import Staged, Vectors
 from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90.ping_pong import PingPong
 from jax_hopper.kernels.sm90.tile_scheduler import TileScheduler
 from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
@@ -44,8 +45,8 @@ def hopper_attention_float8(
     staging = allocate_tiles(output.dtype, CONSUMERS, fragments.ROWS, output.block_shape[-1])
     epilogue = Epilogue((output,), staging, log_sums, shifts, () if max_logits is None else (max_logits,))
     scheduler = TileScheduler(*schedule) if query.pages is None else TileScheduler.for_heads_in_use(*schedule)
-    first = (Consumer(pipelines, values, mask, score_fn, 0, CONSUMERS), epilogue)
-    second = (Consumer(pipelines, values, mask, score_fn, 1, CONSUMERS), epilogue)
+    first = (Consumer(pipelines, values, mask, score_fn, PingPong(0, CONSUMERS, True)), epilogue)
+    second = (Consumer(pipelines, values, mask, score_fn, PingPong(1, CONSUMERS, True)), epilogue)
     gl.warp_specialize(
         [
             (consumer, first),

@@ -18,6 +18,7 @@ from jax_hopper.kernels.sm90.tiles import allocate_tiles
 KEYS = gl.constexpr(128)  # In a block.
 WARPS = gl.constexpr(2)
 _GROUP = gl.constexpr(8)  # Rows, after which the swizzle repeats.
+_AHEAD = 3  # Loads in flight. Each queues behind the operands of the consumers' products.
 
 
 @aggregate
@@ -108,26 +109,28 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
 
 @gluon.constexpr_function
 def _transposing_code(width: int, box: int) -> str:
-    """It takes 32 keys of 64 columns at a time. `box` is how many columns of a narrow stage lie together."""
+    """It takes 32 keys of 16 columns at a time. `box` is how many columns of a narrow stage lie together."""
     kind = "matrix.sync.aligned.m8n8.x4"
     code = (
-        "{ .reg .b32 source, target, other, place, old<16>, new<4>;"
+        f"{{ .reg .b32 source, target, other, place, old<{4 * _AHEAD}>, new<4>;"
         " add.u32 source, $0, $1; add.u32 target, $2, $3; xor.b32 other, $4, 0x1111;"
     )
-    for first in range(0, width, 64):
-        for key in range(0, KEYS.value // WARPS.value, 32):
-            for chunk in range(4):
-                code += (
-                    f" xor.b32 place, source, {first % box + 16 * chunk}; ld{kind}.trans.shared.b16"
-                    f" {{{', '.join(f'old{4 * chunk + at}' for at in range(4))}}},"
-                    f" [place+{box * (first // box * KEYS.value + key)}];"
-                )
-            for chunk in range(4):
-                for at in range(4):
-                    pair = 4 * chunk + at // 2 * 2
-                    code += f" prmt.b32 new{at}, old{pair}, old{pair + 1}, {'other' if at % 2 else '$4'};"
-                code += (
-                    f" xor.b32 place, target, {key}; st{kind}.shared.b16"
-                    f" [place+{KEYS.value * (first + 16 * chunk)}], {{new0, new1, new2, new3}};"
-                )
+    chunks = [(key, column) for key in range(0, KEYS.value // WARPS.value, 32) for column in range(0, width, 16)]
+
+    def load(at: int) -> str:
+        key, column = chunks[at]
+        return (
+            f" xor.b32 place, source, {column % box}; ld{kind}.trans.shared.b16"
+            f" {{{', '.join(f'old{at % _AHEAD * 4 + word}' for word in range(4))}}},"
+            f" [place+{box * (column // box * KEYS.value + key)}];"
+        )
+
+    code += "".join(map(load, range(_AHEAD)))
+    for at, (key, column) in enumerate(chunks):
+        for word in range(4):
+            pair = at % _AHEAD * 4 + word // 2 * 2
+            code += f" prmt.b32 new{word}, old{pair}, old{pair + 1}, {'other' if word % 2 else '$4'};"
+        code += load(at + _AHEAD) if at + _AHEAD < len(chunks) else ""
+        code += f" xor.b32 place, target, {key};"
+        code += f" st{kind}.shared.b16 [place+{KEYS.value * column}], {{new0, new1, new2, new3}};"
     return code + " }"
