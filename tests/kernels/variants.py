@@ -261,6 +261,8 @@ VARIANTS = {
     "float8 attention, everything": attention(
         op=_scaled(_by_distance, *QKV), table=like(4, 100), **_scores(), **_DROPOUT, **_FLOAT8
     ),
+    "float8 attention, plain": attention(**_FLOAT8),
+    "float8 attention, plain and wide": attention(op=_scaled(jax_hopper.attention, "query"), D=256, **_FLOAT8),
     "float8 attention, ragged": ragged_pages(E4M3, 256, value_scale=like()),
     "float8 attention, largest scores": attention(return_max_logits=True, **_FLOAT8),
     "matmul, clusters": matmul(8192, 4096, 8192, wrt=("a", "b")),

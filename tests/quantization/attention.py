@@ -138,6 +138,10 @@ FLOAT8 = {
     "sizes 80 and 16": lambda: float8(dense((2,), 130, 1, D=80, Dv=16), TENSOR, TENSOR, TENSOR),
     "sizes 192 and 144": lambda: float8(dense((1,), 63, 385, D=192, Dv=144), HEAD),
     "many tiles for each CTA": lambda: float8(dense((3,), 500, N=32, K=8, D=128, is_causal=True)),
+    "long rows": lambda: float8(dense((2,), 1100, N=8, D=256, is_causal=True), HEAD),
+    "long rows with a hole": lambda: float8(
+        dense((2,), 1100, N=8, D=128, mask=abs(np.arange(1100) - 600) > 20), TENSOR
+    ),
     "by token": lambda: float8(_padded(), TOKEN, TOKEN, TOKEN),
     "by token, size 256": lambda: float8(dense((1,), 300, D=256, is_causal=True), TOKEN, TOKEN, TOKEN),
     "padding": lambda: float8(_padded(query_seq_lengths=ints(140, 9, 70)), key=TOKEN),

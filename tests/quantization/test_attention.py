@@ -81,6 +81,21 @@ def test_float8_finds_a_needle_among_128k_keys_and_keeps_the_haystack(needle, sh
     assert (abs(own - want) < 0.015 * sizes).all() and (output == own).all()
 
 
+@pytest.mark.gpu("hopper")
+@pytest.mark.parametrize("size", [128, 256])
+def test_each_warp_meets_a_far_larger_score_in_another_step(size):
+    """One row of each leaves the loop of usual steps while the other warps stay in it."""
+    rng = np.random.default_rng(0)
+    query, key, value = (rng.standard_normal((length, 1, size), F32) for length in (128, 2560, 2560))
+    query[..., :8], key[..., :8], warps = 0, 0, np.arange(8)
+    query[17 * warps, 0, warps], key[300 * warps + 150, 0, warps] = 10 * size**0.5, 4
+    (query, *others), true = zip(*map(narrowed, (query, key, value), [E4M3] * 3, (TOKEN, HEAD, HEAD)), strict=True)
+    query = jax.tree.map(lambda x: np.repeat(x, 300, 1), query)
+    output = np.asarray(jax.jit(functools.partial(jax_hopper.attention, implementation="hopper"))(query, *others))
+    assert_float8_rule(output[:, :1], *_means(*true), abs(true[2]).max())
+    assert (output == output[:, :1]).all()
+
+
 @pytest.mark.parametrize("implementation", [thorough(None), HOPPER])
 @pytest.mark.parametrize("queries", [1, 32])
 @pytest.mark.parametrize("dtype", [I8, E4M3])

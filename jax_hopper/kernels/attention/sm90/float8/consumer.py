@@ -78,9 +78,9 @@ class Consumer:
     @gluon.jit
     def _is_plain(self) -> gl.constexpr:
         """Whether the weights of a whole block follow from its products and their scale alone."""
-        fn, pipelines = self.score_fn, self.pipelines
-        VECTORS: gl.constexpr = len(pipelines.by_query.buffers) + len(pipelines.by_key.buffers)
-        return fn.softcap is None and fn.bias is None and fn.mod is None and VECTORS == 0
+        VECTORS: gl.constexpr = len(self.pipelines.by_query.buffers) + len(self.pipelines.by_key.buffers)
+        IS_CHANGED: gl.constexpr = self.score_fn.softcap is not None or self.score_fn.mod is not None
+        return VECTORS == 0 and self.score_fn.bias is None and not IS_CHANGED
 
     @gluon.jit
     def _scores(self, tile: WorkTile, scaling: gl.tuple, staged: gl.tuple, ahead: gl.tuple) -> gl.tuple:
