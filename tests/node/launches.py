@@ -100,6 +100,7 @@ FAMILIES = {
     "quantized_attention": {
         "float8_pages": _hopper(lambda: narrow.float8(paged(48, (700, 70), T=140, N=2, K=1, D=128))),
         "float8_by_token": _hopper(lambda: narrow.float8(_forward((1,), 140, 600, D=144), *[narrow.TOKEN] * 3)),
+        "float8_plain": _hopper(lambda: narrow.float8(_forward((1,), 140, 900, N=2, K=1, D=128))),
         "int8_decoding": _hopper(lambda: narrow.cache(paged(16, (700, 0, 333), D=128))),
         "int8_prefill": _hopper(lambda: narrow.cache(paged(16, (900, 70), T=140, N=2, K=1, D=128))),
     },
