@@ -115,6 +115,35 @@ def test_id_outside_the_experts_adds_nothing_even_of_nan(implementation):
     assert not any(got[name][:2].any() for name in ("output", "x", "weights")) and not got["w_up"][1].any()
 
 
+@pytest.mark.parametrize("implementation", machine.ROUTES)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_nan_stays_with_its_own_expert_and_token(dtype, implementation):
+    """Token 0 alone chooses expert 0, and none chooses expert 2."""
+    ones, experts = functools.partial(jnp.ones, dtype=dtype), np.array([[0], [1], [1], [-1]])
+
+    def results(x, matrices, biases):
+        def layer(x, matrices, biases, weights):
+            return jax_hopper.moe(x, *matrices, experts, weights, biases=biases, implementation=implementation)
+
+        output, pullback = jax.vjp(layer, x, matrices, biases, ones((4, 1)))
+        return jax.tree.leaves((output, pullback(output / 64)))
+
+    x, others = ones((4, 8)), ([ones((3, 8, 8)) / 8] * 3, [ones((3, 8))] * 3)
+    got = jax.jit(results)(x.at[0].set(np.nan), *jax.tree.map(lambda array: array.at[2].set(np.inf), others))
+    for own, want in zip(got, jax.jit(results)(x, *others), strict=True):
+        assert np.isfinite(own[1:]).all() and own[1].all()
+        np.testing.assert_array_equal(own[1:], want[1:])
+
+
+def test_a_dropped_choice_does_not_meet_the_activation_at_zero():
+    def total(slope, experts):
+        matrices, ones = [jnp.ones((2, 8, 8))] * 3, jnp.ones((2, 8))
+        return jax_hopper.moe(ones, *matrices, experts, ones[:, :1], activation=lambda x: jnp.sqrt(slope * x)).sum()
+
+    one, both = (jax.grad(total)(2.0, np.array([[first], [0]])) for first in (-1, 0))
+    np.testing.assert_allclose([one, both], [512, 1024], 1e-5)
+
+
 @pytest.mark.parametrize("implementation", machine.KERNELS_ON_GPU)
 @pytest.mark.parametrize("name", ["loss", "moe", "moe_biases"])
 def test_every_run_gives_the_same_bits(name, implementation):

@@ -63,7 +63,7 @@ GOOD = {loss: for_loss(), moe: for_moe()}
         (moe, {"w_gate": None, "w_up": None}, ValueError, "w_gate and w_up are both None"),
         (moe, {"w_gate": None, "w_up": ones(0, 8, 6), "w_down": ones(0, 6, 8)}, ValueError, "at least one expert"),
         (moe, {"experts": ones(5, 2)}, TypeError, "experts must be an array of integers"),
-        (moe, {"experts": ones(5, dtype=int)}, ValueError, r"experts must be \[..., top_k\] .* \(5,\), got \(5,\)"),
+        (moe, {"experts": ones(5, dtype=int)}, ValueError, r"experts must have .* \[5, top_k\], got \(5,\)"),
         (moe, {"weights": ones(5, 1)}, ValueError, r"weights must have shape of experts = \(5, 2\)"),
         (moe, {"biases": ones(3, 6)}, ValueError, r"biases must be a tuple \(gate, up, down\)"),
         (moe, {"biases": (None, None, ones(3, 6))}, ValueError, r"down bias must have shape \[E, D\] = \(3, 8\)"),

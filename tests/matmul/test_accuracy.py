@@ -47,7 +47,7 @@ def test_float8_sums_stay_accurate_at_a_depth_of_16384(implementation):
     np.testing.assert_allclose(got[-64:], a[-64:].astype(np.float64) @ b.astype(np.float64).T, rtol=1e-3)
 
 
-@pytest.mark.parametrize("implementation", machine.KERNELS)
+@pytest.mark.parametrize("implementation", [None, *machine.KERNELS])
 def test_nothing_passes_between_groups_or_from_past_the_last(implementation):
     call = cases.ragged(260, [0, 1, 129, 0, 70])
     results, (clean, cotangent) = judge.function(call, implementation)

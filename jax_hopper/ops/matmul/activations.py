@@ -51,7 +51,7 @@ def checked(given: Any, dtype: Any, *, is_gated: bool) -> Activation | Unfused:
 
 
 def _times_up(function: Callable[..., jax.Array], gate: jax.Array, up: jax.Array) -> jax.Array:
-    return function(gate).astype(up.dtype) * up
+    return jnp.asarray(function(gate)).astype(up.dtype) * up
 
 
 def applied(activation: Activation | Unfused, *sums: jax.Array) -> jax.Array:

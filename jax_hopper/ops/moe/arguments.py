@@ -32,7 +32,8 @@ def matrices(given: dict[str, Any], features: int, transposed: bool) -> tuple[di
         if x.ndim != len(axes) or any(sizes.get(axis, size) != size for axis, size in zip(axes, x.shape, strict=True)):
             known = ", ".join(f"{_LETTERS[axis]} = {sizes[axis]}" for axis in axes if axis in sizes and axis != PAIR)
             why = f", since {'w_up is None and ' * (PAIR in axes)}transpose_w is {transposed}"
-            raise ValueError(f"w_{name} must be {_form(axes)} with {known}{why}, got {x.shape}.")
+            hint = " Reshape a packed weight to that, or pass w_gate=None for ungated experts." * (PAIR in axes)
+            raise ValueError(f"w_{name} must be {_form(axes)} with {known}{why}, got {x.shape}.{hint}")
         sizes |= dict(zip(axes, x.shape, strict=True))
     if not sizes[GROUPS]:
         raise ValueError(f"There must be at least one expert, got w_down of shape {arrays['down'].shape}.")
@@ -64,7 +65,8 @@ def biases(given: Any, sizes: dict[str, int], is_gated: bool) -> dict[str, jax.A
 def routes(experts: Any, weights: Any, tokens: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     ids = checks.positions("experts", experts)
     if not ids.ndim or ids.shape[:-1] != tokens:
-        raise ValueError(f"experts must be [..., top_k] with the leading axes of x, {tokens}, got {ids.shape}.")
+        form = ", ".join([*map(str, tokens), "top_k"])
+        raise ValueError(f"experts must have the leading axes of x and one more, [{form}], got {ids.shape}.")
     return ids, checks.shaped("weights", checks.reals("weights", weights), ids.shape, "of experts")
 
 

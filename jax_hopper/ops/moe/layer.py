@@ -8,13 +8,18 @@ import jax.numpy as jnp
 
 from jax_hopper.ops.matmul import activations, layers
 from jax_hopper.ops.matmul.activations import Unfused
-from jax_hopper.ops.matmul.contraction import Contraction
+from jax_hopper.ops.matmul.contraction import GROUPS, Contraction
 from jax_hopper.ops.moe import fused, routed
+from jax_hopper.ops.moe.arguments import FEATURES, HIDDEN
+from jax_hopper.ops.moe.routing import NARROWEST
 from jax_hopper.ops.quantization.quantized import Parts
 from jax_hopper.ops.transforms.derivatives import Arrays
-from jax_hopper.spec.matmul import params, xla
+from jax_hopper.spec.matmul import params
 from jax_hopper.spec.matmul.params import Activation
 from jax_hopper.spec.precision import wide_type
+from jax_hopper.spec.request import Request
+
+_TERMS = "terms"
 
 
 class Inputs(NamedTuple):
@@ -52,15 +57,25 @@ def run(contractions: Mapping[str, Contraction], activation: Activation | Unfuse
         output = _by_products(contractions, activation, arrays)
     if "down" not in biases:
         return output
-    shares = jnp.where(experts[..., None] == ids, weights[..., None], 0).sum(-2)
-    return (output.astype(wide) + _chosen_rows(shares, biases["down"].astype(x.dtype))).astype(x.dtype)
+    arrays["down_bias"] = layers.shared(biases["down"].astype(x.dtype), x.ndim - 1)
+    added = _chosen_biases(contractions["down"].request, arrays, "down_bias", weights, (*x.shape[:-1], 1))
+    return (output.astype(wide) + added.squeeze(-2).astype(wide)).astype(x.dtype)
 
 
-def _chosen_rows(shares: jax.Array, bias: jax.Array) -> jax.Array:
-    """It is a product, since the gradient of a gather is a scatter, which adds in no fixed order."""
-    factors, has_vector = params.Inputs(shares, bias.astype(shares.dtype)), 1 in bias.shape[-2:]
-    rows = xla.compute(jnp.matmul, factors, None, shares.dtype, jax.lax.Precision.HIGHEST, has_vector)["result"]
-    return rows.astype(wide_type(rows.dtype))
+def _chosen_biases(
+    request: Request, arrays: Arrays, name: str, factors: jax.Array, shape: tuple[int, ...]
+) -> jax.Array:
+    """Each choice's row of the named bias, times its factor, and summed to that shape of tokens and choices.
+
+    It is a routed product. The gradient of a gather would add in no fixed order, and a dense product would spread a NaN
+    to every expert.
+    """
+    bias, rank, columns = arrays[name], factors.ndim - 1, FEATURES if name == "down_bias" else HIDDEN
+    contraction = Contraction((_TERMS,), (GROUPS, _TERMS, columns), (columns,), jax.lax.Precision.HIGHEST, request)
+    rows = jnp.pad(factors.astype(bias.dtype)[..., None], [(0, 0)] * (rank + 1) + [(0, NARROWEST - 1)])
+    matrices = jnp.pad(bias[..., None, :, None, :], [(0, 0)] * (rank + 2) + [(0, NARROWEST - 1), (0, 0)])
+    operands = routed.Operands(rows, matrices, arrays["experts"], arrays["ids"][..., None, :])
+    return routed.product(contraction, operands, (*shape, bias.shape[-1]))
 
 
 def _plain(options: fused.Options, arrays: Arrays) -> jax.Array:
@@ -85,10 +100,13 @@ def _by_products(
     sums = {name: product(name, x[..., None, :], experts.shape[-1]) for name in ("gate", "up") if name in contractions}
     if "up" not in sums:
         sums["gate"], sums["up"] = jnp.unstack(sums["gate"], axis=-2)
-    is_chosen = experts[..., None] == jnp.arange(arrays["ids"].shape[-1], dtype=jnp.int32)
+    is_chosen = (experts >= 0) & (experts < arrays["ids"].shape[-1])
     for name, own in fused.BIASES.items():
         if own in arrays:
-            sums[name] = sums[name].astype(wide_type(x.dtype)) + _chosen_rows(is_chosen.astype(x.dtype), arrays[own])
+            added = _chosen_biases(contractions["down"].request, arrays, own, is_chosen, (*tokens, experts.shape[-1]))
+            sums[name] = sums[name].astype(wide_type(x.dtype)) + added.astype(wide_type(x.dtype))
+    # A choice that is dropped has sums of zero, where an activation may have no derivative.
+    sums = {name: jnp.where(is_chosen[..., None], own, 1) for name, own in sums.items()}
     # Weighted before the last product, so that the gradient of `weights` needs no expert's output.
     hidden = activations.applied(activation, *sums.values()) * arrays["weights"][..., None]
     return product("down", hidden.astype(x.dtype), 1).squeeze(-2)

@@ -16,7 +16,7 @@ from jax_hopper.spec.matmul.params import Indices, Inputs, MatmulSpec
 from jax_hopper.spec.matmul.unfused import take
 
 # The fewest columns that the Hopper kernel takes.
-_NARROWEST = 8
+NARROWEST = 8
 
 
 class Rows(NamedTuple):
@@ -85,7 +85,7 @@ class Routing:
 
     def totals(self, rows: jax.Array) -> jax.Array:
         """For each group, the sum of its sorted rows. It is a product, whose order of sums is fixed."""
-        return self.between(Rows(jnp.ones((len(rows), _NARROWEST), rows.dtype)), Rows(rows))[:, 0]
+        return self.between(Rows(jnp.ones((len(rows), NARROWEST), rows.dtype)), Rows(rows))[:, 0]
 
     def _run(self, inputs: Inputs, shape: tuple[int, ...], **fields: Any) -> Mapping[str, jax.Array]:
         float8 = None if self.contraction.float8 is None else (False, fields["ragged"] == "rows")

@@ -8,11 +8,20 @@ import jax
 import jax.numpy as jnp
 
 from jax_hopper.spec.matmul import float8
-from jax_hopper.spec.matmul.params import FLOAT8_TYPES, HALF_TYPES, Activation, Inputs, MatmulSpec, finish, group_bounds
+from jax_hopper.spec.matmul.params import (
+    FLOAT8_TYPES,
+    HALF_TYPES,
+    Activation,
+    Inputs,
+    MatmulSpec,
+    finish,
+    group_bounds,
+    group_tiles,
+)
 from jax_hopper.spec.matmul.unfused import unfused
 from jax_hopper.spec.precision import Settled, is_algorithm
 
-_RAGGED_K = jax.lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+_FEWEST_ROWS = 8  # In a tile of a ragged product.
 
 
 def compute(
@@ -65,7 +74,6 @@ def _multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
             return jnp.matmul(lhs, rhs, **options)
         if not spec.batch:
             return _ragged(spec, lhs, rhs, spec.inputs.group_sizes, **options)
-        # JAX maps a ragged product only over all of its operands at once, and along one axis.
         rank, arrays = len(spec.batch), (lhs, rhs, spec.inputs.group_sizes)
         whole = (jnp.broadcast_to(x, spec.batch + x.shape[rank:]) for x in arrays)
         sums = jax.vmap(functools.partial(_ragged, spec, **options))(*(jax.lax.collapse(x, 0, rank) for x in whole))
@@ -80,6 +88,28 @@ def _multiply(spec: MatmulSpec) -> dict[str, jax.Array]:
 
 
 def _ragged(spec: MatmulSpec, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, **options: Any) -> jax.Array:
+    """JAX's own multiplies every group by zeros in place of the others' rows, which spreads one group's NaN to all."""
+    bounds = group_bounds(sizes, lhs.shape[-2 if spec.ragged == "rows" else -1])
     if spec.ragged == "rows":
-        return jax.lax.ragged_dot(lhs[0], rhs, sizes, **options)[None]
-    return jax.lax.ragged_dot_general(lhs[0].T, rhs[0], sizes, _RAGGED_K, **options)
+        return _by_tiles(lhs[0], rhs, bounds, **options)[None]
+
+    def of_group(ends: tuple[jax.Array, jax.Array]) -> jax.Array:
+        terms = jnp.arange(rhs.shape[-2], dtype=jnp.int32)
+        inside = (ends[0] <= terms) & (terms < ends[1])
+        return jnp.matmul(jnp.where(inside[None], lhs[0], 0), jnp.where(inside[:, None], rhs[0], 0), **options)
+
+    return jax.lax.map(of_group, (bounds[:-1], bounds[1:]))
+
+
+def _by_tiles(lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, **options: Any) -> jax.Array:
+    """Each group's rows are cut into tiles, of which there are at most twice as many as groups."""
+    if not (length := len(lhs)) or not (groups := len(rhs)):
+        return jnp.matmul(lhs[:, :0], jnp.zeros((0, rhs.shape[-1]), rhs.dtype), **options)
+    height, starts, stops = max(-(-length // groups), _FEWEST_ROWS), bounds[:-1], bounds[1:]
+    count, rows = length // height + min(groups, length), jnp.arange(length, dtype=jnp.int32)
+    firsts, _, owners = group_tiles(starts, stops, height, count, jnp.arange(groups, dtype=jnp.int32)[None])
+    tiles = jnp.take(lhs, firsts[:, None] + jnp.arange(height, dtype=jnp.int32)[None], 0, mode="clip")
+    sums = jnp.matmul(tiles, jnp.take(rhs, owners, 0, mode="clip"), **options)
+    # A row moves down by the room that earlier groups leave in their last tiles.
+    places = rows + jnp.sum(jnp.where(stops[None] <= rows[:, None], (starts - stops)[None] % height, 0), 1, jnp.int32)
+    return jnp.where(rows[:, None] < bounds[-1], jnp.take(jax.lax.collapse(sums, 0, 2), places, 0, mode="clip"), 0)
