@@ -10,7 +10,6 @@ from benchmarks.record import RecordError
 
 ROOT = Path(__file__).parent.parent
 RECORD, PAGE, CHART = "benchmarks/h100.json", "docs/benchmarks.md", "docs/speed.svg"
-_MAY_BE_PARTIAL = {"training"}  # Each of its workloads has a table of its own, which says if it is not measured.
 _MARKED = re.compile(r"<!-- (?!end)([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
@@ -18,7 +17,7 @@ def files(root: Path) -> dict[Path, str]:
     """What each published file should hold."""
     run = suites.load(root / RECORD)
     measured = {name: rows for name in suites.SUITES if (rows := run.suites.get(name))}
-    if lacking := [x for x, rows in measured.items() if x not in _MAY_BE_PARTIAL and suites.SUITES[x].lacking(rows)]:
+    if lacking := [x for x, rows in measured.items() if suites.SUITES[x].lacking(rows)]:
         raise RecordError(f"{RECORD} lacks workloads of {', '.join(lacking)}. Only whole suites are published.")
     machine = textwrap.fill(f"{run.machine()}.", 120, break_on_hyphens=False)
     blocks = {"machine": machine, "targets": report.verdict(run), **suites.tables(run)}
