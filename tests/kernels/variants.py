@@ -145,6 +145,10 @@ def _scaled(op, *names):
     return scaled
 
 
+def _with_one_query_scale(query, **arguments):
+    return jax_hopper.attention(jax_hopper.Quantized(query, 0.5), **arguments)
+
+
 def _masks(T=512, S=512):
     ranges, ids = (like(2, T, dtype=I32),) * 2, (like(2, T, dtype=I32), like(2, S, dtype=I32))
     return {"mask": like(2, 1, T, S, dtype=F32), "key_ranges": ranges, "segment_ids": ids}
@@ -261,7 +265,7 @@ VARIANTS = {
     "float8 attention, everything": attention(
         op=_scaled(_by_distance, *QKV), table=like(4, 100), **_scores(), **_DROPOUT, **_FLOAT8
     ),
-    "float8 attention, plain": attention(**_FLOAT8),
+    "float8 attention, plain": attention(op=_with_one_query_scale, **_FLOAT8),
     "float8 attention, plain and wide": attention(op=_scaled(jax_hopper.attention, "query"), D=256, **_FLOAT8),
     "float8 attention, ragged": ragged_pages(E4M3, 256, value_scale=like()),
     "float8 attention, largest scores": attention(return_max_logits=True, **_FLOAT8),
@@ -280,6 +284,7 @@ VARIANTS = {
     "matmul, ragged": ragged(),
     "narrow, int8": narrow(4096, jnp.int8, (1, 1024), F32, jnp.int8, activation="relu", wrt=("a",)),
     "narrow, int4": narrow(16, jnp.int4, (8, 1024), BF16, jnp.int4),
+    "narrow, int4 with no zero points": narrow(16, jnp.int4, (8, 1024)),
     "narrow, int4 of many rows": narrow(4096, jnp.uint4, (8, 1024), F16, F32, F16),
     "narrow, MXFP4": narrow(16, jnp.float4_e2m1fn, (1024, 32), jnp.float8_e8m0fnu, transpose_b=True),
     "narrow, stream-K": _variant(
