@@ -104,6 +104,12 @@ def test_named_kernel_on_a_cpu_says_why():
         matmul(**on_cpu, implementation="triton")
 
 
+def test_an_activation_may_return_a_python_float():
+    a, b = ones(4, 8), ones(8, 3)
+    np.testing.assert_array_equal(matmul(a, b, activation=lambda x: 0.5), np.full((4, 3), 0.5))
+    np.testing.assert_array_equal(gated_matmul(a, b, b, activation=lambda gate: 0.5), np.full((4, 3), 4))
+
+
 def test_float64_keeps_its_accuracy():
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         a, b = normal((5, 8), np.float64) / 3, normal((8, 3), np.float64) / 3

@@ -43,7 +43,7 @@ def is_fused(
 def run(contractions: Mapping[str, Contraction], activation: Activation | Unfused, inputs: Inputs) -> jax.Array:
     x, matrices, biases, experts, weights = inputs
     wide, ids = wide_type(x.dtype), jnp.arange(len(matrices["down"].values), dtype=jnp.int32)
-    weights = jnp.where((experts >= 0) & (experts < len(ids)), weights.astype(wide), 0)
+    weights = jnp.where(_is_chosen(experts, ids), weights.astype(wide), 0)
     shared = {name: w.values.astype(x.dtype) if w.block_scales is None else w.values for name, w in matrices.items()}
     shared |= {own: biases[name].astype(x.dtype) for name, own in fused.BIASES.items() if name in biases}
     blocks = {f"{name}_{own}": getattr(w, own) for name, w in matrices.items() for own in params.RHS_BLOCKS}
@@ -57,20 +57,24 @@ def run(contractions: Mapping[str, Contraction], activation: Activation | Unfuse
         output = _by_products(contractions, activation, arrays)
     if "down" not in biases:
         return output
-    arrays["down_bias"] = layers.shared(biases["down"].astype(x.dtype), x.ndim - 1)
-    added = _chosen_biases(contractions["down"].request, arrays, "down_bias", weights, (*x.shape[:-1], 1))
+    bias = layers.shared(biases["down"].astype(x.dtype), x.ndim - 1)
+    added = _chosen_biases(contractions["down"].request, arrays, bias, FEATURES, weights, (*x.shape[:-1], 1))
     return (output.astype(wide) + added.squeeze(-2).astype(wide)).astype(x.dtype)
 
 
+def _is_chosen(experts: jax.Array, ids: jax.Array) -> jax.Array:
+    return (experts >= 0) & (experts < ids.shape[-1])
+
+
 def _chosen_biases(
-    request: Request, arrays: Arrays, name: str, factors: jax.Array, shape: tuple[int, ...]
+    request: Request, arrays: Arrays, bias: jax.Array, columns: str, factors: jax.Array, shape: tuple[int, ...]
 ) -> jax.Array:
-    """Each choice's row of the named bias, times its factor, and summed to that shape of tokens and choices.
+    """Each choice's row of the bias, times its factor, and summed to that shape of tokens and choices.
 
     It is a routed product. The gradient of a gather would add in no fixed order, and a dense product would spread a NaN
     to every expert.
     """
-    bias, rank, columns = arrays[name], factors.ndim - 1, FEATURES if name == "down_bias" else HIDDEN
+    rank = factors.ndim - 1
     contraction = Contraction((_TERMS,), (GROUPS, _TERMS, columns), (columns,), jax.lax.Precision.HIGHEST, request)
     rows = jnp.pad(factors.astype(bias.dtype)[..., None], [(0, 0)] * (rank + 1) + [(0, NARROWEST - 1)])
     matrices = jnp.pad(bias[..., None, :, None, :], [(0, 0)] * (rank + 2) + [(0, NARROWEST - 1), (0, 0)])
@@ -100,10 +104,10 @@ def _by_products(
     sums = {name: product(name, x[..., None, :], experts.shape[-1]) for name in ("gate", "up") if name in contractions}
     if "up" not in sums:
         sums["gate"], sums["up"] = jnp.unstack(sums["gate"], axis=-2)
-    is_chosen = (experts >= 0) & (experts < arrays["ids"].shape[-1])
+    is_chosen, request = _is_chosen(experts, arrays["ids"]), contractions["down"].request
     for name, own in fused.BIASES.items():
         if own in arrays:
-            added = _chosen_biases(contractions["down"].request, arrays, own, is_chosen, (*tokens, experts.shape[-1]))
+            added = _chosen_biases(request, arrays, arrays[own], HIDDEN, is_chosen, (*tokens, experts.shape[-1]))
             sums[name] = sums[name].astype(wide_type(x.dtype)) + added.astype(wide_type(x.dtype))
     # A choice that is dropped has sums of zero, where an activation may have no derivative.
     sums = {name: jnp.where(is_chosen[..., None], own, 1) for name, own in sums.items()}
