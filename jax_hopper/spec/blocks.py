@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 NARROW_TYPES = tuple(map(jnp.dtype, ("float8_e4m3fn", "float8_e5m2", "int8", "int4", "uint4", "float4_e2m1fn")))
 
+type _ScaleOf = Callable[[jax.Array], jax.Array]  # From the largest magnitude of a block.
+
 
 def keeping_sharding(function: Callable[..., Any], array: jax.Array, *others: Any) -> Any:
     """Calls it with the arrays. Each result is sharded as the first is, along those axes that the shards divide.
@@ -55,7 +57,7 @@ def _by_block(function: Callable[..., jax.Array], values: jax.Array, entries: ja
 
 
 def quantized(
-    block: tuple[int, ...], dtype: Any, x: jax.Array, scale_type: Any = None
+    block: tuple[int, ...], dtype: Any, x: jax.Array, scale_type: Any = None, scale_of: _ScaleOf | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """The values, the scales and any zero points. Blocks at an edge may be partial."""
     blocked, inner = _in_blocks(x.astype(jnp.float32), block), tuple(range(1, 2 * x.ndim, 2))
@@ -65,7 +67,8 @@ def quantized(
         low = blocked.min(inner, keepdims=True, initial=0)
         least, step = 0.0, blocked.max(inner, keepdims=True, initial=0) / most - low / most
     else:
-        least, step = -most, jnp.abs(blocked).max(inner, keepdims=True, initial=0) / most
+        largest = jnp.abs(blocked).max(inner, keepdims=True, initial=0)
+        least, step = -most, scale_of(largest) if scale_of else largest / most
     # Scales of the inputs' own dtype take the kernel one instruction. Float16 would lack the range for them.
     stored = jnp.finfo(scale_type or (jnp.bfloat16 if x.dtype == jnp.bfloat16 and not is_float else jnp.float32))
     # XLA may skip the rounding of a cast.

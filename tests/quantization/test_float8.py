@@ -19,10 +19,12 @@ LINEAR = ((2,), (0,)), ((), ())
 
 
 def rounded(x, block):
-    """To float8, on a scale for each whole block."""
+    """To float8, on a scale for each whole block. That of a square one is a power of two."""
     x = np.asarray(x, F32)
     blocked = x.reshape([n for size, own in zip(x.shape, block, strict=True) for n in (size // own, own)])
-    scales = np.abs(blocked).max(tuple(range(1, blocked.ndim, 2)), keepdims=True) / F32(448)
+    scales = np.abs(blocked).max(tuple(range(1, blocked.ndim, 2)), keepdims=True) / F32(256)
+    if block == (128, 128):
+        scales = np.exp2(np.ceil(np.log2(scales)))
     return ((blocked / scales).astype(E4M3).astype(np.float64) * scales).reshape(x.shape)
 
 
@@ -51,6 +53,15 @@ def test_all_three_products_follow_the_recipe(dtype, implementation):
         jax.jit(functools.partial(with_gradients, product))(x, w, cotangent), want, exact, strict=True
     ):
         assert got.dtype == dtype and relative_error(got, own) < 3 * 2**-9 and relative_error(got, true) < 0.05
+
+
+@pytest.mark.parametrize("implementation", machine.ROUTES)
+def test_a_weight_keeps_its_rounding_as_the_largest_drifts(implementation):
+    product = jax.jit(functools.partial(float8.dot_general, dimension_numbers=LINEAR, implementation=implementation))
+    identity, w = np.eye(128, dtype=BF16)[None], normal((128, 128))
+    before, after = w.copy(), w.copy()
+    before[0, 0], after[0, 0] = 6, 7
+    np.testing.assert_array_equal(*(np.asarray(product(identity, own), F32)[0, 1:] for own in (before, after)))
 
 
 @pytest.mark.parametrize("implementation", machine.ROUTES)

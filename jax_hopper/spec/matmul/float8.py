@@ -1,6 +1,7 @@
 """A product in float8, by DeepSeek-V3's recipe, as the quantising of its operands and then a block-scaled product."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from jax_hopper.spec.matmul.params import MatmulSpec, group_bounds, group_tiles
 
 BLOCK = 128
 DTYPE = jnp.dtype(jnp.float8_e4m3fn)
+# What a block's largest magnitude becomes. Float8 is relatively finest just under a power of two.
+TOP = 256.0
+MANTISSA = 0x7FFFFF  # Of a float32.
 
 
 class Operand(NamedTuple):
@@ -41,8 +45,18 @@ def by_xla(operand: Operand) -> tuple[jax.Array, jax.Array]:
     array = array.mT if operand.is_k_first else array
     array = jnp.pad(array, [(0, whole - size) for size, whole in zip(array.shape, operand.shape, strict=True)])
     block = *[1] * (array.ndim - 2), BLOCK if operand.is_weight else 1, BLOCK
-    values, scales, _ = blocks.quantized(block, DTYPE, array)
+    values, scales, _ = blocks.quantized(block, DTYPE, array, scale_of=functools.partial(_scale, operand.is_weight))
     return values, scales
+
+
+def _scale(is_weight: bool, largest: jax.Array) -> jax.Array:
+    """The weights' is rounded up to a power of two, so that their rounding stays put from one step to the next."""
+    if not is_weight:
+        return largest / TOP
+    bits = jax.lax.bitcast_convert_type(largest / TOP, jnp.int32)
+    return jnp.where(
+        jnp.isnan(largest), jnp.nan, jax.lax.bitcast_convert_type(bits + MANTISSA & ~MANTISSA, jnp.float32)
+    )
 
 
 def quantized(spec: MatmulSpec, quantize: Quantize = by_xla) -> MatmulSpec:

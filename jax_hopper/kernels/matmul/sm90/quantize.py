@@ -13,7 +13,7 @@ from jax_hopper.toolchain.launch import launch
 from jax_hopper.toolchain.target import Target
 
 _BLOCK = tl.constexpr(float8.BLOCK)
-_LARGEST = tl.constexpr(float(jnp.finfo(float8.DTYPE).max))
+_TOP, _MANTISSA = tl.constexpr(float8.TOP), tl.constexpr(float8.MANTISSA)
 _LEAST_SCALE = tl.constexpr(float(jnp.finfo(jnp.float32).tiny))
 # A tile of activations is this wide, so that an SM holds several.
 _ACROSS = 64
@@ -76,7 +76,9 @@ def matmul_quantize(
     # As an integer a NaN is the largest, where the maximum of floats would drop it.
     largest = tl.max(tl.abs(x).to(tl.int32, bitcast=True), None if IS_WEIGHT else 1, keep_dims=True)
     is_finite = largest < 0x7F800000
-    scale = tl.maximum(largest.to(tl.float32, bitcast=True) / _LARGEST, _LEAST_SCALE)
+    scale = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / _TOP), _LEAST_SCALE)
+    if IS_WEIGHT:
+        scale = (scale.to(tl.int32, bitcast=True) + _MANTISSA & -_MANTISSA - 1).to(tl.float32, bitcast=True)
     # The scale alone carries a NaN, so that a tile of zeros may read any values.
     rounded = tl.where(is_finite, x * (1.0 / scale), 0.0).to(values.dtype.element_ty)
     inside = places[:, None] < across
