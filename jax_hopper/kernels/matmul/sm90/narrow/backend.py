@@ -56,6 +56,9 @@ def _launch(target: Target, config: heuristics.NarrowConfig, spec: MatmulSpec) -
         # Idle tiles then all come last, and leave the CTAs equal shares of the others.
         schedule = schedule._replace(swizzle=1)
     ctas, blocks = min(schedule.tiles, target.multiprocessors), (spec.inputs.zero_points, spec.inputs.block_scales)
+    if config.reads_once and not (config.stream_k or spec.ragged):
+        # Waves of one size, since a thin last one would not keep memory busy.
+        ctas = cdiv(schedule.tiles, cdiv(schedule.tiles, ctas))
     outputs: dict[str, Any] = dict.fromkeys(spec.written, jax.ShapeDtypeStruct(spec.shape, spec.dtype))
     if config.stream_k:
         outputs = stream_k.workspace(ctas, config.block_m, config.block_n) | outputs

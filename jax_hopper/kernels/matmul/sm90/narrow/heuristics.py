@@ -19,6 +19,8 @@ _FEWEST_ROWS, _MOST_ROWS = 8, 256
 _MOST_ROWS_FOR_FOUR = 64
 _MOST_STAGES, _MOST_SPLITS = 8, 16
 _LONGEST_PIECE = 64
+# For 8-bit weights that are bound by memory. On an H100, more stages were up to 10% slower.
+_STREAMING_STAGES = 3
 
 # Rough figures for an H100 or an H200, in clock cycles.
 _WEIGHTS_PER_CYCLE = {2: 22, 4: 28}
@@ -61,6 +63,8 @@ def choose(spec: MatmulSpec, target: Target) -> NarrowConfig:
     stage = (best.block_n * bits // 8 + 2 * best.block_m) * best.block_k + entries
     stages = min((target.shared_memory - _BOOKKEEPING_BYTES - results) // stage, _MOST_STAGES)
     reads_once = spec.shape[-2] <= best.block_m and math.prod(spec.batch) == 1
+    if reads_once and bits == 8 and best.block_m < _MOST_ROWS_FOR_FOUR and spec.ragged is None:
+        stages = _STREAMING_STAGES
     return replace(best, reads_once=reads_once, stages=stages)
 
 
