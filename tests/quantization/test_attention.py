@@ -122,6 +122,18 @@ def test_float8_takes_huge_scores_and_shows_nan(implementation):
     np.testing.assert_allclose(largest, [64**3 * 1e3, np.nan], 1e-6)
 
 
+@pytest.mark.parametrize("implementation", [None, HOPPER])
+@pytest.mark.parametrize("size", [64, 256])
+def test_a_float8_key_of_nan_reaches_the_queries_that_see_it(size, implementation):
+    """It lies in a partial block for some of them, and among whole ones for others."""
+    query, key, value = (normal(700, 2, size, dtype=E4M3) for _ in range(3))
+    key[300, 1, 5] = np.nan
+    attend = functools.partial(jax_hopper.attention, is_causal=True, implementation=implementation)
+    want = np.zeros(value.shape, bool)
+    want[300:, 1] = True
+    np.testing.assert_array_equal(np.isnan(np.asarray(jax.jit(attend)(query, key, value), F32)), want)
+
+
 def _operands(dtype=E4M3):
     return [narrowed(normal(4, 150, heads, 64), dtype, kind)[0] for heads, kind in ((4, TOKEN), (2, TOKEN), (2, HEAD))]
 

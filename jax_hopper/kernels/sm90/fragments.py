@@ -3,6 +3,7 @@
 Each thread holds two rows and, of every eight columns, two adjacent ones. Four threads, a quad, share a row.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -193,6 +194,17 @@ def thread_max(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def maximum_or_nan(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def row_max_or_nan(x: gl.tensor) -> gl.tensor:
+    by_thread = gl.convert_layout(gl.reduce(_by_thread(x), 2, maximum_or_nan), QUADS, assert_trivial=True)
+    return gl.reduce(by_thread, 1, maximum_or_nan)
+
+
+@gluon.jit
 def thread_sum(x: gl.tensor) -> gl.tensor:
     return gl.convert_layout(gl.sum(_by_thread(x), 2), QUADS, assert_trivial=True)
 
@@ -235,6 +247,17 @@ def halves(x: gl.tensor) -> gl.tuple:
     HALF: gl.constexpr = x.shape[1] // 2
     both = x.reshape([ROWS, 2, HALF]).permute((0, 2, 1)).split()
     return [gl.convert_layout(half, layout(HALF), assert_trivial=True) for half in both]
+
+
+@gluon.jit
+def joined(parts: gl.tuple) -> gl.tensor:
+    """Side by side, with no data moved. Their number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    else:
+        COLUMNS: gl.constexpr = len(parts) * parts[0].shape[1]
+        both = gl.join(joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :]))
+        return gl.convert_layout(both.permute((0, 2, 1)).reshape([ROWS, COLUMNS]), layout(COLUMNS), assert_trivial=True)
 
 
 @gluon.jit

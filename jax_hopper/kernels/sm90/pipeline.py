@@ -135,12 +135,17 @@ class Pipeline:
         ptx.wait(self.for_assembly(self.full(index)), self.phase(index))
 
     @gluon.jit
+    def consumer_wait_if(self, index: gl.tensor, condition: gl.tensor) -> None:
+        ptx.wait_if(self.for_assembly(self.full(index)), self.phase(index), condition)
+
+    @gluon.jit
     def peek(self, index: gl.tensor) -> gl.tensor:
         return ptx.peek(self.for_assembly(self.full(index)), self.phase(index))
 
     @gluon.jit
     def is_full(self, index: gl.tensor) -> gl.tensor:
-        return ptx.has_ended(self.for_assembly(self.full(index)), self.phase(index))
+        """The whole warp gets one answer."""
+        return not ptx.any_in_warp(~self.peek(index))
 
     @gluon.jit
     def metadata(self, index: gl.tensor, WORD: gl.constexpr) -> gl.tensor:

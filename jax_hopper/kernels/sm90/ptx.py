@@ -35,6 +35,17 @@ def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
     )
 
 
+@gluon.jit
+def wait_if(barrier: gl.shared_memory_descriptor, phase: gl.tensor, condition: gl.tensor) -> None:
+    """Where the condition is false, no branch is taken."""
+    gl.inline_asm(
+        "{ .reg .pred done; not.pred done, $2;"
+        " again: @$2 mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra.uni again; }",
+        "r,r,b",
+        [barrier, phase, condition],
+    )
+
+
 @gluon.constexpr_function
 def _waiting_code(count: int) -> str:
     tests = "".join(
@@ -52,20 +63,8 @@ def wait_for_all(arguments: gl.tuple) -> None:
 
 @gluon.jit
 def peek(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
-    """As `has_ended`, but each thread has its own answer, so nothing need wait for it yet."""
+    """Whether `wait` would return at once. Each thread has its own answer, so nothing need wait for it yet."""
     return gl.inline_asm("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", "=b,r,r", [barrier, phase], gl.int1)
-
-
-@gluon.jit
-def has_ended(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> gl.tensor:
-    """Whether `wait` would return at once. The whole warp gets one answer."""
-    return gl.inline_asm(
-        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [$1], $2;"
-        " vote.sync.all.pred $0, done, -1; }",
-        "=b,r,r",
-        [barrier, phase],
-        gl.int1,
-    )
 
 
 @gluon.jit

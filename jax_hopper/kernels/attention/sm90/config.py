@@ -94,10 +94,6 @@ class Float8Config(ForwardConfig):
         return self.value_width if self.value_width <= 128 else 64
 
     @property
-    def output_width(self) -> int:
-        return min(self.part_width, self.most_output_width)
-
-    @property
     def shared_memory(self) -> int:
         per_query = self.q_stages * self.key_width + 2 * self.output_width
         values = self.narrow_stages * self.value_width + self.transposed_stages * (self.value_width + 8)

@@ -36,11 +36,11 @@ def _why_not(spec: ForwardSpec, _: Target) -> str | None:
 def _config(spec: ForwardSpec, target: Target) -> Float8Config:
     key, value = (max(x.shape[-1], _NARROWEST) for x in spec.inputs[1:3])
     widths = key_tile_width(key), tile_width(value)
-    candidates = (
+    *deeper, least = (
         Float8Config(2, KEYS.value, *widths, q, keys, output, narrow_stages=values)
-        for q, keys, values, output in ((2, 4, 2, 128), (2, 2, 2, 128), (1, 2, 2, 64), (1, 2, 1, 64))
+        for q, keys, values, output in ((2, 4, 2, 128), (2, 2, 2, 128), (1, 2, 2, 64), (1, 2, 1, 128))
     )
-    tiling = next(x for x in candidates if x.shared_memory <= SHARED_MEMORY - heuristics.ROOM_FOR_VECTORS // 2)
+    tiling = next((x for x in deeper if x.shared_memory <= SHARED_MEMORY - heuristics.ROOM_FOR_VECTORS // 2), least)
     return heuristics.with_packing_and_splits(spec, target, [tiling])
 
 

@@ -73,7 +73,7 @@ class Consumer:
         products = warpgroup_mma_wait(0, deps=[started[0]])
         self.pipelines.keys.consumer_release(step)
         products = gl.convert_layout(products, fragments.layout(KEYS), assert_trivial=True)
-        return products, started[1], _row_max(products)
+        return products, started[1], fragments.row_max_or_nan(products)
 
     @gluon.jit
     def _is_plain(self) -> gl.constexpr:
@@ -106,8 +106,8 @@ class Consumer:
             row = gl.where(is_partial == HIDDEN, self.mask.rows, tile.row) if self.pipelines.is_split else tile.row
             scores = apply_mask(self.mask, (tile.batch, tile.head, row, column), by_query, by_key, scores)
             if self._is_plain():
-                maxes = _row_max(scores)
-        return scores, maxes if self._is_plain() else _row_max(scores)
+                maxes = fragments.row_max_or_nan(scores)
+        return scores, maxes if self._is_plain() else fragments.row_max_or_nan(scores)
 
     @gluon.jit
     def run(self, tile: WorkTile, work: gl.tensor, step: gl.tensor, state: gl.tuple) -> gl.tuple:
@@ -126,16 +126,8 @@ class Consumer:
                 # So early, the first product can start while weights are still being made.
                 self._wait(next_work, step + 1, len(acc))
             if self._is_plain() and len(softmax.largest) == 0:
-                # Most steps need nothing of the above, and jumping over each of its branches would take 30 cycles.
-                goes_on, block = gl.to_tensor(True), ahead[1]
-                while goes_on:
-                    step += 1
-                    weighted = weights.from_scores(scores, maxes, factor, softmax.offset)
-                    softmax, acc, later, is_ready = self._multiply(next_work, step, weighted, softmax, acc, True)
-                    scores, block, maxes = later
-                    stops = (step >= last) | (block[1] != 0) | is_unusual | ~is_ready
-                    goes_on = not ptx.any_in_warp(stops | (score.multiply_add(maxes, deferred, 0.0) > softmax.limit))
-                ahead = scores, block, maxes
+                limits, current = (last, is_unusual, deferred), (scores, ahead[1], maxes)
+                step, softmax, acc, ahead = self._plain_steps(next_work, step, limits, factor, (softmax, acc, current))
             else:
                 # The sum of weights that have been changed is not the softmax's denominator.
                 ARE_CHANGED: gl.constexpr = self.score_fn.dropout is not None or by_key.has("value_scale")
@@ -150,8 +142,23 @@ class Consumer:
                     pipelines.queries.consumer_release(work, step == last)
                     self._wait(next_work, step + 1, len(acc))
                 step += 1
-                softmax, acc, ahead = self._multiply(next_work, step, weighted, softmax, acc, not ARE_CHANGED)[:3]
+                place = next_work, step, step > last
+                softmax, acc, ahead = self._multiply(place, weighted, softmax, acc, not ARE_CHANGED)[:3]
         return softmax, acc, ahead
+
+    @gluon.jit
+    def _plain_steps(
+        self, work: gl.tensor, step: gl.tensor, limits: gl.tuple, factor: gl.tensor, state: gl.tuple
+    ) -> gl.tuple:
+        """One step, and all that follow it and need nothing else of `run`, where each branch would take 30 cycles."""
+        (last, is_unusual, deferred), (softmax, acc, ahead), goes_on = limits, state, gl.to_tensor(True)
+        while goes_on:
+            step += 1
+            weighted = weights.from_scores(ahead[0], ahead[2], factor, softmax.offset)
+            softmax, acc, ahead, is_ready = self._multiply((work, step, step > last), weighted, softmax, acc, True)
+            stops = (step >= last) | (ahead[1][1] != 0) | is_unusual | ~is_ready
+            goes_on = not ptx.any_in_warp(stops | (score.multiply_add(ahead[2], deferred, 0.0) > softmax.limit))
+        return step, softmax, acc, ahead
 
     @gluon.jit
     def _changed_weights(
@@ -174,18 +181,18 @@ class Consumer:
         if PARTS == 1:
             pipeline.wait_for_all((values, keys, queries), (step, step, work))
         else:
-            values.consumer_wait(step)
+            pipeline.wait_for_all((values, keys), (step, step))
 
     @gluon.jit
     def _multiply(
-        self, work: gl.tensor, step: gl.tensor, block: gl.tuple, softmax: Softmax, acc: gl.tuple, SUMS: gl.constexpr
+        self, place: gl.tuple, block: gl.tuple, softmax: Softmax, acc: gl.tuple, SUMS: gl.constexpr
     ) -> gl.tuple:
         """The last step's weights by their values, and this step's queries by its keys.
 
         Two products are in flight. For an output in several parts, registers suffice only for two of those.
         The last result is whether this thread may skip the next step's `_wait`, if that is in the same tile.
         """
-        (words, top), values, keys = block, self.values.pipeline, self.pipelines.keys
+        (work, step, starts_tile), (words, top), values, keys = place, block, self.values.pipeline, self.pipelines.keys
         PARTS: gl.constexpr = len(acc)
         running: gl.tuple = ()
         added: gl.tuple = ()
@@ -207,16 +214,11 @@ class Consumer:
                 softmax = softmax.plus(fragments.thread_max(sums[1]) * (top * (0.25 / weights.TOP))[:, None])
         if PARTS > 1:
             # Only after the additions, which the assembler would otherwise move behind the product.
-            pipeline.wait_for_all((keys, self.pipelines.queries), (step, work))
+            self.pipelines.queries.consumer_wait_if(work, starts_tile)
             started = self.start_scores(work, step)
             self.ping_pong.arrive()
-        ahead = self.await_scores(step, started)
-        return softmax, added, ahead, is_ready if PARTS == 1 else values.peek(step + 1)
-
-
-@gluon.jit
-def _row_max(scores: gl.tensor) -> gl.tensor:
-    return gl.max(fragments.thread_max(scores), 1)
+            is_ready = values.peek(step + 1) & keys.peek(step + 1)
+        return softmax, added, self.await_scores(step, started), is_ready
 
 
 @gluon.jit
@@ -281,8 +283,7 @@ def consumer(own: Consumer, epilogue: Epilogue) -> None:
             acc += (fragments.zeros(PART),)
         softmax, acc, ahead = own.run(tile, work, step, (softmax, acc, ahead))
         normaliser, log_sum = softmax.finish()
-        for at in gl.static_range(len(acc)):
-            epilogue.write_columns(tile, ping_pong.consumer, at * PART, acc[at], (normaliser * gain,))
+        epilogue.write_columns(tile, ping_pong.consumer, 0, fragments.joined(acc), (normaliser * gain,))
         epilogue.write_statistics(tile, log_sum, softmax.shift(), softmax.largest)
         step, work = step + tile.steps, work + ping_pong.consumers
     ping_pong.finish()

@@ -1,4 +1,4 @@
-"""The kernel. It has the producer of the 16-bit one, and two more warps that transpose the values."""
+"""The kernel. It has the producer of the 16-bit one, and three more warps that transpose the values."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -52,8 +52,9 @@ def hopper_attention_float8(
             (consumer, first),
             (consumer, second),
             (transposer, (keys, narrow, values)),
+            (transposer, (keys, narrow, values)),
             (producer, (pipelines, query, key, value, by_query, by_key, mask, score_fn, splits, scheduler)),
         ],
-        [4, WARPS, 1],
-        [232, 40, 40],
+        [4, WARPS - 1, 1, 1],
+        [232, 40, 40, 40],
     )

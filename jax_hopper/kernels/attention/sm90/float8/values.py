@@ -16,7 +16,7 @@ from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tiles import allocate_tiles
 
 KEYS = gl.constexpr(128)  # In a block.
-WARPS = gl.constexpr(2)
+WARPS = gl.constexpr(3)  # That transpose. With two, the consumers often wait for them.
 _GROUP = gl.constexpr(8)  # Rows, after which the swizzle repeats.
 _AHEAD = 3  # Loads in flight. Each queues behind the operands of the consumers' products.
 
@@ -83,9 +83,13 @@ def _product_code(results: int, column: int, starts_early: bool) -> str:
 
 @gluon.jit
 def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None:
-    """Each warp takes 64 keys. The keys' pipeline tells it when to end."""
-    thread = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    key = thread // 32 * (KEYS // WARPS) + thread % 32
+    """It runs as a pair of warps, each with 64 keys of about two thirds of the columns, and as one warp with the rest.
+
+    The keys' pipeline tells it when to end.
+    """
+    OWN: gl.constexpr = gl.num_warps()
+    thread = gl.arange(0, 32 * OWN, gl.BlockedLayout([1], [32], [OWN], [0]))
+    key = thread // 32 * (KEYS // OWN) + thread % 32
     BOX: gl.constexpr = narrow.buffers[0].layout.swizzle_byte_width
     sources = BOX * key + (BOX * key >> 3 & BOX - 16)
     # Half the quads store their odd column first, which puts a matrix's rows in different banks.
@@ -97,10 +101,10 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
         narrow.consumer_wait(step)
         transposed.pipeline.producer_acquire(step)
         arguments = [narrow.tile(step), sources, transposed.tile(step), targets, selectors]
-        gl.inline_asm(_transposing_code(transposed.width, BOX), "r,r,r,r,r", arguments)
+        gl.inline_asm(_transposing_code(transposed.width, BOX, OWN), "r,r,r,r,r", arguments)
         fence_async_shared()
-        transposed.pipeline.producer_commit(step)
         narrow.consumer_release(step)
+        transposed.pipeline.producer_commit(step)
         keys.consumer_wait(step)
         first = keys.metadata(step, 0)
         keys.consumer_release(step, first != END)
@@ -108,14 +112,16 @@ def transposer(keys: Pipeline, narrow: Pipeline, transposed: Transposed) -> None
 
 
 @gluon.constexpr_function
-def _transposing_code(width: int, box: int) -> str:
+def _transposing_code(width: int, box: int, warps: int) -> str:
     """It takes 32 keys of 16 columns at a time. `box` is how many columns of a narrow stage lie together."""
     kind = "matrix.sync.aligned.m8n8.x4"
     code = (
         f"{{ .reg .b32 source, target, other, place, old<{4 * _AHEAD}>, new<4>;"
         " add.u32 source, $0, $1; add.u32 target, $2, $3; xor.b32 other, $4, 0x1111;"
     )
-    chunks = [(key, column) for key in range(0, KEYS.value // WARPS.value, 32) for column in range(0, width, 16)]
+    cut = 16 * round(width / 16 * 2 / 3)
+    columns = range(0, cut, 16) if warps == 2 else range(cut, width, 16)
+    chunks = [(key, column) for key in range(0, KEYS.value // warps, 32) for column in columns]
 
     def load(at: int) -> str:
         key, column = chunks[at]

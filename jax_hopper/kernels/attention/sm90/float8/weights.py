@@ -8,7 +8,6 @@ from jax_hopper.kernels.sm90 import fragments
 
 TOP = gl.constexpr(448.0)
 _TOP_BITS = gl.constexpr(126)
-_LEAST_FLOAT16 = gl.constexpr(2.0**-24)
 _LEAST = gl.constexpr(1e-35)
 # In powers of two. The rounding of a far lower block's exponents could carry past `TOP`, into NaN.
 _MOST_BELOW = gl.constexpr(100.0)
@@ -23,12 +22,12 @@ def from_scores(
     """`exp2(scores * factor - offset)` with no exponential, and the weight that `TOP` stands for.
 
     A float's bits are nearly linear in its logarithm, with eight steps to each power of two in float8. So they come
-    from one multiply-add, which a cast to a subnormal float16 rounds to an integer and keeps from going negative.
+    from one multiply-add, which a cast rounds to a byte and keeps from going negative. That cast turns a NaN into zero,
+    so the second result alone carries it, from `maxes`.
     """
-    top = gl.maximum(maxes * factor, offset - _MOST_BELOW)
-    slope = gl.maximum(8 * _LEAST_FLOAT16 * factor, _LEAST)
-    offsets = fragments.along_rows(_TOP_BITS * _LEAST_FLOAT16 - 8 * _LEAST_FLOAT16 * top, scores)
-    bits = gl.fma(scores, fragments.along_rows(slope, scores), offsets)
+    factor = gl.maximum(factor, _LEAST)
+    top = fragments.maximum_or_nan(maxes * factor, offset - _MOST_BELOW)
+    bits = gl.fma(scores, fragments.along_rows(8 * factor, scores), fragments.along_rows(_TOP_BITS - 8 * top, scores))
     return gl.inline_asm(_integers_code, ("=&r", "f"), (bits,), _words_type(), is_pure=True), gl.exp2(top - offset)
 
 
@@ -47,23 +46,26 @@ def _words_type() -> gl.distributed_type:
 
 
 @gluon.constexpr_function
-def _packing_code(outputs: Registers, inputs: Registers, pair: str, cast: str, join: str) -> str:
+def _packing_code(outputs: Registers, inputs: Registers, declared: str, packing: str) -> str:
     """A word has a row's two numbers from each of two adjacent groups of eight columns."""
     (words,), (numbers,) = outputs, inputs
-    code = f"{{ .reg .{pair} low, high;"
+    code = f"{{ .reg {declared};"
     for at, word in enumerate(words):
         first = at // 2 * 8 + at % 2 * 2
-        for half, place in (("low", first), ("high", first + 4)):
-            code += f" {cast} {half}, {numbers[place + 1]}, {numbers[place]};"
-        code += join.format(word)
+        code += packing.format(*(numbers[first + place] for place in (0, 1, 4, 5)), word=word)
     return code + " }"
 
 
 @gluon.constexpr_function
 def _integers_code(outputs: Registers, inputs: Registers) -> str:
-    return str(_packing_code(outputs, inputs, "b32", "cvt.rn.relu.f16x2.f32", " prmt.b32 {}, low, high, 0x6420;"))
+    """The assembler makes one instruction of each `cvt.pack` and its two casts."""
+    packing = "".join(f" cvt.rni.s32.f32 whole{at}, {{{at}}};" for at in range(4))
+    packing += " cvt.pack.sat.u8.s32.b32 high, whole3, whole2, 0; cvt.pack.sat.u8.s32.b32 {word}, whole1, whole0, high;"
+    return str(_packing_code(outputs, inputs, ".b32 whole<4>, high", packing))
 
 
 @gluon.constexpr_function
 def _rounding_code(outputs: Registers, inputs: Registers) -> str:
-    return str(_packing_code(outputs, inputs, "b16", "cvt.rn.satfinite.e4m3x2.f32", " mov.b32 {}, {{low, high}};"))
+    cast = "cvt.rn.satfinite.e4m3x2.f32"
+    packing = f" {cast} low, {{1}}, {{0}}; {cast} high, {{3}}, {{2}};" + " mov.b32 {word}, {{low, high}};"
+    return str(_packing_code(outputs, inputs, ".b16 low, high", packing))
