@@ -27,7 +27,7 @@ class ScalarFunction:
     @classmethod
     def of(cls, function: Callable[..., jax.Array], arity: int) -> "ScalarFunction":
         """Raises `UnsupportedError`."""
-        jaxpr = _traced(lambda *scalars: function(*scalars).astype(jnp.float32), arity)
+        jaxpr = _traced(lambda *scalars: jnp.asarray(function(*scalars), jnp.float32), arity)
         value = _program(jaxpr)
         try:
             slopes = [_slope(jaxpr, at) for at in range(arity)]
