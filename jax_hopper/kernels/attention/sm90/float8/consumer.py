@@ -154,10 +154,12 @@ class Consumer:
         (last, is_unusual, deferred), (softmax, acc, ahead), goes_on = limits, state, gl.to_tensor(True)
         while goes_on:
             step += 1
-            weighted = weights.from_scores(ahead[0], ahead[2], factor, softmax.offset)
+            scores, block, maxes = ahead
+            weighted = weights.from_scores(scores, maxes, factor, softmax.offset)
             softmax, acc, ahead, is_ready = self._multiply((work, step, step > last), weighted, softmax, acc, True)
-            stops = (step >= last) | (ahead[1][1] != 0) | is_unusual | ~is_ready
-            goes_on = not ptx.any_in_warp(stops | (score.multiply_add(ahead[2], deferred, 0.0) > softmax.limit))
+            scores, block, maxes = ahead
+            stops = (step >= last) | (block[1] != 0) | is_unusual | ~is_ready
+            goes_on = not ptx.any_in_warp(stops | (score.multiply_add(maxes, deferred, 0.0) > softmax.limit))
         return step, softmax, acc, ahead
 
     @gluon.jit
@@ -189,8 +191,9 @@ class Consumer:
     ) -> gl.tuple:
         """The last step's weights by their values, and this step's queries by its keys.
 
-        Two products are in flight. For an output in several parts, registers suffice only for two of those.
-        The last result is whether this thread may skip the next step's `_wait`, if that is in the same tile.
+        `place` is the tile's index, the step, and whether that starts the tile. Two products are in flight. For an
+        output in several parts, registers suffice only for two of those. The last result is whether this thread may
+        skip the next step's `_wait`, if that is in the same tile.
         """
         (work, step, starts_tile), (words, top), values, keys = place, block, self.values.pipeline, self.pipelines.keys
         PARTS: gl.constexpr = len(acc)
