@@ -76,10 +76,13 @@ def quantized(
     step = jnp.where(jnp.isfinite(step), step, jnp.nan)
     values, zero_points = blocked / step if is_float else jnp.round(blocked / step), None
     if dtype == jnp.uint4:
-        zero = jnp.round(-low / step)
-        values, zero_points = values + zero, zero.squeeze(inner).astype(dtype)
-    # XLA may drop a cast to a narrow float that is widened again in the same program.
-    values = jax.lax.optimization_barrier(jnp.clip(values, least, most).astype(dtype))
+        # Rounding outwards must not leave the range of the inputs' dtype.
+        zero, farthest = jnp.round(-low / step), jnp.floor(float(jnp.finfo(x.dtype).max) / step)
+        values, zero_points = jnp.clip(values, -farthest, farthest) + zero, zero.squeeze(inner).astype(dtype)
+    # A cast to a narrow float would pass a cotangent on, rounded to that float.
+    values = jax.lax.stop_gradient(jnp.clip(values, least, most)).astype(dtype)
+    # XLA may drop such a cast if it is widened again in the same program.
+    values = jax.lax.optimization_barrier(values)
     for axis in range(x.ndim):
         values = jax.lax.collapse(values, axis, axis + 2)
     return jax.lax.slice(values, (0,) * x.ndim, x.shape), step.squeeze(inner).astype(stored.dtype), zero_points

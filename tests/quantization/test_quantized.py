@@ -39,6 +39,20 @@ def test_zeros_stay_zeros_and_what_is_not_finite_spoils_its_own_block_alone(dtyp
     assert not got[0].any() and np.isnan(got[1:3]).all() and np.isfinite(got[3:]).all()
 
 
+@pytest.mark.parametrize("dtype", GAPS)
+def test_true_values_stay_within_the_range_of_their_source(dtype):
+    x = np.array([[61500, -61500], [65504, -65504], [65504, -100]], F16)
+    np.testing.assert_allclose(quantize(x, (2,), dtype).dequantize(F16), x.astype(F32), atol=65504 / 7)
+
+
+@pytest.mark.parametrize("dtype", GAPS)
+def test_only_the_scale_has_a_gradient(dtype):
+    """The values are constant almost everywhere, so the sum is proportional to the largest element."""
+    x = np.array([1, 2, 3, 4], F32) * np.array([[1e-2], [1], [1e6]], F32)
+    totals, pullback = jax.vjp(lambda x: quantize(x, (4,), dtype).dequantize().sum(1), x)
+    np.testing.assert_allclose(pullback(np.ones(3, F32))[0], (totals / x[:, 3])[:, None] * np.eye(4)[3], 1e-5)
+
+
 @pytest.mark.parametrize(
     "format", [(I8, ()), (U4, (16, 1), F16, U4), (E4M3, (32, 4)), (I4, (2, 7, 100), F32, F32), (I8, (1,))]
 )
