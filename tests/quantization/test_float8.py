@@ -65,6 +65,13 @@ def test_a_weight_keeps_its_rounding_as_the_largest_drifts(implementation):
 
 
 @pytest.mark.parametrize("implementation", machine.ROUTES)
+def test_the_largest_weights_stay_finite(implementation):
+    x, w = np.eye(128, dtype=BF16)[None] * BF16(2**-10), np.full((128, 128), jnp.finfo(BF16).max)
+    got = jax.jit(functools.partial(float8.dot_general, dimension_numbers=LINEAR, implementation=implementation))(x, w)
+    np.testing.assert_array_equal(np.asarray(got[0], F32), w.astype(F32) * 2**-10)
+
+
+@pytest.mark.parametrize("implementation", machine.ROUTES)
 @pytest.mark.parametrize(
     ("left", "right", "numbers"),
     [

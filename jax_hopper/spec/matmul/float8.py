@@ -17,6 +17,7 @@ DTYPE = jnp.dtype(jnp.float8_e4m3fn)
 # What a block's largest magnitude becomes. Float8 is relatively finest just under a power of two.
 TOP = 256.0
 MANTISSA = 0x7FFFFF  # Of a float32.
+MOST_SCALE = float(jnp.finfo(jnp.bfloat16).max) / TOP  # So that no weight is rounded up to infinity.
 
 
 class Operand(NamedTuple):
@@ -54,9 +55,8 @@ def _scale(is_weight: bool, largest: jax.Array) -> jax.Array:
     if not is_weight:
         return largest / TOP
     bits = jax.lax.bitcast_convert_type(largest / TOP, jnp.int32)
-    return jnp.where(
-        jnp.isnan(largest), jnp.nan, jax.lax.bitcast_convert_type(bits + MANTISSA & ~MANTISSA, jnp.float32)
-    )
+    power = jax.lax.bitcast_convert_type(bits + MANTISSA & ~MANTISSA, jnp.float32)
+    return jnp.where(jnp.isfinite(largest), jnp.minimum(power, MOST_SCALE), jnp.nan)
 
 
 def quantized(spec: MatmulSpec, quantize: Quantize = by_xla) -> MatmulSpec:

@@ -14,7 +14,7 @@ from jax_hopper.toolchain.target import Target
 
 _BLOCK = tl.constexpr(float8.BLOCK)
 _TOP, _MANTISSA = tl.constexpr(float8.TOP), tl.constexpr(float8.MANTISSA)
-_LEAST_SCALE = tl.constexpr(float(jnp.finfo(jnp.float32).tiny))
+_LEAST_SCALE, _MOST_SCALE = tl.constexpr(float(jnp.finfo(jnp.float32).tiny)), tl.constexpr(float8.MOST_SCALE)
 # A tile of activations is this wide, so that an SM holds several.
 _ACROSS = 64
 
@@ -78,7 +78,8 @@ def matmul_quantize(
     is_finite = largest < 0x7F800000
     scale = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / _TOP), _LEAST_SCALE)
     if IS_WEIGHT:
-        scale = (scale.to(tl.int32, bitcast=True) + _MANTISSA & -_MANTISSA - 1).to(tl.float32, bitcast=True)
+        power = (scale.to(tl.int32, bitcast=True) + _MANTISSA & -_MANTISSA - 1).to(tl.float32, bitcast=True)
+        scale = tl.minimum(power, _MOST_SCALE)
     # The scale alone carries a NaN, so that a tile of zeros may read any values.
     rounded = tl.where(is_finite, x * (1.0 / scale), 0.0).to(values.dtype.element_ty)
     inside = places[:, None] < across
