@@ -41,6 +41,11 @@ def needs_older_assembler():
         pytest.skip("this copy of Triton lacks its own assembler for CUDA 12")
 
 
+def import_nnx():
+    """It reads JAX's private names, so it can lag behind the newest JAX. That must not stop the kernels' tests."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def lower_for_cuda(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
 

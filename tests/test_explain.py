@@ -6,7 +6,6 @@ import subprocess
 import sys
 import warnings
 
-import flax.nnx as nnx
 import jax
 import jax.numpy as jnp
 import pytest
@@ -111,6 +110,7 @@ def test_shards_are_judged_by_their_own_shapes(offline):
 
 
 def test_table_names_the_line_of_a_flax_model(offline):
+    nnx = machine.import_nnx()
     layer = nnx.eval_shape(
         lambda: nnx.MultiHeadAttention(2, 64, attention_fn=attention, decode=False, rngs=nnx.Rngs(0))
     )
@@ -139,6 +139,8 @@ def test_a_ring_has_one_record_for_each_step(offline):
 
 
 def test_state_that_nnx_changes_in_place_counts_as_a_result(offline):
+    nnx = machine.import_nnx()
+
     def build():
         dense = nnx.Linear(64, 64, dtype=jnp.bfloat16, dot_general=jax_hopper.dot_general, rngs=nnx.Rngs(0))
         return nnx.Sequential(dense, nnx.Dropout(0.5, rngs=nnx.Rngs(1)))

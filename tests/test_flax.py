@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_hopper
 from jax_hopper.flax import attention_fn
-from tests.machine import KERNELS_ON_GPU
+from tests.machine import KERNELS_ON_GPU, import_nnx
 
 X = np.random.default_rng(0).standard_normal((2, 12, 32), np.float32)
 CAUSAL = nn.make_causal_mask(X[..., 0])
@@ -47,17 +46,20 @@ class Linen:
 
 
 class NNX:
-    own = staticmethod(nnx.dot_product_attention)
+    @staticmethod
+    def own(*arrays, **options):
+        return import_nnx().dot_product_attention(*arrays, **options)
 
     def __init__(self, function, **settings):
+        self.nnx = nnx = import_nnx()
         self.module = nnx.MultiHeadAttention(4, 32, attention_fn=function, decode=False, rngs=nnx.Rngs(0), **settings)
 
     def __call__(self, x, seed=1, **options):
-        return self.module(x, rngs=nnx.Rngs(seed), **options)
+        return self.module(x, rngs=self.nnx.Rngs(seed), **options)
 
     def sown(self, x, **options):
         self(x, sow_weights=True, **options)
-        return jax.tree.leaves(nnx.state(self.module, nnx.Intermediate))[0]
+        return jax.tree.leaves(self.nnx.state(self.module, self.nnx.Intermediate))[0]
 
     def decode(self, x):
         self.module.init_cache(x.shape, x.dtype)

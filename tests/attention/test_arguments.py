@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_hopper
 from jax_hopper import attention
@@ -117,7 +116,7 @@ NEGATIVE_MASKS = {
     "nan in jax": lambda: jnp.ones(7).at[3].set(jnp.nan),
     "zero once narrowed": lambda: np.full(7, -(2**32)),
     "int4": lambda: np.full(7, -1, jnp.int4),
-    "variable": lambda: nnx.Variable(jnp.asarray(ADDITIVE)),
+    "variable": lambda: machine.import_nnx().Variable(jnp.asarray(ADDITIVE)),
     "number": lambda: -1e-60,
 }
 

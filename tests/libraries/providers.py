@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
-qwix = pytest.importorskip("qwix")
+from tests.machine import import_nnx
+
+nnx, qwix = import_nnx(), pytest.importorskip("qwix")
 
 X = np.random.default_rng(0).standard_normal((2, 8, 32), np.float32)
 # The default of zeros would hide a LoRA that is not applied.

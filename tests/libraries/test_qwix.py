@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_hopper
 from tests.libraries import recipes
-from tests.libraries.providers import PROVIDERS, X, assert_same, outcome, prepared, qwix, with_gradients
+from tests.libraries.providers import PROVIDERS, X, assert_same, nnx, outcome, prepared, qwix, with_gradients
 from tests.machine import thorough
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")

@@ -6,11 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 
 import jax_hopper
 from tests.accuracy import assert_close, gradients
-from tests.machine import ROUTES
+from tests.machine import ROUTES, import_nnx
 from tests.matmul.judge import normal
 
 X = normal((2, 24, 4, 16))
@@ -24,6 +23,8 @@ def linen(kind, **options):
 
 
 def nnx_linear():
+    nnx = import_nnx()
+
     def make(hook):
         return nnx.split(nnx.Linear(16, 40, dtype=jnp.bfloat16, dot_general=hook, rngs=nnx.Rngs(0)))
 

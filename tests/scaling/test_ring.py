@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jax_hopper
@@ -278,6 +277,8 @@ def test_empty_queries_have_zero_gradients():
 
 
 def test_flax_modules_lose_neither_a_mask_nor_a_bound_is_causal():
+    nnx = machine.import_nnx()
+
     def by(attention_fn, x):
         return nnx.MultiHeadAttention(2, 8, attention_fn=attention_fn, decode=False, rngs=nnx.Rngs(0))(x)
 
