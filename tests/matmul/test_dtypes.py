@@ -173,11 +173,13 @@ def test_integers_keep_their_precision():
 def test_a_reduction_order_goes_to_jax():
     from jax._src.reduction_order import ReductionOrder
 
-    # JAX 0.12.2 traces this order but cannot run it.
-    a, b = np.ones((8, 16), np.float32), np.ones((16, 8), np.float32)
+    # Summed from the left, the first 1 is lost and the second is not.
+    a, b = np.array([[2.0**24, 1, -(2.0**24), 1]], np.float32), np.ones((4, 2), np.float32)
     call = functools.partial(dot_general, jax_hopper, reduction_order=ReductionOrder.linear)
     [product] = [x for x in jax.make_jaxpr(call)(a, b).eqns if x.primitive is jax.lax.dot_general_p]
     assert product.params["reduction_order"] is ReductionOrder.linear
+    if jax.__version_info__ < (0, 12, 2):  # Later versions trace this order but cannot run it.
+        np.testing.assert_array_equal(call(a, b), 1)
     with pytest.raises(ValueError, match="the kernels take no reduction_order"):
         call(a, b, implementation="triton")
 
