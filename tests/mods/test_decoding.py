@@ -63,6 +63,22 @@ def test_pages_that_the_mask_hides_may_be_freed(queries, implementation):
 
 
 @pytest.mark.parametrize("implementation", [None, HOPPER])
+@pytest.mark.parametrize("page_size", [8, 24, 384])
+def test_a_prefill_that_sees_no_key_takes_no_nan_from_its_pages(page_size, implementation):
+    """The first sequence's pages exist and lie within its length, so that the mask alone hides them."""
+    query, tokens = normal(2, 40, 4, 64, dtype=jnp.bfloat16), normal(2, 2, 384, 2, 64, dtype=jnp.bfloat16)
+    table, options = np.arange(768 // page_size)[::-1].reshape(2, -1), {"mask_mod": lambda b, h, q, k: k < 300 * b}
+    exact = jax.jit(lambda *x: judge.dense(*x, is_causal=True, query_offset=344, **options)["output"])
+    want = exact(query.astype(np.float32), *tokens.astype(np.float32))
+    tokens[:, 0] = tokens[:, 1, 300:] = np.nan
+    pools = [x.reshape(-1, page_size, 2, 64)[::-1] for x in tokens]
+    attend = jax.jit(lambda *x: jax_hopper.paged_attention(*x, **options, implementation=implementation))
+    got = attend(query, *pools, table, np.array([384, 384]))
+    np.testing.assert_array_equal(got[0].astype(np.float32), 0)
+    assert_close(got[1], want[1].astype(query.dtype))
+
+
+@pytest.mark.parametrize("implementation", [None, HOPPER])
 @pytest.mark.parametrize("sizes", [(128, 128), (192, 64), (256, 256)])
 def test_prefill_from_float8_pages(sizes, implementation):
     """The vectors by key and by distance outlive the stages that float8 is loaded into, and must fit beside them."""

@@ -170,6 +170,11 @@ def lane() -> gl.tensor:
 
 
 @gluon.jit
+def from_lane(value: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,n", [value, LANE], gl.int32)
+
+
+@gluon.jit
 def await_copies(barrier: gl.shared_memory_descriptor) -> None:
     """Makes the barrier's phase wait for this thread's `cp.async` too."""
     gl.inline_asm("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", "r", [barrier])

@@ -138,12 +138,13 @@ def producer(
             # Nearest keys first: they tend to score highest, which spares later rescaling.
             column, is_partial = block_mask.block_at(padded, cursor, steps - 1 - done, tile, BLOCK_M, BLOCK_N)
             kind = gl.where(is_idle, HIDDEN, is_partial.to(gl.int32)) if pipelines.is_split else is_partial
+            located = keys.locate(column)
             for turn in gl.static_range(2):
                 # Float8 values go first, since they have yet to be transposed.
                 if turn == query.descriptor.dtype.is_fp8():
                     pipelines.keys.producer_acquire(step, (column, kind))
                     barrier = pipelines.keys.producer_expect_tx(step, tile_bytes(key))
-                    keys.load(column, barrier, pipelines.keys.tile(step))
+                    keys.load(located, barrier, pipelines.keys.tile(step))
                 else:
                     least: gl.tuple = ()
                     if BY_DISTANCE:
@@ -154,6 +155,10 @@ def producer(
                         of_scales = (batch, head, token_scales.slots(value, batch, own_rows, mask.columns))
                     _load_values(pipelines, step, values, rows, by_key, (batch, batch_head, column) + least, of_scales)
             next_rows = PaddedRows.at(value.padding, batch, column, mask.columns, is_partial, BLOCK_N)
+            if value.pages is not None:
+                # One look-up serves both. Values that are all padding are read from before the pool, as zeros.
+                slots = gl.where(next_rows.first == column, located, -BLOCK_N)
+                next_rows = PaddedRows(slots, next_rows.word, next_rows.may_be_padded)
             rows.fill(pipelines.values, step, 1)
             if done == 0:
                 for consumer in gl.static_range(gl.constexpr(pipelines.config.consumers)):

@@ -14,7 +14,7 @@ from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.sm90 import zero_fill
 from jax_hopper.kernels.attention.sm90.config import BOX_COLUMNS
 from jax_hopper.kernels.common.strided import BatchMap, Strided, batch_map, divide, own_batch, strided
-from jax_hopper.kernels.sm90 import fragments
+from jax_hopper.kernels.sm90 import fragments, ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.pipeline import Pipeline
 from jax_hopper.kernels.sm90.tiles import READ_ONCE, Tile, allocate_tiles
@@ -135,9 +135,26 @@ class Head:
         return Head(operand, batch, own_batch(operand.batch, batch), divide(head, operand.group_size)[0])
 
     @gluon.jit
+    def locate(self, row: gl.tensor) -> gl.tensor:
+        """Where a tile starts. One in pages is several runs of rows, and lane `n` gets the first slot of run `n`.
+
+        Call it before acquiring a stage, so that the two waits overlap.
+        """
+        if self.operand.pages is None or self.operand.pages.size is None:
+            return row
+        else:
+            RUN: gl.constexpr = self.operand.descriptor.block_shape[2]
+            SIZE: gl.constexpr = self.operand.pages.size
+            gl.static_assert(self.operand.rows <= 32 * RUN)
+            first = row + gl.minimum(ptx.lane() * RUN, self.operand.rows - RUN)
+            entry, within = divide(first, gl.to_tensor(SIZE))
+            return look_up(self.operand.pages.table, self.batch, 0, entry) * SIZE + within
+
+    @gluon.jit
     def load(
         self, row: gl.tensor, barrier: gl.shared_memory_descriptor, tile: "Tile", COLUMN: gl.constexpr = 0
     ) -> None:
+        """For an operand in pages, `row` comes from `locate`."""
         source = self.operand.descriptor
         if self.operand.pages is None:
             _load(self.operand, (self.own_batch, self.own_head) + coordinates(source, row), barrier, tile, COLUMN)
@@ -147,12 +164,10 @@ class Head:
             _load(self.operand, (self.own_batch, self.own_head, position) + own[1:], barrier, tile, COLUMN)
         else:
             RUN: gl.constexpr = source.block_shape[2]
-            SIZE: gl.constexpr = self.operand.pages.size
-            # All look-ups go first, so that their latencies overlap.
+            # All shuffles go first, so that their latencies overlap.
             slots: gl.tuple = ()
-            for first in gl.static_range(0, self.operand.rows, RUN):
-                entry, within = divide(row + first, gl.to_tensor(SIZE))
-                slots += (look_up(self.operand.pages.table, self.batch, 0, entry) * SIZE + within,)
+            for run in gl.static_range(self.operand.rows // RUN):
+                slots += (ptx.from_lane(row, run),)
             for run in gl.static_range(len(slots)):
                 place = (self.own_batch, self.own_head, slots[run])
                 _load(self.operand, place, barrier, tile.slice(run * RUN, RUN, 0), COLUMN)

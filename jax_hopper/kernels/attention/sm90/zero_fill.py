@@ -32,7 +32,7 @@ def row_bits(live: jax.Array | None, length: int, batch: tuple[int, ...], rows: 
 class PaddedRows:
     """Those of one tile."""
 
-    first: gl.tensor  # Where to load from.
+    first: gl.tensor  # Where to load from, as `Head.load` takes it.
     word: gl.tensor  # This lane's.
     may_be_padded: gl.constexpr
 

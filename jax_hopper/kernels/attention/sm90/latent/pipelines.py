@@ -7,11 +7,9 @@ parts, since shared memory lacks room for three whole items. The box of columns 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jax_hopper.kernels.attention.lookups import look_up
 from jax_hopper.kernels.attention.sm90.operands import Head, TmaOperand
 from jax_hopper.kernels.attention.split_kv import ranges
 from jax_hopper.kernels.attention.split_kv.ranges import Bounds, Plan
-from jax_hopper.kernels.common.strided import divide
 from jax_hopper.kernels.sm90 import ptx
 from jax_hopper.kernels.sm90.aggregate import aggregate
 from jax_hopper.kernels.sm90.fragments import ROWS
@@ -60,6 +58,7 @@ class LatentPipelines:
 
     @gluon.jit
     def load(self, item: gl.tensor, source: Head, row: gl.tensor, metadata: gl.tuple) -> None:
+        row = source.locate(row)
         for part in gl.static_range(gl.constexpr(self.config.parts)):
             _load(self.parts, self.part(item, part), source, row, part * self.config.part_width, ())
         _load(self.last_box, item, source, row, self.config.value_width, metadata)
@@ -81,10 +80,9 @@ def _load(
 def _prefetch(source: Head, pool: gl.tensor, row: gl.tensor) -> None:
     """Into L2. With one head, the rows of a page lie together."""
     RUN: gl.constexpr = source.operand.descriptor.block_shape[2]
-    SIZE: gl.constexpr = source.operand.pages.size
-    for first in gl.static_range(0, BOX, RUN):
-        entry, within = divide(row + first, gl.to_tensor(SIZE))
-        slot = look_up(source.operand.pages.table, source.batch, 0, entry) * SIZE + within
+    slots = source.locate(row)
+    for run in gl.static_range(BOX // RUN):
+        slot = ptx.from_lane(slots, run)
         rows_before = source.own_batch.to(gl.int64) * source.operand.descriptor.shape[2] + slot
         ptx.prefetch(pool + rows_before * source.operand.size, 2 * RUN * source.operand.size, slot >= 0)
 
