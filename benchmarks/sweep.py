@@ -14,7 +14,7 @@ from benchmarks.attention_workloads import Workload
 from benchmarks.matmul_workloads import COMPILER_OPTIONS, CUBLAS, XLA
 from benchmarks.record import BOTH, FORWARD, Row
 
-COUNT, DEFAULT_SEED = 60, 0
+COUNT, DEFAULT_SEED = 60, 20
 # The upper bound keeps XLA to a few gigabytes and milliseconds. The lower one leaves few that time only a launch.
 MIN_WORK, MAX_WORK = 2**25, 2**28
 _MAX_TUNED_KEYS = 128

@@ -9,6 +9,7 @@ from benchmarks import (
     publish,
     report,
     suites,
+    sweep,
 )
 from benchmarks.record import RecordError
 from tests.benchmark.runs import made_up, slowed
@@ -54,6 +55,10 @@ def test_a_suite_may_be_wholly_absent_but_not_partly(suite, tmp_path):
     run.suites[suite] = rows[:-1]
     with pytest.raises(RecordError, match=f"lacks workloads of {suite}"):
         published(run)
+
+
+def test_the_record_has_the_default_seed_so_that_a_plain_run_can_be_compared_with_it():
+    assert suites.seed_of(suites.load(publish.ROOT / publish.RECORD).suites["sweep"]) == sweep.DEFAULT_SEED
 
 
 def test_docs_and_chart_are_those_of_the_record():
